@@ -1,0 +1,125 @@
+"""Attention over packed sequences, so that no other layer ever sees padding.
+
+Shapes: N real tokens, B sequences, T the longest of them, H heads, E head size, P projections side by side.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.dropout import dropout
+
+# On a CPU, batched products beat the flash kernel until the score matrices outgrow the cache.
+LONGEST_PLAIN_ATTENTION = 256
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work that is queued on it."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Memory(NamedTuple):
+    keys: Tensor  # (B, H, T, E)
+    values: Tensor
+    mask: Tensor | None  # (B, 1, 1 or queries, T), True where a query may look; None is causal
+
+    def select(self, rows: Tensor) -> "Memory":
+        mask = None if self.mask is None else self.mask.index_select(0, rows)
+        return Memory(self.keys.index_select(0, rows), self.values.index_select(0, rows), mask)
+
+
+class Packed:
+    """Sequences laid end to end, with the maps between that layout (N, ...) and the padded one (B, H, T, E)."""
+
+    def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device, causal: bool = False) -> None:
+        lengths = np.array([len(sequence) for sequence in sequences])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        rows, columns = real.nonzero()
+        token_at = np.zeros(real.shape, np.int64)  # padding borrows token 0, and is masked
+        token_at[real] = np.arange(len(rows))
+        ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64, len(rows))
+        self.ids = to_device(ids, device)  # (N,)
+        self.rows = to_device(rows.copy(), device)  # (N,) the sequence of each token
+        self.positions = to_device(columns.copy(), device)  # (N,) its place in that sequence
+        self.real = to_device(real, device)  # (B, T)
+        self.causal = causal
+        self._token_at = to_device(token_at, device)
+        self._maps: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def split_heads(self, x: Tensor, heads: int, parts: int = 1) -> tuple[Tensor, ...]:
+        """(N, P * H * E) -> P tensors (B, H, T, E). Padding holds arbitrary finite values: mask it as a key."""
+        to_padded, to_packed = self._row_maps(heads, parts)
+        size = x.size(1) // (parts * heads)
+        return tuple(
+            part.view(self.real.size(0), heads, self.real.size(1), size)
+            for part in _Pad.apply(x.reshape(-1, size), to_padded, to_packed)
+        )
+
+    def merge_heads(self, x: Tensor) -> Tensor:
+        """(B, H, T, E) -> (N, H * E)."""
+        _, heads, _, size = x.shape
+        to_padded, to_packed = self._row_maps(heads, 1)
+        real = self.real[:, None, :].expand(-1, heads, -1).reshape(-1, 1)
+        return _Pack.apply(x.reshape(-1, size), to_padded[0], to_packed, real).view(-1, heads * size)
+
+    def memory(self, keys: Tensor, values: Tensor, owner: object = None) -> Memory:
+        """These tokens' keys and values, as their readers may see them. Only a layout that caches needs `owner`."""
+        return Memory(keys, values, None if self.causal else self.real[:, None, None, :])
+
+    def _row_maps(self, heads: int, parts: int) -> tuple[Tensor, Tensor]:
+        """Where each head-sized row comes from, when padding (P, B * H * T) and when packing (N * P * H,)."""
+        if (heads, parts) in self._maps:
+            return self._maps[heads, parts]
+        count, longest = self.real.shape
+        head = torch.arange(heads, device=self.ids.device)
+        part = torch.arange(parts, device=self.ids.device)
+        to_padded = (self._token_at[None, :, None, :] * parts + part[:, None, None, None]) * heads + head[:, None]
+        block = (part[:, None] * count + self.rows[:, None, None]) * heads + head  # (N, P, H)
+        maps = to_padded.flatten(1), (block * longest + self.positions[:, None, None]).flatten()
+        if not torch.compiler.is_compiling():  # compiled code fuses this arithmetic instead
+            self._maps[heads, parts] = maps
+        return maps
+
+
+# Each real row moves to exactly one place, so both gradients are gathers too; autograd would use slow scatter-adds.
+class _Pad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, to_padded: Tensor, to_packed: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(to_packed)
+        return tuple(rows.index_select(0, index) for index in to_padded)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (to_packed,) = ctx.saved_tensors
+        return (torch.cat(grads) if len(grads) > 1 else grads[0]).index_select(0, to_packed), None, None
+
+
+class _Pack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, to_padded: Tensor, to_packed: Tensor, real: Tensor) -> Tensor:
+        ctx.save_for_backward(to_padded, real)
+        return rows.index_select(0, to_packed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        to_padded, real = ctx.saved_tensors
+        return grad.index_select(0, to_padded).mul_(real.to(grad.dtype)), None, None, None
+
+
+def attend(queries: Tensor, memory: Memory, drop: float = 0.0) -> Tensor:
+    """softmax(Q K^T / sqrt(E)) V on (B, H, T, E), by the device's fastest kernel. Each query must see some key."""
+    keys, values, mask = memory
+    if queries.device.type != "cpu" or keys.size(2) > LONGEST_PLAIN_ATTENTION:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, drop, is_causal=mask is None)
+    if mask is None:
+        mask = torch.ones(queries.size(2), keys.size(2), dtype=torch.bool).tril()
+    scores = queries @ keys.mT  # (B, H, queries, keys)
+    bias = torch.where(mask, 0.0, -torch.inf).to(scores.dtype)
+    weights = torch.add(bias, scores, alpha=queries.size(3) ** -0.5).softmax(-1)
+    return dropout(weights, drop) @ values

@@ -1,0 +1,55 @@
+"""Running a script as a command: where its messages go, and its exit status."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from common import distributed, errors, logs
+from common.logs import log
+
+PATIENCE_SECONDS = 5
+
+
+def exit_status(work: Callable[[], None]) -> int:
+    """Do the work, and turn how it ended into one message and an exit status."""
+    main_process = distributed.placement()[0] == 0
+    logs.to_stderr(main_process)
+    try:
+        work()
+        sys.stdout.flush()
+    except (errors.Interrupted, KeyboardInterrupt):
+        return errors.EXIT_INTERRUPTED
+    except BrokenPipeError:  # as in `predict | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return errors.EXIT_FAILED
+    except Exception as error:
+        bad_input = isinstance(error, errors.InputError)
+        if bad_input and not main_process:
+            # The first process usually meets the same fault. Let it speak; the launcher then ends this one.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(PATIENCE_SECONDS)
+        message = errors.explain(error)
+        log.error("%s", message or f"{type(error).__name__}: {error}", exc_info=message is None)
+        return errors.EXIT_BAD_INPUT if bad_input else errors.EXIT_FAILED
+    return 0
+
+
+def how_to_run(script: str, *arguments: object, stdin: str | None = None) -> str:
+    """The shell command that runs this script as it is being run now, with these arguments."""
+    path = Path(script).absolute()
+    if path.parent.name == "pentatrain" and path.with_name("__init__.py").exists():  # installed from the wheel
+        words = [path.stem.replace("_", "-")]
+    else:
+        python = "python" if shutil.which("python") == sys.executable else _short(Path(sys.executable))
+        words = [python, _short(path)]
+    line = shlex.join([*words, *map(str, arguments)])
+    return line if stdin is None else f"echo {shlex.quote(stdin)} | {line}"
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,131 @@
+"""Settings: the command line wins over the config file, and that over the defaults."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common.errors import InputError
+from common.flags import NONE_WORDS, Parser
+from common.lines import read_lines
+from common.logs import log
+
+BUNDLED = Path(__file__).resolve().parent.parent / "configs"
+LARGEST_CONFIG = 1 << 20  # characters
+NOT_SETTINGS = "verb", "config", "given", "model", "input", "reference", "output"
+
+
+def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = True) -> argparse.Namespace:
+    """All settings. `given` names those that the command line or the config file set."""
+    args = parser.parse_args([])
+    typed = _parse_given(parser, argv)
+    from_file = {}
+    if typed.get("config"):
+        from_file = _read_config(parser, find_config(typed["config"], task))
+    vars(args).update(from_file | typed, given=set(from_file | typed))
+    for name in typed:
+        if warn_unused and args.verb not in parser.verbs_of.get(name, [args.verb]):
+            log.warning("--%s has no effect on %s", name, args.verb)
+    return args
+
+
+def as_argv(settings: dict[str, Any]) -> list[str]:
+    """Python values as flags, so that they are checked like any others."""
+    words: list[str] = []
+    for name, value in settings.items():
+        words += [f"--{name}", *map(str, value)] if isinstance(value, list | tuple) else [f"--{name}={value}"]
+    return words
+
+
+def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+    """What is stored with a run, and can be read back as a config."""
+    return {name: value for name, value in vars(args).items() if name not in NOT_SETTINGS}
+
+
+def inherit(args: argparse.Namespace, stored: dict[str, Any], names: Iterable[str]) -> None:
+    """Take these settings from a stored model, except those that the user gave."""
+    vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
+
+
+def find_config(name: str, task: str) -> Path:
+    bundled = {path.stem: path for path in sorted((BUNDLED / task).glob("*.yaml"))}
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
+    if path := bundled.get(name.lower().removesuffix(".yaml")):
+        return path
+    raise InputError(f"--config {name}: no such file; the bundled configs are {', '.join(bundled)}")
+
+
+def _parse_given(parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
+    """Only what `argv` sets: argparse fills in no default where the namespace has the name already."""
+    unset: list[Any] = []  # a list, which `action="extend"` can copy and add to
+    namespace = argparse.Namespace(**{action.dest: unset for action in parser._actions})
+    namespace, unknown = parser.parse_known_args(argv, namespace)
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        kind = "flag" if name.startswith("-") else "argument"
+        raise InputError(f"unknown {kind} {name}{_suggestion(name, parser._option_string_actions)}")
+    return {name: value for name, value in vars(namespace).items() if value is not unset}
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name.lower().replace("-", "_").replace("__", "--"), list(known), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else "; see --help"
+
+
+def _read_config(parser: Parser, path: Path) -> dict[str, Any]:
+    flags = {flag[2:]: action for flag, action in parser._option_string_actions.items() if flag.startswith("--")}
+    del flags["config"], flags["help"]
+    spellings = {name.lower(): name for name in flags}
+    values: dict[str, Any] = {}
+    set_on: dict[str, int] = {}
+    for line, key, value in _entries(path):
+        try:
+            name = spellings.get(key.lower().lstrip("-").replace("-", "_"))
+            if name is None:
+                raise InputError(f"unknown key {key!r}{_suggestion(key, flags)}")
+            action = flags[name]
+            if action.default != argparse.SUPPRESS and set_on.setdefault(action.dest, line) != line:
+                raise InputError(f"{key} is already set on line {set_on[action.dest]}")
+            if value is None and action.default is None:
+                continue
+            if value is None and action.type is None:
+                raise InputError(f"{key} needs a value")
+            if isinstance(value, list) and action.nargs not in ("+", "*"):
+                raise InputError(f"{key} takes one value, not a list")
+            values |= _parse_given(parser, as_argv({name: value}))
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from error
+    return values
+
+
+def _entries(path: Path) -> Iterator[tuple[int, str, str | list[str] | None]]:
+    """(line, key, value). Values stay text for the flag's own type to read: YAML makes `no` false and `1e-3` text."""
+    lines, size = [], 0
+    for line in read_lines(path):
+        if (size := size + len(line) + 1) > LARGEST_CONFIG:
+            raise InputError(f"{path}: is longer than a config may be ({LARGEST_CONFIG:,} characters)")
+        lines.append(line.rstrip().replace(":\t", ": "))
+    try:
+        root = yaml.compose("\n".join(lines), yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.context_mark or error.problem_mark
+        raise InputError(f"{path}, line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: not flat YAML: {str(error).splitlines()[0]}") from error
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path}, line {root.start_mark.line + 1}: expected lines of `name: value`")
+    for key, node in root.value if root else ():
+        number = key.start_mark.line + 1
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(each, yaml.ScalarNode) for each in (key, *items)):
+            raise InputError(
+                f"{path}, line {number}: a config is flat: each value is a word, a number or a list of them"
+            )
+        if isinstance(node, yaml.SequenceNode):
+            yield number, key.value, [item.value for item in items] or None
+        else:
+            yield number, key.value, None if not node.style and node.value.lower() in NONE_WORDS else node.value

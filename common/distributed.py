@@ -1,0 +1,168 @@
+"""Process set-up under python, torchrun or srun, and the few collectives that the scripts need."""
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.batches import share_of
+from common.errors import InputError, RunError
+
+T = TypeVar("T")
+R = TypeVar("R")
+TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass
+class World:
+    """This process among all those of the launch. Every process must make the same calls in the same order."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    store: dist.Store | None = None
+    _turns: int = 0
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up in place. CPU tensors go through gloo, so they never wait for a GPU."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def map(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+        """`work(items)`, with each process doing its share. All get every result, in order."""
+        shares = [work(share_of(items, self.rank, self.size))] * self.size
+        if self.size > 1:
+            dist.all_gather_object(shares, shares[0])
+        results: list[Any] = [None] * len(items)
+        for rank, share in enumerate(shares):
+            for index, result in zip(share_of(range(len(items)), rank, self.size), share, strict=False):
+                results[index] = result
+        return results
+
+    @contextlib.contextmanager
+    def main_first(self) -> Iterator[None]:
+        """The others enter the block once the first process has left it. They poll, so no time limit applies."""
+        self._turns += 1
+        key = f"turn/{self._turns}"
+        try:
+            while self.store and not self.is_main and not self.store.check([key]):
+                time.sleep(0.05)
+        except dist.DistError as error:
+            raise RunError("the first process has ended; its message says why") from error
+        yield
+        if self.store and self.is_main:
+            self.store.set(key, "done")
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do the work in the first process alone; all get its result."""
+        with self.main_first():
+            result: list[Any] = [work() if self.is_main else None]
+        if self.size > 1:
+            dist.broadcast_object_list(result)
+        return result[0]
+
+
+def placement() -> tuple[int, int, int]:
+    """(rank, number of processes, rank on this node). A batch script's own SLURM_NTASKS starts no processes."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        return int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0))
+    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
+        return int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env.get("SLURM_LOCALID", 0))
+    return 0, 1, 0
+
+
+def pick_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
+    try:
+        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    except RuntimeError as error:
+        raise InputError(f"--device {name}: not a device; use auto, cpu, cuda or cuda:N") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise InputError(f"--device {name}: only cpu and cuda are supported")
+    count = torch.cuda.device_count()
+    # srun --gpus-per-task shows each task its own GPU alone.
+    own_gpu_only = count == 1 and "LOCAL_RANK" not in os.environ
+    index = device.index if device.index is not None else 0 if own_gpu_only else local_rank
+    if index >= count:
+        raise InputError(f"--device {name}: needs GPU {index}, but {count} GPUs are visible")
+    return torch.device("cuda", index)
+
+
+@contextlib.contextmanager
+def launch(device_name: str) -> Iterator[World]:
+    """Set up this process and join the others."""
+    rank, size, local_rank = placement()
+    device = pick_device(device_name, local_rank)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        tune_cpu()
+    yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
+    if size > 1:  # not after a failure, when peers may be stuck in a collective that only our exit ends
+        dist.destroy_process_group()
+
+
+def tune_cpu() -> None:
+    torch.set_flush_denormal(True)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # By default glibc returns each large tensor to the kernel, and pays page faults to get it back.
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(mmap_threshold, 1 << 30)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
+def first_host(node_list: str) -> str:
+    """The first name in a SLURM list such as `gpu[07-09,12],cpu1`."""
+    return re.sub(r"\[([^-,\]]+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _join(rank: int, size: int, device: torch.device) -> dist.Store:
+    env = os.environ
+    if "RANK" not in env:  # srun names no meeting point
+        step = int(env["SLURM_JOB_ID"]) * 31 + int(env.get("SLURM_STEP_ID", 0))
+        env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
+        env.setdefault("MASTER_PORT", str(15000 + step % 15000))
+        if device.type == "cpu" and "OMP_NUM_THREADS" not in env:
+            torch.set_num_threads(int(env.get("SLURM_CPUS_PER_TASK", 1)))
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=TIMEOUT))
+    # torchrun's store outlives a restart, and would hand out the addresses of the dead attempt.
+    store = dist.PrefixStore(_attempt(store, rank, size), store)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    return store
+
+
+def _attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that all processes of this attempt agree on; torchrun's restart count can differ between nodes.
+
+    Each process posts a fresh token, and the first one answers whatever tokens it finds until all have replied.
+    """
+    token = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"hello/{rank}", token)
+        name = store.get(f"answer/{token}").decode()
+        store.add(f"joined/{name}", 1)
+        return name
+    while store.add(f"joined/{token}", 0) < size - 1:
+        for peer in range(1, size):
+            store.set(f"answer/{store.get(f'hello/{peer}').decode()}", token)
+        time.sleep(0.02)
+    return token

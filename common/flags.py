@@ -1,0 +1,139 @@
+"""Argparse pieces: value types that check their range, and the flags that every script has."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from common.errors import InputError
+from common.logs import log
+
+NONE_WORDS = "none", "null", "~", ""
+_BOOLEANS = {"true": True, "1": True, "on": True, "yes": True, "false": False, "0": False, "off": False, "no": False}
+
+# Limits, logging and hardware: these may differ between the launches of one run.
+MAY_CHANGE = frozenset({
+    "run_dir", "cache_dir", "resume", "max_steps", "max_minutes", "save_every_minutes",
+    "device", "precision", "compile", "micro_batch", "tensorboard", "wandb", "wandb_watch",
+})  # fmt: skip
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
+    return _BOOLEANS[text.lower()]
+
+
+def number(kind: type, wanted: str, fits: Callable[[float], bool]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not math.isfinite(value) or not fits(value) or kind(value) != value:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return kind(value)
+
+    return convert
+
+
+count = number(int, "a whole number from 1 up", lambda value: 1 <= value < 2**53)
+whole = number(int, "a whole number from 0 up", lambda value: 0 <= value < 2**53)
+amount = number(float, "a number from 0 up", lambda value: value >= 0)
+positive = number(float, "a number above 0", lambda value: value > 0)
+share = number(float, "a share from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+
+
+def optional(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """The same type, which also takes `none`."""
+    return lambda text: None if text.lower() in NONE_WORDS else convert(text)
+
+
+class Switch(argparse.Action):
+    """`--flag`, `--flag true` or `--flag false`."""
+
+    def __init__(self, option_strings: Sequence[str], dest: str, default: bool | None = False, **options: Any) -> None:
+        super().__init__(option_strings, dest, "?", True, default, boolean, metavar="BOOL", **options)
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values)
+
+
+class Ignored(argparse.Action):
+    """A flag of the original system that has no meaning here; `const` says why."""
+
+    def __init__(self, option_strings: Sequence[str], dest: str, const: str) -> None:
+        super().__init__(option_strings, dest, "*", const, argparse.SUPPRESS, help=argparse.SUPPRESS)
+        self._warned: set[str] = set()
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if option_string not in self._warned:
+            self._warned.add(option_string)
+            log.warning("%s is ignored: %s", option_string, self.const)
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        shown = action.default not in (None, argparse.SUPPRESS)
+        return f"{action.help} [%(default)s]" if shown else action.help
+
+    def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
+        return "X"
+
+
+class Parser(argparse.ArgumentParser):
+    """`script [verb] [--config FILE] [--flag value ...]`. Each group of flags says which verbs read it."""
+
+    def __init__(self, description: str | None, verbs: Sequence[str], allow_abbrev: bool = False) -> None:
+        usage = "%(prog)s [verb] [--config FILE] [--flag value ...]"
+        super().__init__(usage=usage, description=description, formatter_class=_Help, allow_abbrev=allow_abbrev)
+        self.add_argument("verb", nargs="?", choices=verbs, default=verbs[0], help="what to do")
+        self.add_argument("--config", help="flat YAML file of these flags, or the short name of a bundled one")
+        self.verbs_of: dict[str, list[str]] = {}
+
+    def group(self, title: str, verbs: str) -> Callable[..., argparse.Action]:
+        """Start a group of flags, and return its `add_argument`."""
+        group = self.add_argument_group(f"{title} ({', '.join(verbs.split())})")
+
+        def add_argument(*names: str, **options: Any) -> argparse.Action:
+            action = group.add_argument(*names, **options)
+            self.verbs_of[action.dest] = verbs.split()
+            return action
+
+        return add_argument
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def add_run_flags(
+    parser: Parser, seed: int, max_steps: int | None, micro_batch_unit: str, aliases: dict[str, str]
+) -> None:
+    """The flags of all five scripts. `aliases` maps one of them to the original system's name for it."""
+
+    def names(name: str) -> list[str]:
+        return [name, aliases[name]] if name in aliases else [name]
+
+    # fmt: off
+    flag = parser.group("run", "train prepare")
+    flag(*names("--run_dir"), help="run folder [runs/<script>/<config name>]")
+    flag(*names("--cache_dir"), default="cache", help="folder of prepared data, shared between runs")
+    flag(*names("--seed"), type=whole, default=seed, help="fixes initial weights, batch order and noise")
+    flag(*names("--max_steps"), type=optional(whole), default=max_steps, help="updates in the whole run, or none")
+    flag(*names("--init_from"), help="model to take the weights from; a checkpoint in the run folder wins over it")
+    flag("--max_minutes", type=optional(positive), help="save and stop after this many minutes of this launch")
+    flag("--save_every_minutes", type=amount, default=10.0, help="longest time between checkpoints")
+    flag("--resume", type=str.lower, choices=("auto", "force", "restart"), default="auto",
+         help="auto refuses a changed experiment; force goes on all the same; restart moves the old folder aside")
+    flag(*names("--compile"), action=Switch, help="torch.compile the model; slow to start")
+    flag("--tensorboard", action=Switch, help="also log to <run folder>/tensorboard")
+    flag("--wandb", action=Switch, help="also log to Weights & Biases, as set up by its WANDB_* variables")
+    flag("--wandb_watch", action=Switch, help="--wandb, with histograms of weights and gradients")
+
+    flag = parser.add_argument_group("hardware").add_argument
+    flag(*names("--device"), type=str.lower, default="auto", help="auto, cpu, cuda or cuda:N")
+    flag("--precision", type=str.lower, choices=("auto", "fp32", "bf16", "fp16"), default="auto",
+         help="auto is bf16 on a GPU that has it, else fp16 with loss scaling; fp32 on CPU")
+    flag(*names("--micro_batch"), type=optional(count),
+         help=f"the most that one forward pass holds, in {micro_batch_unit}; it never changes the experiment")
+    # fmt: on

@@ -1,0 +1,68 @@
+"""Taking hold of a run folder, and finding the checkpoint to go on from."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+from common import checkpoints, files
+from common.errors import InputError
+from common.lock import BusyError, Lock
+from common.logs import log
+
+CHECKPOINTS = "checkpoint.pth", "checkpoint.prev.pth"
+OVERWRITTEN = "config.yaml", "metrics.jsonl", "source", "curves.png", "best.pth"
+
+
+def take(folder: Path, restart: bool) -> Lock:
+    """Lock the folder, first moving an old run aside if `restart`."""
+    files.make_folder(folder)
+    is_run = any((folder / name).exists() for name in ("status.json", *CHECKPOINTS))
+    if not is_run and (foreign := [name for name in OVERWRITTEN if (folder / name).exists()]):
+        raise InputError(
+            f"{folder}: is no run folder, and its {foreign[0]} would be overwritten; use another --run_dir"
+        )
+    lock = _lock(folder)
+    # A requeued job or a restarted worker repeats the command, but means to go on.
+    relaunched = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    if restart and is_run and not relaunched:
+        real = folder.resolve()
+        aside = next(path for n in itertools.count(1) if not (path := Path(f"{real}.old-{n}")).exists())
+        lock.release()
+        if Path.cwd().is_relative_to(real):
+            raise InputError(f"{folder}: cannot be moved aside from within; launch from another folder")
+        real.rename(aside)
+        log.info("moved the old run to %s", aside)
+        lock = _lock(real)
+    files.remove_partials(folder)
+    files.remove_partials(folder / ".weights")
+    return lock
+
+
+def _lock(folder: Path) -> Lock:
+    try:
+        return Lock(folder / ".lock")
+    except BusyError as owner:
+        raise InputError(f"{folder}: is in use by another launch ({owner})") from owner
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written to: {error.strerror}") from error
+
+
+def last_checkpoint(folder: Path) -> tuple[dict[str, Any] | None, bool]:
+    """The newest sound checkpoint, if there is any, and whether that is checkpoint.pth."""
+    problems = []
+    for name in (name for name in CHECKPOINTS if (folder / name).exists()):
+        try:
+            content = checkpoints.load(folder / name)
+        except checkpoints.DamagedError as error:
+            problems.append(str(error))
+            continue
+        if "state" not in content:
+            raise InputError(f"{folder / name}: holds weights only; start a new run from it with --init_from")
+        if name != CHECKPOINTS[0]:
+            log.warning("%s; going on from %s", problems[0] if problems else f"{CHECKPOINTS[0]} is missing", name)
+        return content, name == CHECKPOINTS[0]
+    if problems or (folder / "best.pth").exists():
+        cause = "; ".join(problems) or f"{folder}: holds best.pth but no checkpoint"
+        raise InputError(f"{cause}. Nothing to resume; --resume restart moves the folder aside and starts anew")
+    return None, False

@@ -1,0 +1,34 @@
+"""Learning-rate schedules, as plain functions of the update's number."""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+from common.errors import InputError
+
+SHAPES = "noam", "linear", "cosine", "constant"
+
+
+def share_of_peak(shape: str, update: int, warmup: int, total: int | None = None) -> float:
+    """The rate of update 1, 2, ... over the peak rate. `linear` and `cosine` reach 0 just after update `total`."""
+    if update <= warmup:
+        return update / warmup
+    if shape == "constant":
+        return 1.0
+    if shape == "noam":
+        return math.sqrt(max(1, warmup) / update)
+    if total is None:
+        raise ValueError(f"the {shape} schedule needs a total number of updates")
+    done = min(1.0, (update - warmup) / max(1, total + 1 - warmup))
+    return {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[shape]
+
+
+def fix_end(args: Namespace, saved: dict[str, Any] | None) -> None:
+    """Set `decay_steps` once, at the start of a run, so that changing `max_steps` later cannot bend its schedule."""
+    if args.schedule not in ("linear", "cosine"):
+        if args.decay_steps:
+            raise InputError(f"--decay_steps has no meaning for --schedule {args.schedule}")
+        return
+    args.decay_steps = args.decay_steps or (saved and saved["config"].get("decay_steps")) or args.max_steps
+    if args.decay_steps is None:
+        raise InputError(f"--schedule {args.schedule} needs --max_steps or --decay_steps")

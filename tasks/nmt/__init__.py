@@ -1,0 +1,1 @@
+"""Formats, batches, scorers and demo data of `train_nmt.py`."""

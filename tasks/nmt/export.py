@@ -1,0 +1,106 @@
+"""Export to CTranslate2."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from common import files
+from common.errors import InputError, require
+from tasks.nmt.vocabulary import EOS, SOS, SPECIALS, UNK, Vocabulary
+
+SUBLAYERS = {
+    "encoder": {"self_attention": "self_attention", "feed_forward": "ffn"},
+    "decoder": {"self_attention": "self_attention", "cross_attention": "attention", "feed_forward": "ffn"},
+}
+# CTranslate2's matrices in each block, as ours stacked.
+MATRICES = {
+    "self_attention": [["query", "key_value"], ["out"]],
+    "cross_attention": [["query"], ["key_value"], ["out"]],
+    "feed_forward": [["up"], ["down"]],
+}
+NEVER = -1e4  # the classifier bias of a forbidden id
+
+
+def to_ctranslate2(
+    weights: dict[str, Tensor], args: Namespace, vocabularies: Sequence[Vocabulary], positions: Tensor, output: str
+) -> None:
+    """Write a model folder. `positions` is the table of position encodings."""
+    specs = require("ctranslate2", "ctranslate2").specs
+    folder, pre_norm = Path(output), args.computation_order == "v2"
+    if output == "-" or folder.is_file():
+        raise InputError("name a folder to write as --output")
+    if folder.exists() and any(folder.iterdir()) and not (folder / "model.bin").exists():
+        raise InputError(f"{folder}: is neither empty nor an earlier export; name another folder")
+    if not (pre_norm or args.norm_output) or args.attn_hsize != args.isize:
+        raise InputError("CTranslate2 cannot hold order v1 without norm_output, or an attn_hsize other than isize")
+
+    left = {name: tensor.detach().cpu().numpy().copy() for name, tensor in weights.items()}
+    left["classifier.bias"][vocabularies[1].forbidden] = NEVER
+    spec = specs.TransformerSpec.from_config(
+        tuple(args.nlayer),
+        args.nhead,
+        pre_norm=pre_norm,
+        no_final_norm=not args.norm_output,
+        layernorm_embedding=not pre_norm,
+    )
+    try:
+        spec.encoder.embeddings[0].weight = left.pop("source_embedding.weight")
+        spec.decoder.embeddings.weight = left.pop("target_embedding.weight")
+        _set_linear(spec.decoder.projection, left, ["classifier"])
+        for name in SUBLAYERS:
+            getattr(spec, name).position_encodings.encodings = positions.numpy()
+            _set_stack(getattr(spec, name), name, left, pre_norm, args.norm_output)
+        if left:
+            raise KeyError(next(iter(left)))
+    except KeyError as error:
+        raise InputError(f"only the unedited architecture can be exported; this one differs at {error}") from error
+
+    spec.config.bos_token = spec.config.decoder_start_token = SPECIALS[SOS]
+    spec.config.eos_token, spec.config.unk_token = SPECIALS[EOS], SPECIALS[UNK if vocabularies[0].use_unk else 0]
+    spec.config.add_source_bos = spec.config.add_source_eos = True
+    spec.config.layer_norm_epsilon = 1e-6
+    spec.register_source_vocabulary(_spellings(vocabularies[0]))
+    spec.register_target_vocabulary(_spellings(vocabularies[1]))
+    spec.validate()
+    spec.optimize()
+    files.make_folder(folder)
+    for stale in (*folder.glob("*_vocabulary.json"), folder / "source.spm", folder / "target.spm"):
+        stale.unlink(missing_ok=True)
+    spec.save(str(folder))
+    for side, vocabulary in zip(("source", "target"), vocabularies, strict=True):
+        if vocabulary.spm:
+            (folder / f"{side}.spm").write_bytes(vocabulary.spm)
+
+
+def _spellings(vocabulary: Vocabulary) -> list[str]:
+    """A word spelled like a special would be the special to CTranslate2, so it gets a trailing space."""
+    specials = vocabulary.tokens[: vocabulary.specials]
+    return specials + [f"{token} " if token in specials else token for token in vocabulary.tokens[len(specials) :]]
+
+
+def _set_stack(stack: Any, name: str, left: dict[str, np.ndarray], pre_norm: bool, norm_output: bool) -> None:
+    our_norms, their_norms = [], []
+    for index, layer in enumerate(stack.layer):
+        for ours, theirs in SUBLAYERS[name].items():
+            block, prefix = getattr(layer, theirs), f"{name}.{index}.{ours}"
+            linears = [block.linear_0, block.linear_1] if theirs == "ffn" else block.linear
+            for linear, parts in zip(linears, MATRICES[ours], strict=True):
+                _set_linear(linear, left, [f"{prefix}.block.{part}" for part in parts])
+            our_norms.append(f"{prefix}.norm")
+            their_norms.append(block.layer_norm)
+    if norm_output:
+        # Order v1 is post-norm with every norm one place earlier: the first belongs to the embeddings.
+        our_norms.append(f"{name}_norm")
+        their_norms = [*their_norms, stack.layer_norm] if pre_norm else [stack.layernorm_embedding, *their_norms]
+    for ours, norm in zip(our_norms, their_norms, strict=True):
+        norm.gamma, norm.beta = left.pop(f"{ours}.weight"), left.pop(f"{ours}.bias")
+
+
+def _set_linear(linear: Any, left: dict[str, np.ndarray], names: list[str]) -> None:
+    linear.weight = np.concatenate([left.pop(f"{name}.weight") for name in names])
+    if f"{names[0]}.bias" in left:
+        linear.bias = np.concatenate([left.pop(f"{name}.bias") for name in names])

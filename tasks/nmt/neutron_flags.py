@@ -1,0 +1,54 @@
+"""Neutron's settings that are spelled differently here, or that have no meaning."""
+
+import re
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from common import distributed
+from common.flags import Ignored, Parser, Switch
+from common.logs import log
+
+NAMES = "exp_dir", "data_id", "group_id", "run_id", "use_cuda", "gpuid", "use_amp"
+IGNORED = {
+    "--train_statesf": "the same command resumes from the run folder",
+    "--save_train_state": "the training state is always saved",
+    "--overwrite_eva": "each metric keeps its own best model",
+    "--multi_gpu_optimizer": "launch one process for each GPU with torchrun",
+    "--multi_gpu_decoding": "under torchrun every process decodes",
+}
+
+
+def add(parser: Parser) -> None:
+    flag = parser.group("Neutron's folders", "train prepare predict")
+    flag("--exp_dir", help="with any of these four, the run folder is <exp_dir>/<data_id>/<group_id>/<run_id> [expm]")
+    flag("--data_id", help="also finds train.h5, dev.h5 and test.h5 in <cache_dir>/<data_id> [w14ed32]")
+    flag("--group_id", help="[std]")
+    flag("--run_id", help="[base]")
+    flag = parser.add_argument_group("Neutron's hardware").add_argument
+    flag("--use_cuda", action=Switch, default=None, help="false is --device cpu")
+    flag("--gpuid", help="one GPU, as cuda:N, if there is any")
+    flag("--use_amp", action=Switch, default=None, help="on a GPU, true is --precision fp16 and false is fp32")
+    for name, reason in IGNORED.items():
+        flag(name, action=Ignored, const=reason)
+
+
+def apply(args: Namespace) -> None:
+    """Set our own flags from these, where the user has not."""
+    if not args.run_dir and (args.exp_dir or args.data_id or args.group_id or args.run_id):
+        parts = args.exp_dir or "expm", args.data_id or "w14ed32", args.group_id or "std", args.run_id or "base"
+        args.run_dir = str(Path(*parts))
+    if args.data_id and not args.test_data and args.verb == "predict":
+        args.test_data = str(Path(args.cache_dir, args.data_id, "test.h5"))
+    if args.use_cuda is False and args.device == "auto":
+        args.device = "cpu"
+    on_gpu = args.device != "cpu" and torch.cuda.is_available()
+    if args.gpuid and not (on_gpu and re.fullmatch(r"cuda:\d+", args.gpuid) and distributed.placement()[1] == 1):
+        log.warning("--gpuid is ignored: it picks the GPU of a single process; for several, use torchrun")
+    elif args.gpuid and args.device == "auto":
+        args.device = args.gpuid
+    if args.use_amp and not on_gpu:
+        log.warning("--use_amp is ignored: there is no GPU in use")
+    elif args.use_amp is not None and args.precision == "auto":
+        args.precision = "fp16" if args.use_amp else "fp32"

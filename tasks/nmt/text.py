@@ -1,0 +1,129 @@
+"""Parallel text: finding the files, pairing their lines, and encoding them."""
+
+import glob
+import hashlib
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from common.errors import InputError
+from common.lines import COMPRESSORS, read_lines
+from common.logs import log
+from tasks.nmt.vocabulary import Vocabulary
+
+T = TypeVar("T")
+LONGEST_SENTENCE = 2048  # tokens, in text to translate or score
+WINDOW = 10_000  # lines held at once
+EMPTY_SIDE = "pairs with an empty side dropped"
+
+
+class Pair(NamedTuple):
+    """Ids, without specials."""
+
+    source: list[int]
+    target: list[int]
+
+    def length(self) -> int:
+        """The positions it takes in a forward pass."""
+        return len(self.source) + len(self.target) + 3
+
+
+class Line(NamedTuple):
+    number: int
+    source: str
+    target: str
+
+
+def windows(items: Iterable[T], size: int = WINDOW) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while window := list(itertools.islice(iterator, size)):
+        yield window
+
+
+def find_file(folder: str, stems: Sequence[str], language: str) -> str | None:
+    """`<stem>.<language>`, else the only `<stem>.*.<language>`, compressed or not, for the first stem that has one."""
+    for stem, infix in itertools.product(stems, ("", ".*")):
+        pattern = f"{glob.escape(stem)}{infix}.{glob.escape(language)}"
+        for ending in ("", *COMPRESSORS):
+            found = sorted(Path(folder).glob(pattern + ending))
+            if len(found) > 1:
+                names = " and ".join(path.name for path in found)
+                raise InputError(f"{folder}: holds {names}; choose by a longer stem, or name the files themselves")
+            if found:
+                return str(found[0])
+    return None
+
+
+def read_parallel(source: str, target: str) -> Iterator[Line]:
+    """Every pair of lines, with white space made single spaces. Surplus lines must be blank, and pair with ''."""
+    if source == target == "-":
+        raise InputError("standard input can be only one of the two files")
+    pairs = itertools.zip_longest(read_lines(source), read_lines(target))
+    shorter = 0
+    for number, (left, right) in enumerate(pairs, 1):
+        line = Line(number, " ".join((left or "").split()), " ".join((right or "").split()))
+        if left is not None and right is not None:
+            shorter = number
+        elif line.source or line.target:
+            longer = number + sum(1 for _ in pairs)
+            counts = (shorter, longer) if left is None else (longer, shorter)
+            raise InputError(
+                f"{source} has {counts[0]} lines but {target} has {counts[1]}; they must pair line by line"
+            )
+        elif left is None:
+            continue
+        yield line
+
+
+def drop_empty(lines: Iterable[Line], counts: Counter[str]) -> Iterator[Line]:
+    for line in lines:
+        if line.source and line.target:
+            yield line
+        else:
+            counts[EMPTY_SIDE] += 1
+
+
+def choose_held_out(lines: Iterable[Line], most: int) -> list[Line]:
+    """Up to `most` pairs, and at most one in 20, with distinct sources. Chosen by hash, so order does not matter."""
+    chosen: list[tuple[int, Line]] = []  # a heap, the worst candidate on top
+    sources = set()
+    total = 0
+    for line in lines:
+        total += 1
+        if line.source not in sources and max(len(line.source), len(line.target)) < LONGEST_SENTENCE:
+            sources.add(line.source)
+            heapq.heappush(chosen, (int.from_bytes(hashlib.sha1(line.source.encode()).digest()[:8], "big"), line))
+            if len(chosen) > most:
+                sources.remove(heapq.heappop(chosen)[1].source)
+    return sorted(line for _, line in heapq.nlargest(max(1, total // 20), chosen))
+
+
+def encode_checked(
+    texts: Sequence[str], numbers: Iterable[int], vocabulary: Vocabulary, path: str, counts: Counter[str] | None = None
+) -> list[list[int]]:
+    """Encode lines of which none may be dropped."""
+    encoded = vocabulary.encode(texts, counts)
+    for number, ids in zip(numbers, encoded, strict=False):
+        if len(ids) > LONGEST_SENTENCE:
+            raise InputError(
+                f"{path}, line {number}: has {len(ids)} tokens, and the limit is {LONGEST_SENTENCE}; "
+                "split it into sentences"
+            )
+    return encoded
+
+
+def encode_pairs(
+    lines: Sequence[Line], vocabularies: Sequence[Vocabulary], paths: Sequence[str], counts: Counter[str]
+) -> list[Pair]:
+    numbers = [line.number for line in lines]
+    sources = encode_checked([line.source for line in lines], numbers, vocabularies[0], paths[0], counts)
+    targets = encode_checked([line.target for line in lines], numbers, vocabularies[1], paths[1], counts)
+    return list(map(Pair, sources, targets))
+
+
+def report(title: str, counts: dict[str, int]) -> None:
+    if any(counts.values()):
+        log.info("%s: %s", title, ", ".join(f"{number:,} {what}" for what, number in counts.items() if number))

@@ -1,0 +1,843 @@
+"""Transformer translation, after Neutron (Xu and Liu 2019, arXiv 1903.07402). Manual: docs/nmt.md.
+
+    python train_nmt.py --config demo
+    python train_nmt.py --train_src train.en --train_tgt train.de --config multi30k --run_dir runs/mine
+    torchrun --standalone --nproc_per_node 2 train_nmt.py --config multi30k --data_dir multi30k/tok
+    python train_nmt.py predict --model runs/mine --input news.en --output news.de
+
+Shapes: N tokens of a batch, packed with no padding; B sentences; T positions; D width; H heads; E head size;
+V target ids; K hypotheses of a sentence.
+"""
+
+import contextlib
+import math
+import sys
+import time
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import checkpoints, command, config, distributed, flags, metrics, precision, schedules
+from common.attention import Memory, Packed, attend, to_device
+from common.batches import micro_batches, seed_noise, share_of
+from common.distributed import World
+from common.dropout import dropout
+from common.errors import InputError
+from common.flags import Switch, amount, count, optional, positive, share, whole
+from common.gradients import Gradients
+from common.logs import describe, log, progress
+from common.optim import Muon
+from common.run import Run
+from common.smoothing import LabelSmoothing
+from tasks.nmt import data, export, models, neutron, neutron_flags, scoring, streams, text
+from tasks.nmt.tally import Tally
+from tasks.nmt.text import Pair
+from tasks.nmt.updates import Batch, UpdateStream, pack_sources
+from tasks.nmt.vocabulary import EOS, PAD, SOS, Vocabulary
+
+# Flags ---------------------------------------------------------------------------------------------------------------
+
+# A stored model brings these with it.
+ARCHITECTURE = (
+    "isize", "ff_hsize", "nhead", "attn_hsize", "nlayer", "computation_order", "norm_output", "ease_optimization",
+    "bindDecoderEmb", "share_emb", "use_unk",
+)  # fmt: skip
+# These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
+MAY_CHANGE = (
+    "maxrun", "earlystop", "batch_report", "save_every", "num_checkpoint", "epoch_start_checkpoint_save", "epoch_save",
+    "n_keep_best", "save_auto_clean", "nbest", "test_data", "data_dir", "train_set", "dev_set", "src_lang", "tgt_lang",
+    *data.DATA_FILES, *data.STARTING_FILES, *neutron_flags.NAMES,
+)  # fmt: skip
+
+
+def id_or_auto(value: str) -> str:
+    if value.lower() != "auto" and not value.isdecimal():
+        raise ArgumentTypeError(f"{value!r} is neither an id nor auto")
+    return value.lower()
+
+
+def make_parser() -> flags.Parser:
+    parser = flags.Parser(__doc__, list(VERBS))
+    training, with_model = "train prepare", "train prepare eval predict rank average export"
+    # fmt: off
+    flag = parser.group("files", "eval predict score rank average export")
+    flag("--model", nargs="+", action="extend", help="checkpoint, run folder or Neutron .h5; several are an ensemble")
+    flag("--input", help="source text or Neutron data; for score, translations; - is standard input")
+    flag("--reference", help="target text, line for line")
+    flag("--output", default="-", help="file to write, or for export a folder; - is standard output")
+    flag("--test_data", help="what predict reads if there is no --input [standard input]")
+
+    flag = parser.group("data", "train prepare eval")
+    flag("--train_src", help="source text, a sentence a line; may be compressed")
+    flag("--train_tgt", help="its translation, line for line")
+    flag("--dev_src", help="source text to validate on [--dev_size pairs of the training text]")
+    flag("--dev_tgt", help="its translation")
+    flag("--dev_size", type=count, default=1000, help="pairs held out if there is no dev set; at most 1 in 20")
+    flag("--data_dir", help="folder in which to find those four files, as <set>[.*].<lang>[.gz]")
+    flag("--src_lang", default="en", help="ending of its source files")
+    flag("--tgt_lang", default="de", help="ending of its target files")
+    flag("--train_set", nargs="+", default=["train"], help="names to try for its training files")
+    flag("--dev_set", nargs="+", default=["dev", "val", "valid"], help="names to try for its dev files")
+    flag("--train_data", help="Neutron .h5 data in place of training text; its batches are kept")
+    flag("--dev_data", help="Neutron .h5 data in place of dev text")
+    flag("--demo_pairs", type=optional(count), help="train on so many synthetic pairs if no data is named")
+
+    flag = parser.group("vocabulary", with_model)
+    flag("--tokenizer", type=str.lower, choices=("auto", "sentencepiece", "bpe", "pieces", "words"), default="auto",
+         help="sentencepiece segments raw text; the others split at spaces, and join '@@ ', word marks or nothing")
+    flag("--spm_model", nargs="+", help="SentencePiece model, or one for each side [learned from the training text]")
+    flag("--src_vocab", help="Neutron .vcb file of the source, or of both sides")
+    flag("--tgt_vocab", help="Neutron .vcb file of the target")
+    flag("--use_unk", action=Switch, default=True, help="unknown tokens become <unk>; if false they are dropped")
+
+    flag = parser.group("preparation", training)
+    flag("--vocab_size", type=optional(count), help="most ids of a learned vocabulary [8000 pieces or 65536 words]")
+    flag("--spm_type", type=str.lower, choices=("bpe", "unigram"), default="bpe", help="SentencePiece algorithm")
+    flag("--character_coverage", type=positive, default=1.0, help="share of characters kept; 0.9995 suits Chinese")
+    flag("--max_len", type=count, default=256, help="training pairs with a side over so many tokens are dropped")
+    flag("--max_tokens_gpu", type=count, default=6144, help="size of a batch, in source plus target tokens")
+    flag("--max_sentences_gpu", type=count, default=1024, help="most pairs in a batch")
+    flag("--max_pad_tokens_sentence", type=whole, default=32, help="most tokens by which a batch's pairs differ")
+    flag("--normal_tokens_vs_pad_tokens", type=count, default=4, help="they also differ by at most 1 token in so many")
+
+    flag = parser.group("model", with_model)
+    flag("--isize", type=count, default=512, help="width")
+    flag("--ff_hsize", type=optional(count), help="feed-forward width [4 * isize]")
+    flag("--nhead", type=optional(count), help="attention heads [isize // 64]")
+    flag("--attn_hsize", type=optional(count), help="width of all heads together [isize]")
+    flag("--nlayer", type=count, nargs="+", default=[6], help="layers of each stack, or of encoder and decoder")
+    flag("--computation_order", type=str.lower, choices=("v1", "v2"), default="v1", help="v1 post-norm, v2 pre-norm")
+    flag("--norm_output", action=Switch, default=True, help="end each stack with a LayerNorm")
+    flag("--ease_optimization", action=Switch, default=True, help="no biases in attention or feed-forward output")
+    flag("--bindDecoderEmb", action=Switch, default=True, help="tie the classifier to the target embedding")
+    flag("--share_emb", action=Switch, help="one vocabulary and one embedding for both languages")
+
+    flag = parser.group("initial weights and dropout", training)
+    flag("--lipschitz_initialization", action=Switch, default=True, help="if false, Glorot uniform")
+    flag("--lipschitz_scale", type=positive, default=1.0, help="factor on the bounds of that initialisation")
+    flag("--src_emb", help="pretrained source embeddings: text, or Neutron .h5")
+    flag("--tgt_emb", help="pretrained target embeddings")
+    flag("--scale_down_emb", action=Switch, default=True, help="divide pretrained embeddings by sqrt(isize)")
+    flag("--freeze_srcemb", action=Switch, help="do not train the source embedding, nor what is tied to it")
+    flag("--freeze_tgtemb", action=Switch, help="do not train the target embedding, nor what is tied to it")
+    flag("--drop", type=share, default=0.1, help="dropout on embeddings and on each block's output")
+    flag("--attn_drop", type=optional(share), help="dropout on attention weights [drop]")
+    flag("--act_drop", type=optional(share), help="dropout inside feed-forward blocks [drop]")
+
+    flag = parser.group("loss", "train prepare eval rank average")
+    flag("--label_smoothing", type=share, default=0.1, help="share of each target spread over the other ids")
+    flag("--use_fast_loss", action=Switch, default=True, help="cross-entropy; if false, KL with no share for <pad>")
+
+    flag = parser.group("optimisation", training)
+    flag("--forbidden_indexes", type=id_or_auto, nargs="+", help="target ids never to produce; auto: all unused ones")
+    flag("--fused_loss", action=Switch, default=True, help="the same loss, faster and without holding all logits")
+    flag("--tokens_optm", type=count, default=25000, help="target tokens of an update, over all processes")
+    flag("--optimizer", type=str.lower, choices=("adam", "adamw", "muon"), default="adam",
+         help="muon takes the hidden matrices, and leaves the rest to AdamW")
+    flag("--betas", type=share, nargs="+", default=[0.9, 0.98], help="Adam's two decay rates")
+    flag("--use_ams", action=Switch, help="AMSGrad")
+    flag("--weight_decay", type=amount, default=0.0, help="adam: L2 on the mean loss; else decoupled, on matrices")
+    flag("--clip_grad_norm", type=amount, default=0.0, help="largest gradient norm of the mean loss; 0 is off")
+    flag("--schedule", type=str.lower, choices=schedules.SHAPES, default="noam", help="the rate after the warm-up")
+    flag("--warm_step", type=whole, default=8000, help="updates of linear warm-up")
+    flag("--lr", type=optional(amount), help="peak learning rate, before lr_scale [1 / sqrt(isize * warm_step)]")
+    flag("--lr_scale", type=amount, default=1.0, help="factor on the learning rate")
+    flag("--decay_steps", type=optional(count), help="update at which linear and cosine end [max_steps at the start]")
+    flag("--dss_ws", type=optional(amount), help="dynamic sentence sampling: share of batches kept, such as 0.8")
+    flag("--dss_rm", type=optional(amount), help="share of the other batches that is reviewed, such as 0.1")
+
+    flag = parser.group("limits, validation and kept models", training)
+    flag("--maxrun", type=whole, default=128, help="epochs in the whole run")
+    flag("--earlystop", type=optional(count), default=8, help="stop after so many epochs with no dev gain, or none")
+    flag("--batch_report", type=optional(count), default=100, help="updates between training records, or none")
+    flag("--report_eva", action=Switch, help="validate at each of those records, not only after each epoch")
+    flag("--dev_beam_size", type=optional(whole), help="beam of validation; 0 skips BLEU and chrF [beam_size]")
+    flag("--best_metric", type=str.lower, choices=("bleu", "chrf", "loss", "error"),
+         help="what chooses best.pth [bleu, or loss without BLEU]")
+    flag("--n_keep_best", type=count, default=1, help="above 1, keep the last so many bests as top-<step>.pth")
+    flag("--save_auto_clean", action=Switch, default=True, help="if false, keep every best as top-<step>.pth")
+    flag("--save_every", type=optional(count), default=1500, help="updates between periodic-<step>.pth, or none")
+    flag("--num_checkpoint", type=count, default=4, help="how many of those stay")
+    flag("--epoch_start_checkpoint_save", type=whole, default=1, help="first epoch that writes them")
+    flag("--epoch_save", action=Switch, help="keep every epoch as epoch-<n>.pth")
+
+    flag = parser.group("search and scoring", "train prepare eval predict score")
+    flag("--beam_size", type=count, default=4, help="hypotheses for each sentence; 1 is greedy")
+    flag("--length_penalty", type=amount, default=0.0, help="alpha: rank by log p / ((5 + length) / 6) ^ alpha")
+    flag("--bleu_tokenize", type=str.lower, choices=scoring.TOKENIZERS, default="13a", help="none for tokenised text")
+    flag = parser.group("n-best lists", "predict")
+    flag("--nbest", type=optional(count), help="write so many translations of each line, with scores, as JSON")
+    # fmt: on
+    aliases = {"--max_steps": "--training_steps", "--init_from": "--fine_tune_m", "--compile": "--use_torch_compile"}
+    flags.add_run_flags(parser, 666666, 100000, "source plus target tokens [CPU 2048, GPU 16384]", aliases)
+    neutron_flags.add(parser)
+    return parser
+
+
+def complete(args: Namespace, device: torch.device) -> Namespace:
+    """Fill in the settings whose defaults follow from others, and refuse those that contradict each other."""
+    derived = {
+        "ff_hsize": 4 * args.isize,
+        "nhead": max(1, args.isize // 64),
+        "attn_hsize": args.isize,
+        "attn_drop": args.drop,
+        "act_drop": args.drop,
+        "dev_beam_size": args.beam_size,
+        "best_metric": "loss" if args.dev_beam_size == 0 else "bleu",
+        "micro_batch": 2048 if device.type == "cpu" else 16384,
+    }
+    vars(args).update({name: value for name, value in derived.items() if getattr(args, name) is None})
+    for wrong, message in [
+        (len(args.nlayer) > 2, "--nlayer takes one number, or two"),
+        (len(args.betas) != 2, "--betas takes two numbers"),
+        (args.attn_hsize % args.nhead, f"--nhead {args.nhead} does not divide the width {args.attn_hsize}"),
+        (args.max_len > text.LONGEST_SENTENCE, f"--max_len is at most {text.LONGEST_SENTENCE}"),
+        (max(args.dss_ws or 0, args.dss_rm or 0) > 1, "--dss_ws and --dss_rm are shares, from 0 to 1"),
+        (args.dss_rm and not args.dss_ws, "--dss_rm needs --dss_ws"),
+        (args.report_eva and not args.batch_report, "--report_eva needs --batch_report"),
+        (args.best_metric in ("bleu", "chrf") and not args.dev_beam_size, "that --best_metric needs --dev_beam_size"),
+        ((args.nbest or 0) > args.beam_size, f"--nbest {args.nbest} needs a --beam_size at least as large"),
+        (args.share_emb and args.src_emb and args.tgt_emb not in (None, args.src_emb), "--share_emb has one embedding"),
+    ]:
+        if wrong:
+            raise InputError(message)
+    args.nlayer = [args.nlayer[0], args.nlayer[-1]]
+    return args
+
+
+# Model ---------------------------------------------------------------------------------------------------------------
+
+FORBIDDEN_LOGIT = -50.0  # no probability in fp32, yet every loss stays finite
+
+
+class Attention(nn.Module):
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        self.heads, self.drop = args.nhead, args.attn_drop
+        self.query = nn.Linear(args.isize, args.attn_hsize, bias=not args.ease_optimization)
+        self.key_value = nn.Linear(args.isize, 2 * args.attn_hsize, bias=not args.ease_optimization)
+        self.out = nn.Linear(args.attn_hsize, args.isize, bias=not args.ease_optimization)
+
+    def remember(self, x: Tensor, tokens: "Packed | Beams") -> Memory:
+        keys, values = tokens.split_heads(self.key_value(x), self.heads, parts=2)  # (B, H, T, E)
+        return tokens.memory(keys, values, owner=self)
+
+    def forward(self, x: Tensor, tokens: "Packed | Beams", memory: Memory | None = None) -> Tensor:
+        """(N, D) -> (N, D). Without a memory, x attends to itself."""
+        (queries,) = tokens.split_heads(self.query(x), self.heads)  # (B, H, T, E)
+        memory = self.remember(x, tokens) if memory is None else memory
+        return self.out(tokens.merge_heads(attend(queries, memory, self.drop if self.training else 0.0)))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        self.drop = args.act_drop
+        self.up = nn.Linear(args.isize, args.ff_hsize)
+        self.down = nn.Linear(args.ff_hsize, args.isize, bias=not args.ease_optimization)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(dropout(self.up(x).relu_(), self.drop, self.training))
+
+
+class Sublayer(nn.Module):
+    """With y = LayerNorm(x), order v1 gives y + dropout(block(y)), and v2 gives x + dropout(block(y))."""
+
+    def __init__(self, args: Namespace, block: nn.Module) -> None:
+        super().__init__()
+        self.drop, self.pre_norm = args.drop, args.computation_order == "v2"
+        self.norm = nn.LayerNorm(args.isize, eps=1e-6)
+        self.block: Any = block
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        y = self.norm(x)
+        return dropout(self.block(y, *context), self.drop, self.training, add_to=x if self.pre_norm else y)
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        self.self_attention = Sublayer(args, Attention(args))
+        self.feed_forward = Sublayer(args, FeedForward(args))
+
+    def forward(self, x: Tensor, source: Packed) -> Tensor:
+        return self.feed_forward(self.self_attention(x, source))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        self.self_attention = Sublayer(args, Attention(args))
+        self.cross_attention = Sublayer(args, Attention(args))
+        self.feed_forward = Sublayer(args, FeedForward(args))
+
+    def forward(self, x: Tensor, target: "Packed | Beams", memory: Memory) -> Tensor:
+        x = self.self_attention(x, target)
+        return self.feed_forward(self.cross_attention(x, target, memory))
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """(N,) -> (N, D): dimension 2k is sin(position / 10000^(2k / D)), and 2k + 1 its cosine."""
+    angles = positions[:, None] * 10000 ** (-torch.arange(0, width, 2, device=positions.device) / width)
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width]
+
+
+class Transformer(nn.Module):
+    """Training and search run the same `decode`, so an edit to a layer reaches both."""
+
+    forbidden: Tensor
+
+    def __init__(self, args: Namespace, vocabularies: Sequence[Vocabulary]) -> None:
+        super().__init__()
+        source, target = self.vocabularies = vocabularies
+        self.args = args
+        self.source_embedding = nn.Embedding(len(source), args.isize)
+        self.target_embedding = self.source_embedding if args.share_emb else nn.Embedding(len(target), args.isize)
+        self.encoder = nn.ModuleList(EncoderLayer(args) for _ in range(args.nlayer[0]))
+        self.decoder: Any = nn.ModuleList(DecoderLayer(args) for _ in range(args.nlayer[1]))
+        self.encoder_norm = nn.LayerNorm(args.isize, eps=1e-6) if args.norm_output else nn.Identity()
+        self.decoder_norm = nn.LayerNorm(args.isize, eps=1e-6) if args.norm_output else nn.Identity()
+        self.classifier = nn.Linear(args.isize, len(target))
+        if args.bindDecoderEmb:
+            self.classifier.weight = self.target_embedding.weight
+        unsmoothed = [] if args.use_fast_loss else [PAD]
+        self.smoothing = LabelSmoothing(
+            len(target), args.label_smoothing, unsmoothed, target.forbidden, kl=not args.use_fast_loss
+        )
+        self.register_buffer("forbidden", torch.tensor(target.forbidden, dtype=torch.long), persistent=False)
+        self.initialize()
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        """Lipschitz initialisation (Xu et al. 2020), which lets deep post-norm stacks converge."""
+        linears = [module for module in self.modules() if isinstance(module, nn.Linear)]
+        for module in (*linears, self.source_embedding, self.target_embedding):  # last, since they may be tied
+            rows, columns = module.weight.shape
+            if not self.args.lipschitz_initialization:
+                bound = math.sqrt(6 / (rows + columns))
+            elif isinstance(module, nn.Embedding):
+                bound = self.args.lipschitz_scale * math.sqrt(2 / (rows + columns))
+            else:
+                bound = self.args.lipschitz_scale / math.sqrt(columns)
+            module.weight.uniform_(-bound, bound)
+            if isinstance(module, nn.Embedding):
+                module.weight[PAD] = 0
+            elif module.bias is not None:
+                module.bias.zero_()
+
+    @property
+    def device(self) -> torch.device:
+        return self.classifier.weight.device
+
+    def embed(self, table: nn.Embedding, tokens: "Packed | Beams") -> Tensor:
+        x = table(tokens.ids) * math.sqrt(self.args.isize) + sinusoids(tokens.positions, self.args.isize)  # (N, D)
+        return dropout(x, self.args.drop, self.training)
+
+    def encode(self, source: Packed) -> list[Memory]:
+        """The keys and values that each decoder layer reads from the source."""
+        x = self.embed(self.source_embedding, source)
+        for layer in self.encoder:
+            x = layer(x, source)
+        x = self.encoder_norm(x)
+        return [layer.cross_attention.block.remember(x, source) for layer in self.decoder]
+
+    def decode(self, target: "Packed | Beams", memories: Sequence[Memory]) -> Tensor:
+        x = self.embed(self.target_embedding, target)
+        for layer, memory in zip(self.decoder, memories, strict=True):
+            x = layer(x, target, memory)
+        return self.decoder_norm(x)  # (N, D)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.decode(batch.target, self.encode(batch.source))
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.classifier(states).index_fill_(1, self.forbidden, FORBIDDEN_LOGIT)  # (N, V)
+
+
+# Loss and optimisers -------------------------------------------------------------------------------------------------
+
+
+def training_loss(model: Transformer, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The sum to minimise, and each token's loss (N,) to log. The loop divides by the update's tokens."""
+    states = model(batch)  # (N, D)
+    if model.args.fused_loss:
+        return model.smoothing.fused(states, model.classifier, batch.gold)
+    losses = model.smoothing(model.logits(states), batch.gold)  # (N,)
+    return losses.sum(), losses.detach()
+
+
+def make_optimizers(model: Transformer, args: Namespace) -> list[torch.optim.Optimizer]:
+    """The loop sets their learning rates."""
+    trained = [param for param in model.parameters() if param.requires_grad]
+    adam: dict[str, Any] = {"betas": tuple(args.betas), "eps": 1e-9, "amsgrad": args.use_ams, "fused": True}
+    if args.optimizer == "adam":
+        return [torch.optim.Adam(trained, weight_decay=args.weight_decay, **adam)]
+    in_layers = {*model.encoder.parameters(), *model.decoder.parameters()} if args.optimizer == "muon" else set()
+    hidden = [param for param in trained if param.ndim == 2 and param in in_layers]
+    decayed = [param for param in trained if param.ndim >= 2 and not (param.ndim == 2 and param in in_layers)]
+    groups = [
+        {"params": decayed, "weight_decay": args.weight_decay},
+        {"params": [param for param in trained if param.ndim < 2], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(groups, **adam)
+    return [adamw, Muon(hidden, lr=0.0, weight_decay=args.weight_decay)] if hidden else [adamw]
+
+
+def learning_rate(args: Namespace, update: int) -> float:
+    peak = (args.isize * max(1, args.warm_step)) ** -0.5 if args.lr is None else args.lr
+    return args.lr_scale * peak * schedules.share_of_peak(args.schedule, update, args.warm_step, args.decay_steps)
+
+
+# Search --------------------------------------------------------------------------------------------------------------
+
+SEARCH_BUDGET = 8  # times micro_batch: a search holds no activations for a backward pass
+
+
+class Hypothesis(NamedTuple):
+    ids: list[int]
+    score: float
+
+
+class Beams:
+    """The newest token of each hypothesis, (B * K,), in the place of `Packed`.
+
+    Cached keys and values are never reordered. A sentence keeps those of all its hypotheses side by side, and
+    `ancestry` lets each hypothesis see only its own forebears, so one product serves all K.
+    """
+
+    def __init__(self, sentences: int, device: torch.device) -> None:
+        self.ids = torch.full((sentences,), SOS, device=device)
+        self.positions = torch.zeros(1, dtype=torch.long, device=device)
+        self.ancestry = torch.ones(sentences, 1, 1, dtype=torch.bool, device=device)  # (B, K, cached)
+        self.cache: dict[object, Memory] = {}
+
+    def split_heads(self, x: Tensor, heads: int, parts: int = 1) -> tuple[Tensor, ...]:
+        return x.view(*self.ancestry.shape[:2], parts, heads, -1).permute(2, 0, 3, 1, 4).unbind()  # (B, H, K, E)
+
+    def merge_heads(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2).reshape(len(self.ids), -1)
+
+    def memory(self, keys: Tensor, values: Tensor, owner: object) -> Memory:
+        if past := self.cache.get(owner):
+            keys, values = torch.cat([past.keys, keys], dim=2), torch.cat([past.values, values], dim=2)
+        self.cache[owner] = Memory(keys, values, self.ancestry[:, None])
+        return self.cache[owner]
+
+    def advance(self, parents: Tensor, ids: Tensor, kept: Tensor | None) -> None:
+        """Extend the hypotheses `parents` (B, K) by `ids` (B, K). If given, only the sentences `kept` go on."""
+        itself = torch.eye(ids.size(1), dtype=torch.bool, device=ids.device).expand(len(ids), -1, -1)
+        self.ancestry = torch.cat([self.ancestry.take_along_dim(parents[:, :, None], dim=1), itself], dim=2)
+        if kept is not None:
+            ids, self.ancestry = ids[kept], self.ancestry[kept]
+            self.cache = {owner: memory.select(kept) for owner, memory in self.cache.items()}
+        self.ids, self.positions = ids.flatten(), self.positions + 1
+
+
+def ensemble_log_probs(logits: Sequence[Tensor]) -> Tensor:
+    """The log of the mean of the models' probabilities, (N, V)."""
+    each = [x.float().log_softmax(-1) for x in logits]
+    return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
+
+
+def beam_search(
+    ensemble: Sequence[Transformer], sources: Sequence[list[int]], width: int, alpha: float, nbest: int
+) -> list[list[Hypothesis]]:
+    """Each step keeps the best of the live hypotheses' extensions and of the finished ones."""
+    device, target = ensemble[0].device, ensemble[0].vocabularies[1]
+    source = pack_sources(sources, device)
+    memories = [model.encode(source) for model in ensemble]
+    beams = [Beams(len(sources), device) for _ in ensemble]
+    never = torch.tensor(target.never_emitted, device=device)
+    choices = min(width, len(target) - len(never))
+    limits = source.real.sum(1) + (source.real.sum(1) // 4).clamp(min=64)  # (B,) each sentence has its own
+    sentences = torch.arange(len(sources), device=device)  # (B,) those still being searched
+    history = torch.zeros(len(sources), 1, 0, dtype=torch.long, device=device)  # (B, K, T)
+    sums, lengths = torch.zeros(2, len(sources), 1, device=device)  # (B, K) log p, and tokens with <eos>
+    finished = torch.zeros_like(sums, dtype=torch.bool)
+    carry_on = F.pad(sums.new_zeros(1), (0, choices - 1), value=-math.inf)  # a finished one has one free extension
+    results: list[list[Hypothesis]] = [[] for _ in sources]
+    while len(sentences):
+        logits = [each.logits(each.decode(*state)) for each, *state in zip(ensemble, beams, memories, strict=True)]
+        log_probs, ids = ensemble_log_probs(logits).index_fill_(1, never, -math.inf).topk(choices)
+        log_probs = torch.where(finished[..., None], carry_on, log_probs.view(*sums.shape, -1))  # (B, K, choices)
+        extended, lengths = sums[..., None] + log_probs, lengths + ~finished
+        ranked = (extended / ((5 + lengths[..., None]) / 6) ** alpha).flatten(1)
+        scores, best = ranked.topk(min(width, ranked.size(1)))  # (B, K)
+        parents = best // choices
+        sums, lengths = extended.flatten(1).gather(1, best), lengths.gather(1, parents)
+        ids = ids.view(len(sentences), -1).gather(1, best).masked_fill(finished.gather(1, parents), EOS)
+        history = torch.cat([history.take_along_dim(parents[..., None], dim=1), ids[..., None]], dim=2)
+        finished = ids == EOS
+
+        # Without a length penalty scores only fall, so nothing can overtake finished leaders.
+        done = finished[:, : width if alpha else nbest].all(1) | (history.size(2) >= limits)
+        kept = (~done).nonzero()[:, 0] if done.any() else None
+        if kept is not None:
+            for index, rows, values in zip(*(x[done].tolist() for x in (sentences, history, scores)), strict=True):
+                found = [Hypothesis(row[: [*row, EOS].index(EOS)], v) for row, v in zip(rows, values, strict=True)]
+                results[index] = found[:1] + [each for each in found[1:nbest] if each.score > -math.inf]
+            state = sentences, limits, history, sums, lengths, finished
+            sentences, limits, history, sums, lengths, finished = (x[kept] for x in state)
+            memories = [[memory.select(kept) for memory in each] for each in memories]
+        for each in beams:
+            each.advance(parents, ids, kept)
+    return results
+
+
+# Evaluation ----------------------------------------------------------------------------------------------------------
+
+
+def in_batches(
+    work: Callable[[Sequence[Any]], list[Any]],
+    items: Sequence[Any],
+    length: Callable[[Any], int],
+    budget: int,
+    model: Transformer,
+    world: World,
+    watch: Callable[[Iterable[Any]], Iterable[Any]],
+) -> list[Any]:
+    """`work` on batches of similar lengths, shared among the processes. One result an item, in the items' order."""
+
+    def do_share(mine: Sequence[Any]) -> list[Any]:
+        with torch.inference_mode(), precision.autocast(model.args.precision, model.device):
+            return [result for batch in watch(list(micro_batches(mine, length, budget))) for result in work(batch)]
+
+    order = sorted(range(len(items)), key=lambda index: length(items[index]))
+    results = dict(zip(order, world.map(do_share, [items[index] for index in order]), strict=True))
+    return [results[index] for index in range(len(items))]
+
+
+def with_bar(batches: Iterable[Any]) -> Iterable[Any]:
+    return progress(batches, "running", "batches")
+
+
+def translate(
+    ensemble: Sequence[Transformer],
+    sources: Sequence[list[int] | None],
+    world: World,
+    width: int,
+    nbest: int = 1,
+    watch: Callable = with_bar,
+) -> list[list[tuple[str, float]]]:
+    """The best translations of each source, with their scores. None stands for a blank line, which stays blank."""
+    model, args = ensemble[0], ensemble[0].args
+
+    def search(batch: Sequence[list[int]]) -> list[list[tuple[str, float]]]:
+        found = beam_search(ensemble, batch, width, args.length_penalty, nbest)
+        return [[(model.vocabularies[1].decode(ids), score) for ids, score in each] for each in found]
+
+    real = [ids for ids in sources if ids is not None]
+    budget = SEARCH_BUDGET * args.micro_batch // width
+    results = iter(in_batches(search, real, lambda ids: len(ids) + 2, budget, model, world, watch))
+    return [[("", 0.0)] if ids is None else next(results) for ids in sources]
+
+
+def score_pairs(
+    ensemble: Sequence[Transformer], pairs: Sequence[Pair], world: World, watch: Callable = with_bar
+) -> list[list[float]]:
+    """For each pair under teacher forcing: its summed loss, and how many of its tokens are not the argmax."""
+    model = ensemble[0]
+
+    def score(some: Sequence[Pair]) -> list[list[float]]:
+        batch = Batch(some, model.device)
+        log_probs = ensemble_log_probs([each.logits(each(batch)) for each in ensemble])  # (N, V)
+        losses, wrong = model.smoothing(log_probs, batch.gold), log_probs.argmax(1) != batch.gold
+        return torch.stack([batch.sum_by_pair(losses), batch.sum_by_pair(wrong.float())], dim=1).tolist()
+
+    return in_batches(score, pairs, Pair.length, model.args.micro_batch, model, world, watch)
+
+
+def evaluate(
+    ensemble: Sequence[Transformer], dev: data.DevSet, world: World, width: int, run: Run | None = None
+) -> dict[str, Any] | None:
+    """Loss and error, and with a beam also BLEU and chrF. None if a signal to the run cut it short."""
+    watch = run.until_signal if run else with_bar
+    scores = score_pairs(ensemble, dev.pairs, world, watch)
+    translations = translate(ensemble, [pair.source for pair in dev.pairs], world, width, watch=watch) if width else []
+    if run and run.signalled():
+        return None
+    loss, wrong = np.sum(scores, axis=0).tolist()
+    tokens = sum(len(pair.target) + 1 for pair in dev.pairs)
+    result = {"loss": loss / tokens, "error": 100 * wrong / tokens}
+    if width:
+        hypotheses = [best[0][0] for best in translations]
+        result |= scoring.score(hypotheses, dev.references, ensemble[0].args.bleu_tokenize)
+    return result
+
+
+# Training ------------------------------------------------------------------------------------------------------------
+
+HIGHER_IS_BETTER = {"bleu": True, "chrf": True, "loss": False, "error": False}
+CURVES = ("train_loss", "loss"), ("error",), ("bleu", "chrf"), ("lr",)
+
+
+def train_step(
+    model: Transformer, gradients: Gradients, batches: Sequence[list[Pair]], lr: float, world: World
+) -> tuple[Tensor, Tensor]:
+    """One update on the given batches. Returns the summed loss of each, and the gradient norm, both global."""
+    args = model.args
+    update = [(pair, number) for number, batch in enumerate(batches) for pair in batch]
+    update.sort(key=lambda item: item[0].length())
+    tokens = sum(len(pair.target) + 1 for pair, _ in update)
+    batch_losses = torch.zeros(len(batches), device=world.device)
+
+    gradients.zero()
+    for some in micro_batches(share_of(update, world.rank, world.size), lambda x: x[0].length(), args.micro_batch):
+        pairs, numbers = zip(*some, strict=True)
+        batch = Batch(pairs, world.device)
+        with precision.autocast(args.precision, world.device):
+            loss, token_losses = training_loss(model, batch)
+        gradients.scale(loss / tokens).backward()
+        batch_losses.index_add_(0, to_device(np.array(numbers), world.device), batch.sum_by_pair(token_losses))
+
+    gradients.exchange()
+    norm = gradients.clip(args.clip_grad_norm)
+    gradients.step(norm, lr)
+    return world.sum(batch_losses), norm
+
+
+def limit_reached(args: Namespace, step: int, stream: UpdateStream, tally: Tally) -> str | None:
+    if args.max_steps is not None and step >= args.max_steps:
+        return f"max_steps {args.max_steps}"
+    if args.decay_steps is not None and step >= args.decay_steps:
+        return f"decay_steps {args.decay_steps}: the rate is 0; --resume force with a larger one goes on"
+    if stream.exhausted:
+        return f"maxrun {args.maxrun}"
+    if args.earlystop is not None and tally.epochs_without_gain >= args.earlystop:
+        return f"earlystop: no dev gain in {tally.epochs_without_gain} epochs"
+    return None
+
+
+def keep_bests(run: Run, args: Namespace, result: dict[str, Any]) -> bool:
+    """Keep the model under each metric that it strictly improves, and say whether there was any."""
+    better = [key for key, high in HIGHER_IS_BETTER.items() if key in result and run.improves(key, result[key], high)]
+    for key in better:
+        run.keep("best" if key == args.best_metric else f"best-{key}")
+    if args.best_metric in better and (args.n_keep_best > 1 or not args.save_auto_clean):
+        run.keep("top-", limit=args.n_keep_best if args.save_auto_clean else None)
+    return bool(better)
+
+
+def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: models.Stored | None) -> Transformer:
+    """Initialised, then given the weights of `init_from`, then pretrained embeddings. A resumed run has its own."""
+    torch.manual_seed(args.seed)
+    model = Transformer(args, vocabularies)
+    if start:
+        checkpoints.load_weights(model, start.weights, start.path)
+    tables = model.source_embedding.weight, model.target_embedding.weight
+    for table, vocabulary, path in zip(tables, vocabularies, (args.src_emb, args.tgt_emb), strict=True):
+        if path and not (start and start.resumed):
+            scale = args.isize**-0.5 if args.scale_down_emb else 1.0
+            table.data.copy_(neutron.read_embeddings(path, vocabulary, args.isize) * scale)
+    for table, frozen in zip(tables, (args.freeze_srcemb, args.freeze_tgtemb), strict=True):
+        if frozen:
+            table.requires_grad_(False)
+    return model
+
+
+def train(args: Namespace, world: World) -> None:
+    data.locate(args)
+    with Run(args, world, __file__, task="nmt") as run:
+        start = models.starting_point(args, run.saved, run.folder, ARCHITECTURE, __file__)
+        complete(args, world.device)
+        schedules.fix_end(args, run.saved)
+        sources = data.Data(args)
+        run.check(world.on_main(lambda: sources.digests(resuming=bool(run.saved))), [*MAY_CHANGE, "fused_loss"])
+        vocabularies, corpus, dev = sources.prepare(world, start and start.vocabularies)
+
+        model = starting_model(args, vocabularies, start).to(world.device)
+        del start
+        if args.compile:
+            for layer in (*model.encoder, *model.decoder):
+                layer.compile(dynamic=True)
+        gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
+        stream, tally = UpdateStream(corpus.batch_tokens, args, world.device), Tally(world.device)
+        log.info("%s parameters, %d processes on %s", f"{gradients.flat.numel():,}", world.size, world.device.type)
+        run.start(model, models.carried(vocabularies), CURVES, gradients=gradients, stream=stream, tally=tally)
+
+        while True:
+            report_due = args.batch_report and run.step % args.batch_report == 0
+            at_limit = limit_reached(args, run.step, stream, tally)
+            if tally.validated_step != run.step and (
+                stream.epoch_ended or at_limit or (report_due and args.report_eva)
+            ):
+                began = time.perf_counter()
+                with torch.compiler.set_stance("force_eager") if args.compile else contextlib.nullcontext():
+                    result = evaluate([model.eval()], dev, world, args.dev_beam_size, run)
+                if result is None:
+                    break
+                gained = keep_bests(run, args, result)
+                trained = tally.note_validation(run.step, gained, stream.epoch_ended, time.perf_counter() - began)
+                run.record("dev", {"epoch": stream.epoch} | trained | result)
+                if stream.epoch_ended and trained:
+                    if run.improves("train_loss", trained["train_loss"], higher_is_better=False):
+                        run.keep("best-train_loss")
+                    if args.epoch_save:
+                        run.keep(f"epoch-{stream.epoch}")
+            if (at_limit := limit_reached(args, run.step, stream, tally)) or run.must_stop():
+                break
+            if run.save_due:
+                run.save()
+
+            batches = stream.next_update()
+            lr = learning_rate(args, run.step + 1)
+            seed_noise(args.seed, run.step, world.rank)
+            losses, norm = train_step(model.train(), gradients, [corpus.batch(each) for each in batches], lr, world)
+            run.step += 1
+            stream.note_losses(batches, losses)
+            tally.add(losses.sum(), int(corpus.batch_tokens[batches].sum()), norm)
+
+            if args.batch_report and run.step % args.batch_report == 0:
+                extras = {"lr": lr, "skipped_updates": gradients.skipped_updates()}
+                run.record("train", {"epoch": stream.epoch} | tally.report() | extras)
+            if args.save_every and run.step % args.save_every == 0 and stream.epoch >= args.epoch_start_checkpoint_save:
+                run.keep("periodic-", limit=args.num_checkpoint)
+
+        run.finish(at_limit if tally.validated_step == run.step else None)
+        if at_limit and run.step_at_launch != run.step and world.is_main:
+            show_result(run, model, dev)
+
+
+def show_result(run: Run, model: Transformer, dev: data.DevSet) -> None:
+    """The best metric, some dev translations by the last weights, and what to try next."""
+    source, args = model.vocabularies[0], model.args
+    samples = [pair.source for pair in dev.pairs[:3]]
+    translations = translate([model.eval()], samples, World(model.device), args.beam_size)
+    for ids, best, reference in zip(samples, translations, dev.references, strict=False):
+        log.info("\n  source       %s\n  translation  %s\n  reference    %s", source.decode(ids), best[0][0], reference)
+    log.info(
+        "best on dev: %s", describe({key: run.shelf.bests[key] for key in HIGHER_IS_BETTER if key in run.shelf.bests})
+    )
+    log.info(
+        "next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=source.decode(samples[0]))
+    )
+
+
+# From a notebook -----------------------------------------------------------------------------------------------------
+
+
+def build(stored: models.Stored, args: Namespace, device: torch.device) -> Transformer:
+    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
+        model = Transformer(complete(stored.settings_under(args), device), stored.vocabularies)
+    checkpoints.load_weights(model, stored.weights, stored.path)
+    return model.to(device).eval()
+
+
+def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Transformer:
+    """A checkpoint, run folder or Neutron model. `settings` are flags, such as `beam_size=5` or `src_vocab=path`."""
+    args = config.parse(make_parser(), ["predict", *config.as_argv(settings)], "nmt", warn_unused=False)
+    return build(models.read(path, args, __file__), args, distributed.pick_device(device))
+
+
+def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) -> list[str]:
+    """One translation for each sentence, by a model or an ensemble, searching as the (first) model's `args` say."""
+    ensemble = [model] if isinstance(model, Transformer) else list(model)
+    if isinstance(items, str):
+        raise TypeError("predict takes a list of sentences, not one string")
+    lines, first = list(items), ensemble[0]
+    sources = streams.encode_sources(lines, range(1, len(lines) + 1), first.vocabularies[0], "items")
+    return [best[0][0] for best in translate(ensemble, sources, World(first.device), first.args.beam_size)]
+
+
+# The other verbs -----------------------------------------------------------------------------------------------------
+
+
+def load_ensemble(args: Namespace, world: World) -> list[Transformer]:
+    return [build(stored, args, world.device) for stored in models.read_all(args, __file__)]
+
+
+def run_prepare(args: Namespace, world: World) -> None:
+    data.locate(args)
+    start = models.starting_point(args, None, Path(), ARCHITECTURE, __file__)
+    data.Data(complete(args, world.device)).prepare(world, start and start.vocabularies)
+    log.info("the data is ready in %s", args.cache_dir)
+
+
+def run_eval(args: Namespace, world: World) -> None:
+    ensemble = load_ensemble(args, world)
+    dev = data.evaluation_set(args, ensemble[0].args, ensemble[0].vocabularies)
+    streams.write(
+        args.output, world, [metrics.as_json(evaluate(ensemble, dev, world, ensemble[0].args.beam_size) or {})]
+    )
+
+
+def run_predict(args: Namespace, world: World) -> None:
+    ensemble = load_ensemble(args, world)
+    windows = streams.read_sources(args.input or args.test_data or "-", ensemble[0].vocabularies[0])
+    width = ensemble[0].args.beam_size
+    results = (best for sources in windows for best in translate(ensemble, sources, world, width, args.nbest or 1))
+    streams.write(args.output, world, (streams.as_nbest(best) if args.nbest else best[0][0] for best in results))
+
+
+def run_score(args: Namespace, world: World) -> None:
+    if not args.reference:
+        raise InputError("score needs --input (translations) and --reference")
+    result = scoring.score_files(args.input or "-", args.reference, args.bleu_tokenize)
+    streams.write(args.output, world, [metrics.as_json(result)])
+
+
+def run_rank(args: Namespace, world: World) -> None:
+    ensemble = load_ensemble(args, world)
+    per_token = (
+        f"{loss / (len(pair.target) + 1):.6f}"
+        for pairs in streams.read_pairs(args.input or "-", args.reference, ensemble[0].vocabularies)
+        for pair, (loss, _) in zip(pairs, score_pairs(ensemble, pairs, world), strict=True)
+    )
+    streams.write(args.output, world, per_token)
+
+
+def run_average(args: Namespace, world: World) -> None:
+    stored = models.read_all(args, __file__)
+    model = build(stored[0], args, torch.device("cpu"))
+    for other in stored[1:]:
+        checkpoints.load_weights(model, other.weights, other.path)  # refuses another architecture
+    model.load_state_dict(checkpoints.average([each.weights for each in stored]))
+    if world.is_main:
+        models.write(args.output, checkpoints.weights_of(model), model.args, stored, __file__)
+
+
+def run_export(args: Namespace, world: World) -> None:
+    model, *others = load_ensemble(args, world)
+    if others:
+        raise InputError("export takes one model; average several first")
+    positions = sinusoids(torch.arange(2 * text.LONGEST_SENTENCE), model.args.isize)
+    if world.is_main:
+        export.to_ctranslate2(model.state_dict(), model.args, model.vocabularies, positions, args.output)
+
+
+VERBS = {
+    "train": train,
+    "prepare": run_prepare,
+    "eval": run_eval,
+    "predict": run_predict,
+    "score": run_score,
+    "rank": run_rank,
+    "average": run_average,
+    "export": run_export,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+
+    def work() -> None:
+        if not argv:
+            print(f"To see it work: {command.how_to_run(__file__, '--config', 'demo')}\nFor all flags, add --help.")
+            return
+        args = config.parse(make_parser(), argv, "nmt")
+        neutron_flags.apply(args)
+        with distributed.launch(args.device) as world:
+            VERBS[args.verb](args, world)
+
+    return command.exit_status(work)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
