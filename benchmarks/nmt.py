@@ -21,14 +21,14 @@ SHAPE = (
     "--tokenizer words --share_emb --isize 128 --ff_hsize 256 --nhead 4 --nlayer 4 --drop 0.3 --attn_drop 0 "
     "--act_drop 0 --max_tokens_gpu 1024 --tokens_optm 3900 --warm_step 2000 --lr_scale 2.53 "
     "--device cpu --dev_size 10 --dev_beam_size 0"
-).split()  # fmt: skip
+)
 WARMUP = 5
 
 
 def time_ours(folder: Path, steps: int, threads: int, processes: int, extra: list[str]) -> dict[str, float]:
     """The real command, timed by its own records after the first."""
     run_dir = folder / f"run-{processes}"
-    flags = [*SHAPE, "--data_dir", folder, "--cache_dir", folder / "cache", "--run_dir", run_dir]
+    flags = [*SHAPE.split(), "--data_dir", folder, "--cache_dir", folder / "cache", "--run_dir", run_dir]
     flags += ["--max_steps", WARMUP + steps, "--batch_report", WARMUP, *extra]
     cost = measure.run("train_nmt.py", flags, threads, processes)
     records = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())

@@ -63,11 +63,12 @@ def _parse_given(parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
     """Only what `argv` sets: argparse fills in no default where the namespace has the name already."""
     unset: list[Any] = []  # a list, which `action="extend"` can copy and add to
     namespace = argparse.Namespace(**{action.dest: unset for action in parser._actions})
-    namespace, unknown = parser.parse_known_args(argv, namespace)
-    if unknown:
-        name = unknown[0].partition("=")[0]
-        kind = "flag" if name.startswith("-") else "argument"
-        raise InputError(f"unknown {kind} {name}{_suggestion(name, parser._option_string_actions)}")
+    # Before parsing, or the value of a misspelt flag would be taken for the verb.
+    known = parser._option_string_actions
+    for name in (word.partition("=")[0] for word in argv if word.startswith("--") and word != "--"):
+        if name not in known and not (parser.allow_abbrev and any(each.startswith(name) for each in known)):
+            raise InputError(f"unknown flag {name}{_suggestion(name, known)}")
+    parser.parse_args(argv, namespace)
     return {name: value for name, value in vars(namespace).items() if value is not unset}
 
 

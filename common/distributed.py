@@ -114,14 +114,13 @@ def launch(device_name: str) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
-        tune_cpu()
+        tune_allocator()
     yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
     if size > 1:  # not after a failure, when peers may be stuck in a collective that only our exit ends
         dist.destroy_process_group()
 
 
-def tune_cpu() -> None:
-    torch.set_flush_denormal(True)
+def tune_allocator() -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # By default glibc returns each large tensor to the kernel, and pays page faults to get it back.
         trim_threshold, mmap_threshold = -1, -3

@@ -1,5 +1,6 @@
 """The log and progress bars, both on standard error. Only the first process logs anything short of an error."""
 
+import contextlib
 import logging
 import sys
 from collections.abc import Iterable
@@ -19,15 +20,15 @@ class _Formatter(logging.Formatter):
 
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        try:
+        with contextlib.suppress(OSError):  # a closed terminal must not stop a run from saving
             tqdm.write(self.format(record), file=sys.stderr)
-        except OSError:  # a closed terminal must not stop a run from saving
-            pass
 
 
 def to_stderr(main_process: bool = True) -> None:
     handler = _AboveBars()
     handler.setFormatter(_Formatter(datefmt="%H:%M:%S"))
+    for old in log.handlers:
+        old.close()
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(logging.INFO if main_process else logging.ERROR)

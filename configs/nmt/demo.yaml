@@ -17,5 +17,5 @@ lr: 5e-3
 warm_step: 30
 max_tokens_gpu: 256
 tokens_optm: 512
-max_steps: 500
+max_steps: 300
 batch_report: 50

@@ -1,4 +1,4 @@
-"""The inputs and outputs of `predict` and `rank`, a window at a time: text or Neutron data, with no line ever dropped."""
+"""The inputs and outputs of `predict` and `rank`, a window at a time: text or Neutron data, no line dropped."""
 
 import contextlib
 import itertools

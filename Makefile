@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test test-slow lint
+
+setup: $(READY)
+
+$(READY): requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements.txt
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python train_nmt.py --config demo
+	@echo
+	printf '%s\n' 'the small dog follows the happy farmers in the garden' 'the old sailors greet the red robot' \
+		| $(BIN)/python train_nmt.py predict --model runs/train_nmt/demo
+
+test: $(READY)
+	$(BIN)/python -m pytest -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,34 @@
+import os
+
+os.environ["OMP_NUM_THREADS"] = "1"  # here and in subprocesses: bit-for-bit results need equal thread counts
+
+import pytest
+from helpers import DATA, TINY, call
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def golden():
+    folder = DATA / "nmt" / "golden"
+    if not folder.is_dir():
+        pytest.skip("Neutron's reference outputs are absent; set PENTATRAIN_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The run folder of a small model that has half learned the demo language."""
+    folder = tmp_path_factory.mktemp("trained")
+    flags = "--max_steps 120 --lr 0.02 --computation_order v2 --save_every 40 --drop 0 --dev_beam_size 1"
+    assert call(TINY, flags, "--run_dir", folder / "run", "--cache_dir", folder / "cache").status == 0
+    return folder / "run"

@@ -1,0 +1,73 @@
+"""The installed package, and the promise that an experiment is one file."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, TINY, call, edited_script, launch, records, status, stored, train, write
+
+
+def run(*argv, **options):
+    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_the_installed_command_runs_the_demo(origin):
+    shutil.copytree(ROOT, "project", ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "cache"))
+    if origin == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./project")
+        source = next(Path("dist").glob("*.whl"))
+    else:
+        for arguments in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            run("git", *arguments.split(), cwd="project")
+        source = f"git+{Path('project').absolute().as_uri()}"
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", source)
+    shutil.rmtree("project")
+    (site,) = Path("env/lib").glob("*/site-packages")
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["pentatrain"]
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # spares installing torch again
+
+    env = os.environ | {"PATH": f"{Path('env/bin').absolute()}{os.pathsep}{os.environ['PATH']}"}
+    first = run("train-nmt", "--config", "demo", "--max_steps", 5, env=env)
+    assert "| train-nmt predict" in first.stderr
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node 2 --no-python"
+    run(sys.executable, *torchrun.split(), "train-nmt", "--config", "demo", "--max_steps", 200, env=env)
+    assert status("runs/train_nmt/demo")["launch"]["processes"] == 2
+    assert records("runs/train_nmt/demo")[-1]["bleu"] > 80
+    notebook = "from pentatrain import train_nmt as t; print(t.predict(t.load('runs/train_nmt/demo'), ['', ' ']))"
+    assert run("env/bin/python", "-c", notebook).stdout == "['', '']\n"
+
+
+def test_the_edit_in_the_docs_runs_under_torchrun():
+    (diff,) = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.DOTALL)
+    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
+    edits = [["".join(line[1:] for line in hunk if line[0] != sign) for sign in "+-"] for hunk in hunks if hunk]
+    result = launch(TINY, "--drop 0 --max_steps 10", script=edited_script("my_idea.py", *edits), processes=2)
+    assert result.status == 0, result.err
+    train("--drop 0 --max_steps 10")
+    mine, plain = stored("runs/my_idea/default")["model"], stored()["model"]
+    assert not torch.allclose(mine["classifier.weight"], plain["classifier.weight"], atol=1e-3)
+    assert "trained by my_idea.py" in call("predict --model runs/my_idea/default --input", write("in", ["a"])).err
+
+
+def test_importing_loading_and_predicting_touch_nothing(trained):
+    code = f"""
+import os, signal, sys, torch
+sys.argv, sys.path[0] = ["notebook", "--nonsense"], {str(ROOT)!r}
+def state():
+    handlers = [signal.getsignal(each) for each in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)]
+    return handlers, torch.get_rng_state().tolist(), torch.distributed.is_initialized(), os.listdir()
+before = state()
+import train_nmt
+print(len(train_nmt.predict(train_nmt.load({str(trained)!r}, "cpu"), ["the dog"])), state() == before)
+"""
+    assert run(sys.executable, "-c", code, env=os.environ | {"RANK": "1", "WORLD_SIZE": "2"}).stdout == "1 True\n"
