@@ -35,7 +35,7 @@ from common.logs import describe, log, progress
 from common.optim import Muon
 from common.run import Run
 from common.smoothing import LabelSmoothing
-from tasks.nmt import data, export, models, neutron, neutron_flags, scoring, streams, text
+from tasks.nmt import data, export, inputs, models, neutron, neutron_flags, scoring, streams, text
 from tasks.nmt.tally import Tally
 from tasks.nmt.text import Pair
 from tasks.nmt.updates import Batch, UpdateStream, pack_sources
@@ -51,27 +51,29 @@ ARCHITECTURE = (
 # These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
 MAY_CHANGE = (
     "maxrun", "earlystop", "batch_report", "save_every", "num_checkpoint", "epoch_start_checkpoint_save", "epoch_save",
-    "n_keep_best", "save_auto_clean", "nbest", "test_data", "data_dir", "train_set", "dev_set", "src_lang", "tgt_lang",
-    *data.DATA_FILES, *data.STARTING_FILES, *neutron_flags.NAMES,
+    "n_keep_best", "save_auto_clean", "nbest", "test_data", "fused_loss",
+    *inputs.FINDING, *inputs.DATA_FILES, *inputs.STARTING_FILES, *neutron_flags.NAMES,
 )  # fmt: skip
 
 
 def id_or_auto(value: str) -> str:
-    if value.lower() != "auto" and not value.isdecimal():
-        raise ArgumentTypeError(f"{value!r} is neither an id nor auto")
+    if value.lower() not in ("auto", "none") and not value.isdecimal():
+        raise ArgumentTypeError(f"{value!r} is not an id, auto or none")
     return value.lower()
 
 
 def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
-    training, with_model = "train prepare", "train prepare eval predict rank average export"
+    training, with_model = "train prepare", "train prepare eval predict rank average prune export"
     # fmt: off
-    flag = parser.group("files", "eval predict score rank average export")
+    flag = parser.group("models", "eval predict rank average prune export")
     flag("--model", nargs="+", action="extend", help="checkpoint, run folder or Neutron .h5; several are an ensemble")
+    flag = parser.group("input", "eval predict score rank prune")
     flag("--input", help="source text or Neutron data; for score, translations; - is standard input")
+    flag = parser.group("references", "eval score rank prune")
     flag("--reference", help="target text, line for line")
+    flag = parser.group("output", "eval predict score rank average prune export")
     flag("--output", default="-", help="file to write, or for export a folder; - is standard output")
-    flag("--test_data", help="what predict reads if there is no --input [standard input]")
 
     flag = parser.group("data", "train prepare eval")
     flag("--train_src", help="source text, a sentence a line; may be compressed")
@@ -101,6 +103,8 @@ def make_parser() -> flags.Parser:
     flag("--spm_type", type=str.lower, choices=("bpe", "unigram"), default="bpe", help="SentencePiece algorithm")
     flag("--character_coverage", type=positive, default=1.0, help="share of characters kept; 0.9995 suits Chinese")
     flag("--max_len", type=count, default=256, help="training pairs with a side over so many tokens are dropped")
+    flag("--max_ratio", type=optional(positive), help="so are those with a side so many times as long as the other")
+    flag("--max_unk_share", type=optional(share), help="and those with a side that has more unknown tokens than this")
     flag("--max_tokens_gpu", type=count, default=6144, help="size of a batch, in source plus target tokens")
     flag("--max_sentences_gpu", type=count, default=1024, help="most pairs in a batch")
     flag("--max_pad_tokens_sentence", type=whole, default=32, help="most tokens by which a batch's pairs differ")
@@ -130,7 +134,7 @@ def make_parser() -> flags.Parser:
     flag("--attn_drop", type=optional(share), help="dropout on attention weights [drop]")
     flag("--act_drop", type=optional(share), help="dropout inside feed-forward blocks [drop]")
 
-    flag = parser.group("loss", "train prepare eval rank average")
+    flag = parser.group("loss", "train prepare eval rank average prune")
     flag("--label_smoothing", type=share, default=0.1, help="share of each target spread over the other ids")
     flag("--use_fast_loss", action=Switch, default=True, help="cross-entropy; if false, KL with no share for <pad>")
 
@@ -171,7 +175,8 @@ def make_parser() -> flags.Parser:
     flag("--beam_size", type=count, default=4, help="hypotheses for each sentence; 1 is greedy")
     flag("--length_penalty", type=amount, default=0.0, help="alpha: rank by log p / ((5 + length) / 6) ^ alpha")
     flag("--bleu_tokenize", type=str.lower, choices=scoring.TOKENIZERS, default="13a", help="none for tokenised text")
-    flag = parser.group("n-best lists", "predict")
+    flag = parser.group("prediction", "predict")
+    flag("--test_data", help="what to translate if there is no --input [standard input]")
     flag("--nbest", type=optional(count), help="write so many translations of each line, with scores, as JSON")
     # fmt: on
     aliases = {"--max_steps": "--training_steps", "--init_from": "--fine_tune_m", "--compile": "--use_torch_compile"}
@@ -198,6 +203,7 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (len(args.betas) != 2, "--betas takes two numbers"),
         (args.attn_hsize % args.nhead, f"--nhead {args.nhead} does not divide the width {args.attn_hsize}"),
         (args.max_len > text.LONGEST_SENTENCE, f"--max_len is at most {text.LONGEST_SENTENCE}"),
+        (args.max_unk_share is not None and not args.use_unk, "--max_unk_share needs --use_unk"),
         (max(args.dss_ws or 0, args.dss_rm or 0) > 1, "--dss_ws and --dss_rm are shares, from 0 to 1"),
         (args.dss_rm and not args.dss_ws, "--dss_rm needs --dss_ws"),
         (args.report_eva and not args.batch_report, "--report_eva needs --batch_report"),
@@ -295,8 +301,8 @@ class Transformer(nn.Module):
 
     def __init__(self, args: Namespace, vocabularies: Sequence[Vocabulary]) -> None:
         super().__init__()
-        source, target = self.vocabularies = vocabularies
-        self.args = args
+        self.args, self.vocabularies = args, vocabularies
+        source, target = vocabularies
         self.source_embedding = nn.Embedding(len(source), args.isize)
         self.target_embedding = self.source_embedding if args.share_emb else nn.Embedding(len(target), args.isize)
         self.encoder = nn.ModuleList(EncoderLayer(args) for _ in range(args.nlayer[0]))
@@ -316,8 +322,8 @@ class Transformer(nn.Module):
     @torch.no_grad()
     def initialize(self) -> None:
         """Lipschitz initialisation (Xu et al. 2020), which lets deep post-norm stacks converge."""
-        linears = [module for module in self.modules() if isinstance(module, nn.Linear)]
-        for module in (*linears, self.source_embedding, self.target_embedding):  # last, since they may be tied
+        modules: list[nn.Linear | nn.Embedding] = [each for each in self.modules() if isinstance(each, nn.Linear)]
+        for module in (*modules, self.source_embedding, self.target_embedding):  # last, since they may be tied
             rows, columns = module.weight.shape
             if not self.args.lipschitz_initialization:
                 bound = math.sqrt(6 / (rows + columns))
@@ -378,15 +384,15 @@ def make_optimizers(model: Transformer, args: Namespace) -> list[torch.optim.Opt
     adam: dict[str, Any] = {"betas": tuple(args.betas), "eps": 1e-9, "amsgrad": args.use_ams, "fused": True}
     if args.optimizer == "adam":
         return [torch.optim.Adam(trained, weight_decay=args.weight_decay, **adam)]
-    in_layers = {*model.encoder.parameters(), *model.decoder.parameters()} if args.optimizer == "muon" else set()
-    hidden = [param for param in trained if param.ndim == 2 and param in in_layers]
-    decayed = [param for param in trained if param.ndim >= 2 and not (param.ndim == 2 and param in in_layers)]
+    layers = [*model.encoder.parameters(), *model.decoder.parameters()] if args.optimizer == "muon" else []
+    hidden = dict.fromkeys(param for param in layers if param.ndim == 2 and param.requires_grad)
+    decayed = [param for param in trained if param.ndim >= 2 and param not in hidden]
     groups = [
         {"params": decayed, "weight_decay": args.weight_decay},
         {"params": [param for param in trained if param.ndim < 2], "weight_decay": 0.0},
     ]
     adamw = torch.optim.AdamW(groups, **adam)
-    return [adamw, Muon(hidden, lr=0.0, weight_decay=args.weight_decay)] if hidden else [adamw]
+    return [adamw, Muon(list(hidden), lr=0.0, weight_decay=args.weight_decay)] if hidden else [adamw]
 
 
 def learning_rate(args: Namespace, update: int) -> float:
@@ -463,7 +469,7 @@ def beam_search(
     carry_on = F.pad(sums.new_zeros(1), (0, choices - 1), value=-math.inf)  # a finished one has one free extension
     results: list[list[Hypothesis]] = [[] for _ in sources]
     while len(sentences):
-        logits = [each.logits(each.decode(*state)) for each, *state in zip(ensemble, beams, memories, strict=True)]
+        logits = [model.logits(model.decode(beams[n], memories[n])) for n, model in enumerate(ensemble)]
         log_probs, ids = ensemble_log_probs(logits).index_fill_(1, never, -math.inf).topk(choices)
         log_probs = torch.where(finished[..., None], carry_on, log_probs.view(*sums.shape, -1))  # (B, K, choices)
         extended, lengths = sums[..., None] + log_probs, lengths + ~finished
@@ -505,7 +511,8 @@ def in_batches(
     """`work` on batches of similar lengths, shared among the processes. One result an item, in the items' order."""
 
     def do_share(mine: Sequence[Any]) -> list[Any]:
-        with torch.inference_mode(), precision.autocast(model.args.precision, model.device):
+        eager = torch.compiler.set_stance("force_eager") if model.args.compile else contextlib.nullcontext()
+        with eager, torch.inference_mode(), precision.autocast(model.args.precision, model.device):
             return [result for batch in watch(list(micro_batches(mine, length, budget))) for result in work(batch)]
 
     order = sorted(range(len(items)), key=lambda index: length(items[index]))
@@ -614,14 +621,30 @@ def limit_reached(args: Namespace, step: int, stream: UpdateStream, tally: Tally
     return None
 
 
-def keep_bests(run: Run, args: Namespace, result: dict[str, Any]) -> bool:
-    """Keep the model under each metric that it strictly improves, and say whether there was any."""
+def validate(run: Run, model: Transformer, dev: data.DevSet, stream: UpdateStream, tally: Tally) -> None:
+    """Record the dev metrics, count patience, and keep the model wherever it is the best."""
+    args, began = model.args, time.perf_counter()
+    result = evaluate([model.eval()], dev, run.world, args.dev_beam_size, run)
+    if result is None:
+        return
     better = [key for key, high in HIGHER_IS_BETTER.items() if key in result and run.improves(key, result[key], high)]
-    for key in better:
-        run.keep("best" if key == args.best_metric else f"best-{key}")
-    if args.best_metric in better and (args.n_keep_best > 1 or not args.save_auto_clean):
-        run.keep("top-", limit=args.n_keep_best if args.save_auto_clean else None)
-    return bool(better)
+    trained = tally.note_validation(run.step, bool(better), stream.epoch_ended, time.perf_counter() - began)
+    run.record("dev", {"epoch": stream.epoch} | trained | result)
+    if not (run.step or args.init_from):
+        return  # an untrained model sets the marks, but is not worth keeping
+
+    headline = result[args.best_metric] * (1 if HIGHER_IS_BETTER[args.best_metric] else -1)
+    if run.improves(f"best.pth by {args.best_metric}", headline - 1e-9 * result["loss"], True):  # loss breaks ties
+        run.keep("best")
+        if args.n_keep_best > 1 or not args.save_auto_clean:
+            run.keep("top-", limit=args.n_keep_best if args.save_auto_clean else None)
+    for key in set(better) - {args.best_metric}:
+        run.keep(f"best-{key}")
+    if stream.epoch_ended and trained:
+        if run.improves("train_loss", trained["epoch_train_loss"], higher_is_better=False):
+            run.keep("best-train_loss")
+        if args.epoch_save:
+            run.keep(f"epoch-{stream.epoch}")
 
 
 def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: models.Stored | None) -> Transformer:
@@ -642,14 +665,13 @@ def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: model
 
 
 def train(args: Namespace, world: World) -> None:
-    data.locate(args)
     with Run(args, world, __file__, task="nmt") as run:
         start = models.starting_point(args, run.saved, run.folder, ARCHITECTURE, __file__)
         complete(args, world.device)
         schedules.fix_end(args, run.saved)
         sources = data.Data(args)
-        run.check(world.on_main(lambda: sources.digests(resuming=bool(run.saved))), [*MAY_CHANGE, "fused_loss"])
-        vocabularies, corpus, dev = sources.prepare(world, start and start.vocabularies)
+        run.check(world.on_main(lambda: sources.digests(resuming=bool(run.saved))), MAY_CHANGE)
+        vocabularies, corpus, dev = sources.prepare(world, start.vocabularies if start else None)
 
         model = starting_model(args, vocabularies, start).to(world.device)
         del start
@@ -662,25 +684,13 @@ def train(args: Namespace, world: World) -> None:
         run.start(model, models.carried(vocabularies), CURVES, gradients=gradients, stream=stream, tally=tally)
 
         while True:
-            report_due = args.batch_report and run.step % args.batch_report == 0
-            at_limit = limit_reached(args, run.step, stream, tally)
-            if tally.validated_step != run.step and (
-                stream.epoch_ended or at_limit or (report_due and args.report_eva)
-            ):
-                began = time.perf_counter()
-                with torch.compiler.set_stance("force_eager") if args.compile else contextlib.nullcontext():
-                    result = evaluate([model.eval()], dev, world, args.dev_beam_size, run)
-                if result is None:
-                    break
-                gained = keep_bests(run, args, result)
-                trained = tally.note_validation(run.step, gained, stream.epoch_ended, time.perf_counter() - began)
-                run.record("dev", {"epoch": stream.epoch} | trained | result)
-                if stream.epoch_ended and trained:
-                    if run.improves("train_loss", trained["train_loss"], higher_is_better=False):
-                        run.keep("best-train_loss")
-                    if args.epoch_save:
-                        run.keep(f"epoch-{stream.epoch}")
-            if (at_limit := limit_reached(args, run.step, stream, tally)) or run.must_stop():
+            reporting = args.report_eva and run.step % args.batch_report == 0
+            ending = stream.epoch_ended or limit_reached(args, run.step, stream, tally)
+            if (reporting or ending) and tally.validated_step != run.step:
+                validate(run, model, dev, stream, tally)
+            # If a signal cut the last validation short, the run is not finished yet.
+            limit = limit_reached(args, run.step, stream, tally) if tally.validated_step == run.step else None
+            if limit or run.must_stop():
                 break
             if run.save_due:
                 run.save()
@@ -699,24 +709,21 @@ def train(args: Namespace, world: World) -> None:
             if args.save_every and run.step % args.save_every == 0 and stream.epoch >= args.epoch_start_checkpoint_save:
                 run.keep("periodic-", limit=args.num_checkpoint)
 
-        run.finish(at_limit if tally.validated_step == run.step else None)
-        if at_limit and run.step_at_launch != run.step and world.is_main:
+        run.finish(limit)
+        if limit and run.step > run.step_at_launch and world.is_main:
             show_result(run, model, dev)
 
 
 def show_result(run: Run, model: Transformer, dev: data.DevSet) -> None:
-    """The best metric, some dev translations by the last weights, and what to try next."""
-    source, args = model.vocabularies[0], model.args
+    """Some dev translations by the last weights, the best metrics, and what to try next."""
     samples = [pair.source for pair in dev.pairs[:3]]
-    translations = translate([model.eval()], samples, World(model.device), args.beam_size)
-    for ids, best, reference in zip(samples, translations, dev.references, strict=False):
-        log.info("\n  source       %s\n  translation  %s\n  reference    %s", source.decode(ids), best[0][0], reference)
-    log.info(
-        "best on dev: %s", describe({key: run.shelf.bests[key] for key in HIGHER_IS_BETTER if key in run.shelf.bests})
-    )
-    log.info(
-        "next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=source.decode(samples[0]))
-    )
+    translations = translate([model.eval()], samples, World(model.device), model.args.beam_size)
+    sources = [model.vocabularies[0].decode(ids) for ids in samples]
+    for source, best, reference in zip(sources, translations, dev.references, strict=False):
+        log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, best[0][0], reference)
+    bests = {key: value for key, value in run.shelf.bests.items() if key in HIGHER_IS_BETTER}
+    log.info("best on dev: %s", describe(bests))
+    log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=sources[0]))
 
 
 # From a notebook -----------------------------------------------------------------------------------------------------
@@ -741,7 +748,7 @@ def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) ->
     if isinstance(items, str):
         raise TypeError("predict takes a list of sentences, not one string")
     lines, first = list(items), ensemble[0]
-    sources = streams.encode_sources(lines, range(1, len(lines) + 1), first.vocabularies[0], "items")
+    sources = streams.encode_sources(lines, 1, first.vocabularies[0], "items")
     return [best[0][0] for best in translate(ensemble, sources, World(first.device), first.args.beam_size)]
 
 
@@ -753,9 +760,8 @@ def load_ensemble(args: Namespace, world: World) -> list[Transformer]:
 
 
 def run_prepare(args: Namespace, world: World) -> None:
-    data.locate(args)
     start = models.starting_point(args, None, Path(), ARCHITECTURE, __file__)
-    data.Data(complete(args, world.device)).prepare(world, start and start.vocabularies)
+    data.Data(complete(args, world.device)).prepare(world, start.vocabularies if start else None)
     log.info("the data is ready in %s", args.cache_dir)
 
 
@@ -784,28 +790,34 @@ def run_score(args: Namespace, world: World) -> None:
 
 def run_rank(args: Namespace, world: World) -> None:
     ensemble = load_ensemble(args, world)
-    per_token = (
-        f"{loss / (len(pair.target) + 1):.6f}"
-        for pairs in streams.read_pairs(args.input or "-", args.reference, ensemble[0].vocabularies)
-        for pair, (loss, _) in zip(pairs, score_pairs(ensemble, pairs, world), strict=True)
-    )
-    streams.write(args.output, world, per_token)
+
+    def rank(pairs: Sequence[Pair | None]) -> list[float]:
+        scores = iter(score_pairs(ensemble, [pair for pair in pairs if pair], world))
+        return [next(scores)[0] / (len(pair.target) + 1) if pair else math.inf for pair in pairs]
+
+    windows = streams.read_pairs(args.input or "-", args.reference, ensemble[0].vocabularies)
+    streams.write(args.output, world, (f"{loss:.6f}" for pairs in windows for loss in rank(pairs)))
+
+
+def write_model(stored: models.Stored, args: Namespace, world: World) -> None:
+    if world.is_main:
+        model = build(stored, args, torch.device("cpu"))
+        models.write(args.output, stored, model, model.args, __file__)
 
 
 def run_average(args: Namespace, world: World) -> None:
-    stored = models.read_all(args, __file__)
-    model = build(stored[0], args, torch.device("cpu"))
-    for other in stored[1:]:
-        checkpoints.load_weights(model, other.weights, other.path)  # refuses another architecture
-    model.load_state_dict(checkpoints.average([each.weights for each in stored]))
-    if world.is_main:
-        models.write(args.output, checkpoints.weights_of(model), model.args, stored, __file__)
+    write_model(models.average(models.read_all(args, __file__)), args, world)
+
+
+def run_prune(args: Namespace, world: World) -> None:
+    (stored,) = models.read_all(args, __file__)
+    windows = streams.read_pairs(args.input or "-", args.reference, stored.vocabularies)
+    pairs = (pair for window in windows for pair in window if pair)
+    write_model(models.prune(stored, pairs, stored.settings["share_emb"]), args, world)
 
 
 def run_export(args: Namespace, world: World) -> None:
-    model, *others = load_ensemble(args, world)
-    if others:
-        raise InputError("export takes one model; average several first")
+    (model,) = load_ensemble(args, world)
     positions = sinusoids(torch.arange(2 * text.LONGEST_SENTENCE), model.args.isize)
     if world.is_main:
         export.to_ctranslate2(model.state_dict(), model.args, model.vocabularies, positions, args.output)
@@ -819,6 +831,7 @@ VERBS = {
     "score": run_score,
     "rank": run_rank,
     "average": run_average,
+    "prune": run_prune,
     "export": run_export,
 }
 

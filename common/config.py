@@ -15,21 +15,31 @@ from common.logs import log
 
 BUNDLED = Path(__file__).resolve().parent.parent / "configs"
 LARGEST_CONFIG = 1 << 20  # characters
-NOT_SETTINGS = "verb", "config", "given", "model", "input", "reference", "output"
+NOT_SETTINGS = "verb", "config", "given", "typed", "model", "input", "reference", "output"
 
 
 def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = True) -> argparse.Namespace:
-    """All settings. `given` names those that the command line or the config file set."""
+    """All settings. `typed` names those that the command line set, and `given` adds those of the config file."""
     args = parser.parse_args([])
     typed = _parse_given(parser, argv)
     from_file = {}
     if typed.get("config"):
         from_file = _read_config(parser, find_config(typed["config"], task))
-    vars(args).update(from_file | typed, given=set(from_file | typed))
+    vars(args).update(from_file | typed, given=set(from_file | typed), typed=set(typed))
     for name in typed:
         if warn_unused and args.verb not in parser.verbs_of.get(name, [args.verb]):
             log.warning("--%s has no effect on %s", name, args.verb)
+    _check_output(args)
     return args
+
+
+def _check_output(args: argparse.Namespace) -> None:
+    output = Path(getattr(args, "output", "-"))
+    for name in ("input", "reference", "model"):
+        value = getattr(args, name, None) or []
+        for path in map(Path, [value] if isinstance(value, str) else value):
+            if output.is_file() and path.is_file() and output.samefile(path):
+                raise InputError(f"--output {output} would overwrite the --{name}")
 
 
 def as_argv(settings: dict[str, Any]) -> list[str]:
@@ -66,7 +76,7 @@ def _parse_given(parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
     # Before parsing, or the value of a misspelt flag would be taken for the verb.
     known = parser._option_string_actions
     for name in (word.partition("=")[0] for word in argv if word.startswith("--") and word != "--"):
-        if name not in known and not (parser.allow_abbrev and any(each.startswith(name) for each in known)):
+        if name not in known:
             raise InputError(f"unknown flag {name}{_suggestion(name, known)}")
     parser.parse_args(argv, namespace)
     return {name: value for name, value in vars(namespace).items() if value is not unset}

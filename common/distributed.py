@@ -18,6 +18,7 @@ from torch import Tensor
 
 from common.batches import share_of
 from common.errors import InputError, RunError
+from common.logs import log
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -101,6 +102,8 @@ def pick_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
     # srun --gpus-per-task shows each task its own GPU alone.
     own_gpu_only = count == 1 and "LOCAL_RANK" not in os.environ
     index = device.index if device.index is not None else 0 if own_gpu_only else local_rank
+    if device.index is not None and local_rank > 0:
+        raise InputError(f"--device {name} would put all processes of a node on one GPU; use --device cuda")
     if index >= count:
         raise InputError(f"--device {name}: needs GPU {index}, but {count} GPUs are visible")
     return torch.device("cuda", index)
@@ -113,6 +116,7 @@ def launch(device_name: str) -> Iterator[World]:
     device = pick_device(device_name, local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has another
     else:
         tune_allocator()
     yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
@@ -139,6 +143,7 @@ def _join(rank: int, size: int, device: torch.device) -> dist.Store:
         step = int(env["SLURM_JOB_ID"]) * 31 + int(env.get("SLURM_STEP_ID", 0))
         env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
         env.setdefault("MASTER_PORT", str(15000 + step % 15000))
+        log.info("waiting for %d SLURM tasks at %s:%s", size, env["MASTER_ADDR"], env["MASTER_PORT"])
         if device.type == "cpu" and "OMP_NUM_THREADS" not in env:
             torch.set_num_threads(int(env.get("SLURM_CPUS_PER_TASK", 1)))
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=TIMEOUT))

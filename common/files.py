@@ -72,9 +72,9 @@ def open_output(name: str) -> Iterator[TextIO]:
         raise InputError(f"{name}: is a folder; name a file to write")
     make_folder(path.parent)
     opener = COMPRESSORS.get(path.suffix.lower(), open)
-    in_place = path.is_symlink() or (path.exists() and not path.is_file())  # /dev/stdout, a pipe
+    in_place = (path.exists() and not path.is_file()) or path.parent in (Path("/dev"), Path("/dev/fd"))
     with (
-        contextlib.nullcontext(path) if in_place else atomic(path) as target,
+        contextlib.nullcontext(path) if in_place else atomic(path.resolve()) as target,
         opener(target, "wt", encoding="utf-8", newline="\n") as file,
     ):
         yield file

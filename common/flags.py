@@ -84,9 +84,9 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 class Parser(argparse.ArgumentParser):
     """`script [verb] [--config FILE] [--flag value ...]`. Each group of flags says which verbs read it."""
 
-    def __init__(self, description: str | None, verbs: Sequence[str], allow_abbrev: bool = False) -> None:
+    def __init__(self, description: str | None, verbs: Sequence[str]) -> None:
         usage = "%(prog)s [verb] [--config FILE] [--flag value ...]"
-        super().__init__(usage=usage, description=description, formatter_class=_Help, allow_abbrev=allow_abbrev)
+        super().__init__(usage=usage, description=description, formatter_class=_Help, allow_abbrev=False)
         self.add_argument("verb", nargs="?", choices=verbs, default=verbs[0], help="what to do")
         self.add_argument("--config", help="flat YAML file of these flags, or the short name of a bundled one")
         self.verbs_of: dict[str, list[str]] = {}
@@ -117,7 +117,6 @@ def add_run_flags(
     # fmt: off
     flag = parser.group("run", "train prepare")
     flag(*names("--run_dir"), help="run folder [runs/<script>/<config name>]")
-    flag(*names("--cache_dir"), default="cache", help="folder of prepared data, shared between runs")
     flag(*names("--seed"), type=whole, default=seed, help="fixes initial weights, batch order and noise")
     flag(*names("--max_steps"), type=optional(whole), default=max_steps, help="updates in the whole run, or none")
     flag(*names("--init_from"), help="model to take the weights from; a checkpoint in the run folder wins over it")
@@ -131,6 +130,7 @@ def add_run_flags(
     flag("--wandb_watch", action=Switch, help="--wandb, with histograms of weights and gradients")
 
     flag = parser.add_argument_group("hardware").add_argument
+    flag(*names("--cache_dir"), default="cache", help="folder of prepared data, shared between runs")
     flag(*names("--device"), type=str.lower, default="auto", help="auto, cpu, cuda or cuda:N")
     flag("--precision", type=str.lower, choices=("auto", "fp32", "bf16", "fp16"), default="auto",
          help="auto is bf16 on a GPU that has it, else fp16 with loss scaling; fp32 on CPU")

@@ -90,6 +90,8 @@ class Gradients:
             settings = optimizer.state_dict()["param_groups"]
             if [group["params"] for group in settings] != [group["params"] for group in saved["param_groups"]]:
                 raise ValueError("the optimiser now trains other parameters")
+            if settings[0].get("amsgrad") and not saved["param_groups"][0].get("amsgrad"):
+                raise ValueError("AMSGrad has no saved maxima")
             optimizer.load_state_dict({"state": saved["state"], "param_groups": settings})
         if state["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(state["scaler"])

@@ -45,7 +45,8 @@ class Lock:
 
     def held(self) -> bool:
         """False if this process was frozen for so long that another took over."""
-        return self._highest() == self._number and self._read(self._number).get("token") == self._owner["token"]
+        token = self._owner["token"]  # a claim that cannot be read just now is no proof of a takeover
+        return self._highest() == self._number and self._read(self._number).get("token", token) == token
 
     def release(self) -> None:
         self._released.set()

@@ -28,6 +28,7 @@ T = TypeVar("T")
 STATUS_SECONDS = 10
 CURVES_SECONDS = 120
 SLOW_SAVE_SECONDS = 20
+RESUME_KEYS = "state", "shelf", "records"  # what a checkpoint holds beyond a kept model
 
 
 class Run:
@@ -79,7 +80,7 @@ class Run:
             self._lock.release()
 
     def _open(self) -> dict[str, Any] | None:
-        self._lock = run_folder.take(self.folder, restart=self.args.resume == "restart")
+        self._lock = run_folder.take(self.folder, self.args.resume == "restart", self.args.init_from)
         logs.to_file(self.folder / "train.log")
         saved, self._checkpoint_is_good = run_folder.last_checkpoint(self.folder)
         if not saved:
@@ -119,21 +120,23 @@ class Run:
         self._signals.defer()
         if self.world.is_main:
             self._write_status("running", "training")
-            settings = self._header["config"] | {"resume": "auto"}  # or reusing this file would repeat a restart
+            # With this file as --config, a launch goes on with this run.
+            settings = self._header["config"] | {"run_dir": str(self.folder), "resume": "auto"}
             files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
             experiment.write_source(self._source, self.folder / "source", self.step)
             records = self.saved["records"] if self.saved else 0
             self._metrics = metrics.Metrics(self.folder, self.args, self._header["run_id"], self.step, records)
-            self.shelf.publish()
+            if self.saved:
+                self.shelf.publish({key: value for key, value in self.saved.items() if key not in RESUME_KEYS})
         self._saved_step = self.step if self.saved else None
-        self._shelved = list(self.shelf.steps.values())
+        self._shelved = dict(self.shelf.steps)
         self.saved = None
 
-    def record(self, title: str, values: dict[str, Any]) -> None:
-        log.info("%s %s", title, logs.describe({"step": self.step} | values))
+    def record(self, kind: str, values: dict[str, Any]) -> None:
+        log.info("%s %s", kind, logs.describe({"step": self.step} | values))
         self._unsaved = True
         if self._metrics:
-            self._metrics.add({"step": self.step} | values, self._model)
+            self._metrics.add({"step": self.step, "kind": kind} | values, self._model)
 
     def improves(self, metric: str, value: float, higher_is_better: bool) -> bool:
         return self.shelf.improves(metric, value, higher_is_better)
@@ -145,7 +148,8 @@ class Run:
 
     @property
     def save_due(self) -> bool:
-        return self._kept or time.monotonic() - self._saved_at >= 60 * self.args.save_every_minutes
+        overdue = time.monotonic() - self._saved_at >= 60 * self.args.save_every_minutes
+        return self._kept or overdue or self._saved_step is None
 
     def save(self) -> None:
         if self._metrics and self._lock and (self._unsaved or self.step != self._saved_step):
@@ -153,17 +157,15 @@ class Run:
                 self._owns_status = False
                 raise RunError(f"{self.folder} was taken over by another launch while this one stood still")
             began = time.monotonic()
-            self.shelf.earlier, self._shelved = self._shelved, list(self.shelf.steps.values())
+            self.shelf.earlier, self._shelved = self._shelved, dict(self.shelf.steps)
             weights = self._header | {"step": self.step, "model": checkpoints.weights_of(self._model)}
             state = {name: checkpoints.on_cpu(part.state_dict()) for name, part in self._state.items()}
             whole = weights | {"state": state, "shelf": self.shelf.state_dict(), "records": self._metrics.count}
-            if self._kept:
-                checkpoints.save(self.shelf.path_of(self.step), weights)
             self._metrics.sync()
             previous = self.folder / "checkpoint.prev.pth" if self._checkpoint_is_good else None
             checkpoints.save(self.folder / "checkpoint.pth", whole, keep_old_as=previous)
             self._checkpoint_is_good = True
-            self.shelf.publish()
+            self.shelf.publish(weights)
             if (seconds := time.monotonic() - began) > SLOW_SAVE_SECONDS:
                 log.warning("saving took %.0f s; torchrun and SLURM allow 30 s after a stop signal", seconds)
             if began - self._drawn_at > CURVES_SECONDS:
@@ -218,7 +220,8 @@ class Run:
 
     def _sign_of_life(self) -> None:
         if self._owns_status and time.monotonic() - self._status_at > STATUS_SECONDS:
-            self._write_status("running", "training")
+            with contextlib.suppress(OSError):  # not worth a run; a lasting fault shows at the next save
+                self._write_status("running", "training")
 
     def _write_status(self, state: str, reason: str) -> None:
         self._owns_status, self._status_at = True, time.monotonic()

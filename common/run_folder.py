@@ -1,6 +1,8 @@
 """Taking hold of a run folder, and finding the checkpoint to go on from."""
 
+import contextlib
 import itertools
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -11,31 +13,35 @@ from common.lock import BusyError, Lock
 from common.logs import log
 
 CHECKPOINTS = "checkpoint.pth", "checkpoint.prev.pth"
-OVERWRITTEN = "config.yaml", "metrics.jsonl", "source", "curves.png", "best.pth"
+OVERWRITTEN = "status.json", "config.yaml", "metrics.jsonl", "source", "curves.png", "best.pth"
 
 
-def take(folder: Path, restart: bool) -> Lock:
+def is_run(folder: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        if {"state", "step", "launch", "last_seen"} <= set(json.loads((folder / "status.json").read_bytes())):
+            return True
+    return any((folder / name).exists() for name in CHECKPOINTS)
+
+
+def take(folder: Path, restart: bool, init_from: str | None) -> Lock:
     """Lock the folder, first moving an old run aside if `restart`."""
     files.make_folder(folder)
-    is_run = any((folder / name).exists() for name in ("status.json", *CHECKPOINTS))
-    if not is_run and (foreign := [name for name in OVERWRITTEN if (folder / name).exists()]):
-        raise InputError(
-            f"{folder}: is no run folder, and its {foreign[0]} would be overwritten; use another --run_dir"
-        )
+    if (foreign := [name for name in OVERWRITTEN if (folder / name).exists()]) and not is_run(folder):
+        raise InputError(f"{folder}: is no run folder, and its {foreign[0]} would be lost; use another --run_dir")
+    if restart and any(Path(path).resolve().is_relative_to(folder.resolve()) for path in (".", init_from or ".")):
+        raise InputError(f"{folder}: holds the working folder or --init_from, so it cannot be moved aside")
     lock = _lock(folder)
     # A requeued job or a restarted worker repeats the command, but means to go on.
     relaunched = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
-    if restart and is_run and not relaunched:
+    if restart and is_run(folder) and not relaunched:
         real = folder.resolve()
         aside = next(path for n in itertools.count(1) if not (path := Path(f"{real}.old-{n}")).exists())
         lock.release()
-        if Path.cwd().is_relative_to(real):
-            raise InputError(f"{folder}: cannot be moved aside from within; launch from another folder")
         real.rename(aside)
         log.info("moved the old run to %s", aside)
         lock = _lock(real)
     files.remove_partials(folder)
-    files.remove_partials(folder / ".weights")
+    files.remove_partials(folder / ".undo")
     return lock
 
 

@@ -1,24 +1,23 @@
 """The models that a run keeps beside its checkpoint: bests and periodic ones.
 
-Weights are written once, as `.weights/<step>.pth`; the names that users see are hard links to those files. Each
-checkpoint records which name meant which step, so after any crash, or a fall back to the checkpoint before, the
-names can be put back exactly.
+They change only after the checkpoint that lists them is written, and what they replace waits in `.undo/` for as long
+as the checkpoint before lists it. So after any crash, or a fall back to that checkpoint, they can be put right.
 """
 
+import json
 import math
 from pathlib import Path
 from typing import Any
 
-from common import files
+from common import checkpoints, files
 
 
 class Shelf:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.store = folder / ".weights"
+        self.folder, self.undo = folder, folder / ".undo"
         self.steps: dict[str, int] = {}  # file name -> the step whose weights it holds
+        self.earlier: dict[str, int] = {}  # the same, as the checkpoint before had it
         self.bests: dict[str, float] = {}  # metric -> its best value
-        self.earlier: list[int] = []  # the steps that the checkpoint before needs
 
     def improves(self, metric: str, value: float, higher_is_better: bool) -> bool:
         """Note a metric's value, and say whether it is strictly the best so far."""
@@ -36,26 +35,37 @@ class Shelf:
             for each in ring[: max(0, len(ring) - limit)]:
                 del self.steps[each]
 
-    def path_of(self, step: int) -> Path:
-        return self.store / f"{step}.pth"
+    def publish(self, weights: dict[str, Any]) -> None:
+        """Make the folder agree with the checkpoint just written or read, whose content without state is `weights`.
 
-    def publish(self) -> None:
-        """Make the folder agree with the checkpoint that was just written or read."""
-        # Only names on this list are ever removed, never a model that the user put here.
-        listed = self.store / "names"
-        for name in set(listed.read_text(encoding="utf-8").splitlines() if listed.exists() else ()) - set(self.steps):
-            (self.folder / Path(name).name).unlink(missing_ok=True)
-        self.store.mkdir(exist_ok=True)
-        files.write_text(listed, "".join(f"{name}\n" for name in self.steps))
-        for name, step in self.steps.items():
-            if self.path_of(step).exists():
-                files.link(self.path_of(step), self.folder / name)
-        needed = {self.path_of(step) for step in (*self.steps.values(), *self.earlier)}
-        for path in set(self.store.glob("*.pth")) - needed:
+        Only changes are acted on: a model that the user has deleted stays deleted, and one of theirs stays.
+        """
+        index = self.undo / "published.json"
+        published: dict[str, int] = json.loads(index.read_bytes()) if index.exists() else {}
+        self.undo.mkdir(exist_ok=True)
+        for name in sorted(published.keys() | self.steps.keys()):
+            path, old, new = self.folder / Path(name).name, published.get(name), self.steps.get(name)
+            if old == new:
+                continue
+            if old is not None and path.exists() and not self._waiting(name, old).exists():
+                files.link(path, self._waiting(name, old))
+            if new is None:
+                path.unlink(missing_ok=True)
+            elif new == weights["step"]:
+                checkpoints.save(path, weights)
+            elif self._waiting(name, new).exists():
+                files.link(self._waiting(name, new), path)
+        if published != self.steps:
+            files.write_text(index, json.dumps(self.steps))
+        needed = {self._waiting(name, step) for name, step in self.earlier.items() if self.steps.get(name) != step}
+        for path in set(self.undo.glob("*.pth")) - needed:
             path.unlink()
 
+    def _waiting(self, name: str, step: int) -> Path:
+        return self.undo / f"{step}-{Path(name).name}"
+
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": dict(self.steps), "bests": dict(self.bests), "earlier": list(self.earlier)}
+        return {"steps": dict(self.steps), "earlier": dict(self.earlier), "bests": dict(self.bests)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.bests, self.earlier = dict(state["steps"]), dict(state["bests"]), list(state["earlier"])
+        self.steps, self.earlier, self.bests = dict(state["steps"]), dict(state["earlier"]), dict(state["bests"])

@@ -60,7 +60,7 @@ class LabelSmoothing(nn.Module):
         Logits are formed a chunk at a time, with their gradients, and not at all for forbidden classes.
         """
         weight: Tensor = classifier.weight
-        bias = weight.new_zeros(len(weight)) if classifier.bias is None else classifier.bias
+        bias: Tensor = weight.new_zeros(len(weight)) if classifier.bias is None else classifier.bias
         spread, gold_excess = self.spread, self.gold_share - self.spread[gold]
         if len(self.allowed) < len(weight):
             weight, bias, spread = (x.index_select(0, self.allowed) for x in (weight, bias, spread))

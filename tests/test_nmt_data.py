@@ -25,7 +25,6 @@ AWKWARD = ["a <pad> b <eos> <unk> <s> c", "@@", "x@@ y @@ z", "Ǆ ﬁ ½ “q”
 
 def prepared(*flags):
     args = parse(*flags)
-    data.locate(args)
     vocabularies, train, dev = data.Data(args).prepare(World(CPU), None)
     pairs = [pair for index in range(len(train.batch_tokens)) for pair in train.batch(index)]
     decoded = sorted(tuple(known.decode(ids) for known, ids in zip(vocabularies, pair, strict=True)) for pair in pairs)
@@ -63,6 +62,26 @@ def test_bad_files_are_refused_before_training():
     assert call(*flags, "--train_tgt missing").refused("missing", "No such file")
     assert call("--train_src a").refused("--train_tgt")
     assert not list(Path("run").glob("*.pth")) and not list(Path("cache").rglob(".partial*"))
+
+
+def test_a_blank_last_line_does_not_hide_a_missing_one():
+    with pytest.raises(InputError, match="a has 4 lines but b has 3"):
+        list(text.read_parallel(write("a", ["1", "2", "3", ""]), write("b", ["1", "3", ""])))
+
+
+def test_cleaning_by_ratio_and_rare_words():
+    write("a", ["a a", "a", "b a", "a a a"]), write("b", ["a a", "a a a a", "a a", "c a a"])
+    pairs, counts, _ = with_dev("--tokenizer words --vocab_size 5 --max_ratio 3 --max_unk_share 0.4")
+    assert pairs == [("a a", "a a"), ("a a a", "<unk> a a")]
+    assert (
+        counts["pairs with a length ratio over 3 dropped"] == counts["pairs with too many unknown tokens dropped"] == 1
+    )
+
+
+def test_one_vocabulary_does_not_serve_two_sides_by_accident():
+    write("a", ["one"]), write("b", ["eins"]), write("v", ["1 one"])
+    result = call("prepare --train_src a --train_tgt b --dev_src a --dev_tgt b --src_vocab v --vocab_size 9")
+    assert result.refused("--tgt_vocab") and "--vocab_size has no effect" in result.err
 
 
 def test_data_dir_reads_the_public_multi30k_layout():
@@ -124,7 +143,7 @@ def test_vocabularies_give_the_text_back(lines, use_unk):
         vocabulary.count_words(lines, 999, "words", use_unk),
         vocabulary.learn_sentencepiece(lines, 999, "bpe", 1.0, use_unk),
     ):
-        encoded = vocabulary.Vocabulary(**known.__getstate__()).encode(lines)
+        encoded = vocabulary.Vocabulary.from_dict(known.to_dict()).encode(lines)
         assert [known.decode(ids) for ids in encoded] == lines
         assert min(map(min, encoded)) >= known.specials
 

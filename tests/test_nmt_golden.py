@@ -74,7 +74,7 @@ def test_training_trace(golden):
     assert result.status == 0, result.err
     dev = records(having="loss")[1:]
     assert records(having="lr")[0]["lr"] == pytest.approx(0.00170103, abs=1e-8)
-    assert [round(each["train_loss"], 3) for each in dev] == [1.553, 1.491, 1.448, 1.406, 1.348, 1.293]
+    assert [round(each["epoch_train_loss"], 3) for each in dev] == [1.553, 1.491, 1.448, 1.406, 1.348, 1.293]
     assert [round(each["loss"], 3) for each in dev] == [4.391, 4.395, 4.444, 4.417, 4.413, 4.421]
     assert [round(each["error"], 2) for each in dev] == [70.92, 71.38, 72.46, 71.54, 71.38, 70.77]
 
@@ -90,7 +90,6 @@ def test_text_is_batched_as_neutron_does(golden):
         "--src_vocab", golden / "src.vcb", "--tgt_vocab", golden / "tgt.vcb",
         "--max_tokens_gpu 1024 --max_sentences_gpu 170",
     )  # fmt: skip
-    data.locate(args)
     vocabularies = data.Data(args).vocabularies()
     corpus = data.Data(args).train(vocabularies)
     ours = [corpus.batch(index) for index in range(len(corpus.batch_tokens))]

@@ -88,7 +88,28 @@ def test_bad_input_leaves_an_earlier_output_alone(trained):
     write("out", ["precious"])
     result = call("predict --model", trained, "--output out --input", write("in", ["the dog", "the dog " * 2000]))
     assert result.refused("in, line 2", "2048")
+    assert call("predict --model", trained, "--output out --input out").refused("would overwrite")
     assert Path("out").read_text() == "precious\n"
+    assert call("rank --model", trained, "--input in --reference in").lines[1:] == ["inf"]
+
+
+def test_eval_takes_another_set_of_the_data_folder():
+    for name, part in [("train", slice(0, 12)), ("val", slice(12, 18)), ("test", slice(18, 24))]:
+        write(f"{name}.en", SOURCES[part]), write(f"{name}.de", TARGETS[part])
+    train("--data_dir . --max_steps 1")
+    expected = call("eval --model run --input test.en --reference test.de").json
+    assert call("eval --model run --dev_set test").json == expected != call("eval --model run").json
+    assert call("eval --model run --dev_set nothing").refused("nothing.en")
+
+
+def test_pruning_keeps_what_the_text_needs(trained):
+    whole = train_nmt.load(trained, beam_size=1)
+    expected = train_nmt.predict(whole, SOURCES[:3])
+    pair = "--input", write("a", SOURCES[:3]), "--reference", write("b", expected)
+    assert call("prune --output small.pth --model", trained, *pair).status == 0
+    small = train_nmt.load("small.pth", beam_size=1)
+    assert len(small.classifier.weight) < len(whole.classifier.weight) / 2
+    assert train_nmt.predict(small, SOURCES[:3]) == expected
 
 
 def test_eval_score_and_rank_agree(trained):
@@ -96,9 +117,9 @@ def test_eval_score_and_rank_agree(trained):
     result = call("eval --model", trained, *pair).json
     hypotheses = call("predict --model", trained, "--input src").lines
     scored = call("score --input", write("hyp", hypotheses), "--reference tgt").json
-    assert scored == {key: result[key] for key in ("bleu", "chrf", "signature")}
+    assert scored == {key: result[key] for key in ("bleu", "chrf", "bleu_signature")}
     assert scored["bleu"] == sacrebleu.corpus_bleu(hypotheses, [TARGETS]).score > 5
-    assert "tok:none" in call("score --input hyp --reference tgt --bleu_tokenize none").json["signature"]
+    assert "tok:none" in call("score --input hyp --reference tgt --bleu_tokenize none").json["bleu_signature"]
     tokens = [len(ids) + 1 for ids in train_nmt.load(trained).vocabularies[1].encode(TARGETS)]
     ranks = np.array(call("rank --model", trained, *pair).lines, float)
     assert np.average(ranks, weights=tokens) == pytest.approx(result["loss"], abs=1e-5)

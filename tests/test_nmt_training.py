@@ -95,9 +95,16 @@ def test_dynamic_sampling_keeps_the_batches_whose_loss_fell_most():
 def test_ties_are_no_gain_and_more_patience_goes_on():
     train("--lr 0 --earlystop 2")
     assert "earlystop" in status()["reason"] and records(having="loss")[-1]["epoch"] == 2
-    assert stored(name="best.pth")["step"] == 0
+    assert stored(name="best.pth")["step"] == records(having="loss")[1]["step"]
     train("--lr 0 --earlystop 3")
     assert records(having="loss")[-1]["epoch"] == 3
+
+
+def test_the_best_model_is_a_trained_one_even_if_bleu_stays_zero():
+    files = "--train_src", write("a", [f"s{n}" for n in range(60)]), "--train_tgt", write("b", ["yes", "no"] * 30)
+    train(*files, "--tokenizer words --tokens_optm 50 --dev_beam_size 1 --maxrun 3")
+    assert {each["bleu"] for each in records(having="bleu")} == {0}
+    assert stored(name="best.pth")["step"] == stored(name="best-loss.pth")["step"] == status()["step"]
 
 
 def test_kept_models():
@@ -109,7 +116,7 @@ def test_kept_models():
     assert {path.name for path in Path("run").glob("epoch-*")} == {"epoch-1.pth", "epoch-2.pth", "epoch-3.pth"}
     assert len(list(Path("run").glob("top-*"))) == 2
     for name, key, best in [("best", "bleu", max), ("best-loss", "loss", min), ("best-error", "error", min)]:
-        assert stored(name=f"{name}.pth")["step"] == best(dev, key=lambda record, key=key: record[key])["step"]
+        assert stored(name=f"{name}.pth")["step"] == best(dev[1:], key=lambda record, key=key: record[key])["step"]
 
 
 def test_fine_tuning_starts_at_step_0_with_the_models_shape_and_words(trained):
@@ -123,6 +130,7 @@ def test_fine_tuning_starts_at_step_0_with_the_models_shape_and_words(trained):
     assert torch.equal(after["model"]["classifier.weight"], before["model"]["classifier.weight"])
     assert not torch.equal(after["model"]["classifier.bias"], before["model"]["classifier.bias"])
     assert call(flags, "--run_dir other --isize 16").refused("start.pth", "do not fit")
+    assert call(flags, "--run_dir other --nhead 4").refused("start.pth", "trained with nhead 2")
     Path("start.pth").unlink()
     assert call(flags, "--max_steps 3 --freeze_tgtemb").status == 0 and stored()["step"] == 3
 
@@ -135,6 +143,8 @@ def test_forbidden_ids_keep_the_loss_finite(flags):
     assert {0, 1, target.ids["▁the"]} < set(target.forbidden)
     assert 0 < records(having="loss")[-1]["loss"] < records()[0]["loss"] < 6
     assert model.logits(torch.randn(3, 32)).softmax(1)[:, target.forbidden].sum() < 1e-12
+    train("--max_steps 0 --init_from run --forbidden_indexes none", run="free")
+    assert not train_nmt.load("free").vocabularies[1].forbidden
     assert call(TINY, "--forbidden_indexes 2").refused("<eos>", "occurs")
 
 
@@ -160,7 +170,7 @@ def test_two_text_files_are_enough():
     source, target = (Path(path).read_text().splitlines() for path in demo.write(Path("text"), 200))
     result = call(SHAPE, "--train_src", write("a", source), "--train_tgt", write("b", target), "--maxrun 1")
     assert result.status == 0 and "10 pairs held out" in result.err
-    assert {"loss", "error", "bleu", "chrf", "signature"} < records("runs/train_nmt/default")[-1].keys()
+    assert {"loss", "error", "bleu", "chrf", "bleu_signature"} < records("runs/train_nmt/default")[-1].keys()
 
 
 def test_prepare_leaves_training_nothing_to_build():

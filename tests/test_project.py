@@ -51,7 +51,7 @@ def test_the_edit_in_the_docs_runs_under_torchrun():
     (diff,) = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.DOTALL)
     hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
     edits = [["".join(line[1:] for line in hunk if line[0] != sign) for sign in "+-"] for hunk in hunks if hunk]
-    result = launch(TINY, "--drop 0 --max_steps 10", script=edited_script("my_idea.py", *edits), processes=2)
+    result = launch(TINY, "--drop 0 --max_steps 10 --focus 50", script=edited_script("my_idea.py", *edits), processes=2)
     assert result.status == 0, result.err
     train("--drop 0 --max_steps 10")
     mine, plain = stored("runs/my_idea/default")["model"], stored()["model"]

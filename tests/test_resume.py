@@ -1,7 +1,6 @@
 """A run is never lost, and never resumed as another experiment. Signals go to real processes."""
 
 import os
-import random
 import resource
 import shutil
 import signal
@@ -54,7 +53,8 @@ def stop_at(step, number, *flags, processes=1):
 def assert_close_to_one_process(flags=""):
     assert call(EXACT, flags, "--run_dir one").status == 0
     torch.testing.assert_close(stored()["model"], stored("one")["model"], rtol=0, atol=2e-4)
-    assert records()[-1] == pytest.approx(records("one")[-1], rel=1e-4)
+    ours, one = ({k: v for k, v in records(run)[-1].items() if not isinstance(v, str)} for run in ("run", "one"))
+    assert ours == pytest.approx(one, rel=1e-4)
 
 
 def test_stop_signals_save_and_the_same_command_goes_on(unbroken):
@@ -76,8 +76,7 @@ def test_sigkill(unbroken):
 
 @pytest.mark.slow
 def test_sigkill_during_preparation_and_saves(unbroken):
-    rng = random.Random(0)
-    for folder, step in [("cache", -1), *((rng.choice(["run", "run/.weights"]), each) for each in range(0, 120, 20))]:
+    for folder, step in [("cache", -1), *(("run", each) for each in range(0, 120, 20))]:
         with started(command(LONG, "--save_every_minutes 0")) as job:
             wait_for(lambda step=step: last_step() >= step)
             pattern = "*/.partial-*" if folder == "cache" else ".partial-*.pth"
@@ -178,13 +177,26 @@ def test_another_experiment_is_refused_and_named():
     assert forced.status == 0 and "resuming by force" in forced.err and stored()["step"] == 6
     assert call(*flags, "--resume force --isize 16").refused("do not fit")
     assert call(*flags, "--resume force --optimizer adam").refused("cannot resume")
+    assert call(*flags, "--resume force --use_ams").refused("cannot resume")
     assert call(*flags, "--resume restart --isize 16").status == 0
     assert (stored()["step"], stored("run.old-1")["step"]) == (2, 6)
 
 
 def test_a_folder_of_the_users_is_not_overwritten():
-    Path("mine/source").mkdir(parents=True)
+    Path("mine").mkdir()
+    Path("mine/status.json").write_text("{}")
     assert call(TINY, "--run_dir mine --resume restart").refused("no run folder")
+
+
+def test_kept_models_are_the_users_to_change_or_delete():
+    train("--max_steps 4 --save_every 2")
+    shutil.copyfile("run/periodic-2.pth", "run/best.pth")
+    Path("run/periodic-2.pth").unlink()
+    train("--max_steps 4 --save_every 2")
+    assert [stored(name=name)["step"] for name in ("best.pth", "periodic-4.pth")] == [2, 4]
+    assert not Path("run/periodic-2.pth").exists()
+    assert call("average --model run --output run/checkpoint.pth").refused("belongs to the run")
+    assert call(TINY, "--run_dir run --resume restart --init_from run").refused("--init_from")
 
 
 def test_a_busy_folder_is_refused():

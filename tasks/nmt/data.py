@@ -5,7 +5,6 @@ import json
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,72 +16,18 @@ from common import cache
 from common.distributed import World
 from common.errors import InputError
 from common.logs import log, progress
-from tasks.nmt import corpus, demo, neutron, streams, text, vocabulary
+from tasks.nmt import corpus, inputs, neutron, streams, text, vocabulary
 from tasks.nmt.text import Line, Pair
-from tasks.nmt.vocabulary import EOS, Vocabulary
+from tasks.nmt.vocabulary import EOS, UNK, Vocabulary
 
-DATA_FILES = "train_src", "train_tgt", "train_data", "dev_src", "dev_tgt", "dev_data"
-VOCABULARY_FILES = "src_vocab", "tgt_vocab", "spm_model"
-STARTING_FILES = *VOCABULARY_FILES, "src_emb", "tgt_emb"  # a checkpoint holds what they gave
-LEARNING_SETTINGS = "vocab_size", "spm_type", "character_coverage"
 DEFAULT_PIECES, DEFAULT_WORDS = 8000, 65536
+MANY_UNKNOWN = 0.2  # a share of tokens that points to the wrong vocabulary
 SAMPLE_LINES = 2000  # enough to tell whether text is segmented
 
 
 class DevSet(NamedTuple):
     pairs: list[Pair]
     references: list[str]
-
-
-def locate(args: Namespace) -> None:
-    """Fill in the file flags that `data_dir` or `data_id` imply, as absolute paths, and check that they agree."""
-    if args.data_id and not (args.train_src or args.data_dir or args.demo_pairs):
-        for name in ("train", "dev"):
-            path = getattr(args, f"{name}_data") or Path(args.cache_dir, args.data_id, f"{name}.h5")
-            setattr(args, f"{name}_data", str(path))
-    if args.data_dir:
-        if not Path(args.data_dir).is_dir():
-            raise InputError(f"--data_dir {args.data_dir}: no such folder")
-        for name, side in itertools.product(("train", "dev"), ("src", "tgt")):
-            if not (getattr(args, f"{name}_{side}") or getattr(args, f"{name}_data")):
-                stems, language = getattr(args, f"{name}_set"), getattr(args, f"{side}_lang")
-                path = text.find_file(args.data_dir, stems, language)
-                if not path and (name == "train" or "dev_set" in args.given):
-                    raise InputError(f"{args.data_dir}: holds no {stems[0]}.{language} (--{name}_set, --{side}_lang)")
-                setattr(args, f"{name}_{side}", path)
-    for name in ("train", "dev"):
-        source, target, h5 = (getattr(args, f"{name}_{kind}") for kind in ("src", "tgt", "data"))
-        if bool(source) != bool(target) or (source and h5):
-            raise InputError(f"give both --{name}_src and --{name}_tgt, or --{name}_data alone")
-    if args.train_src or args.train_data:
-        args.demo_pairs = None
-    elif not args.demo_pairs:
-        raise InputError("no training data: give --data_dir, or --train_src and --train_tgt, or Neutron's --train_data")
-    if args.train_data and not (args.dev_data or args.dev_src):
-        raise InputError("--train_data needs --dev_data, or --dev_src and --dev_tgt")
-    if args.dev_data and not (args.train_data or args.src_vocab or args.init_from):
-        raise InputError("--dev_data holds ids, so it needs the --src_vocab and --tgt_vocab that it was made with")
-    for name in ("data_dir", "cache_dir", *DATA_FILES):
-        if getattr(args, name):
-            setattr(args, name, str(Path(getattr(args, name)).absolute()))
-
-
-def given_vocabularies(args: Namespace) -> list[Vocabulary] | None:
-    """From `src_vocab`, `tgt_vocab` and `spm_model`. One file serves both sides."""
-    if len(args.spm_model or ()) > 2:
-        raise InputError("--spm_model takes one joint model, or a source and a target model")
-    if args.spm_model and args.tokenizer not in ("auto", "sentencepiece"):
-        raise InputError(f"--spm_model segments raw text, which --tokenizer {args.tokenizer} rules out")
-    models = [vocabulary.read_sentencepiece(args.spm_model[side], args.use_unk) for side in (0, -1) if args.spm_model]
-    if not (args.src_vocab or args.tgt_vocab):
-        return models or None
-    if args.tokenizer == "sentencepiece" and not models:
-        raise InputError("--tokenizer sentencepiece with a .vcb file needs the --spm_model that it was made with")
-    paths = args.src_vocab or args.tgt_vocab, args.tgt_vocab or args.src_vocab
-    listed = [neutron.read_vocabulary(path, args.tokenizer, args.use_unk) for path in paths]
-    return [
-        replace(each, kind=model.kind, spm=model.spm) for each, model in zip(listed, models, strict=False)
-    ] or listed
 
 
 def read_dev(source: str, target: str | None, vocabularies: Sequence[Vocabulary]) -> DevSet:
@@ -100,36 +45,41 @@ def read_dev(source: str, target: str | None, vocabularies: Sequence[Vocabulary]
 def _encode_dev(lines: list[Line], vocabularies: Sequence[Vocabulary], paths: Sequence[str], counts: Counter) -> DevSet:
     if not lines:
         raise InputError(f"{paths[0]} and {paths[1]} hold no pair with text on both sides")
-    pairs = text.encode_pairs(lines, vocabularies, paths, counts)
+    pairs = text.encode_pairs(lines, vocabularies, counts)
+    for line, pair in zip(lines, pairs, strict=True):
+        for ids, path in zip(pair, paths, strict=True):
+            text.check_length(ids, path, line.number)
     text.report("dev", {"pairs": len(pairs)} | counts)
+    if counts["unknown tokens"] > MANY_UNKNOWN * sum(len(side) for pair in pairs for side in pair):
+        log.warning("many tokens of %s are unknown; is the vocabulary right, and the text segmented alike?", paths[0])
     return DevSet(pairs, [vocabularies[1].join(line.target) for line in lines])
 
 
 class Data:
-    """The files of a run, after `locate`."""
+    """The data that the flags name."""
 
     def __init__(self, args: Namespace) -> None:
+        self.files = inputs.locate(args)
         self.args, self.cache_dir = args, Path(args.cache_dir)
-        self.files: dict[str, str] = {name: getattr(args, name) for name in DATA_FILES if getattr(args, name)}
-        if args.demo_pairs:
-            log.info("the training data is synthetic: simple English into a made-up language")
-            self.files["train_src"], self.files["train_tgt"] = demo.write(self.cache_dir, args.demo_pairs)
+        inputs.warn_of_unused(args, self.files)
 
     def digests(self, resuming: bool) -> dict[str, str | None]:
         found: dict[str, str | None] = {name: cache.digest(path, self.cache_dir) for name, path in self.files.items()}
-        for name in STARTING_FILES:
+        for name in inputs.STARTING_FILES:
             if value := getattr(self.args, name):
                 paths = value if isinstance(value, list) else [value]
                 gone = resuming and not all(Path(path).exists() for path in paths)
                 found[name] = None if gone else " ".join(cache.digest(path, self.cache_dir) for path in paths)
         return found
 
-    def prepare(self, world: World, known: list[Vocabulary] | None) -> tuple[list[Vocabulary], corpus.Corpus, DevSet]:
+    def prepare(
+        self, world: World, known: list[Vocabulary] | None = None
+    ) -> tuple[list[Vocabulary], corpus.Corpus, DevSet]:
         """Everything that training reads. `known` are the vocabularies of the model that it starts from."""
         source, target = vocabularies = world.on_main(lambda: known or self.vocabularies())
         if self.args.share_emb and source.tokens != target.tokens:
             raise InputError("--share_emb needs one vocabulary for both sides")
-        if source.kind == "ids" and {"train_src", "dev_src"} & self.files.keys():
+        if "ids" in (source.kind, target.kind) and {"train_src", "dev_src"} & self.files.keys():
             raise InputError("text cannot be read without the words of the ids; give --src_vocab and --tgt_vocab")
         with world.main_first():
             dev, train = self.dev(vocabularies), self.train(vocabularies)
@@ -140,37 +90,39 @@ class Data:
     def vocabularies(self) -> list[Vocabulary]:
         """Given, or learned from the training text: a joint one if the embeddings are shared."""
         args = self.args
-        if given := given_vocabularies(args):
-            return given
-        if args.train_data:
+        source, target = inputs.given_vocabularies(args)
+        if source and target:
+            return [source, target]
+        if source or target:
+            raise InputError("give both --src_vocab and --tgt_vocab, or one with --share_emb")
+        if "train_data" in self.files:
             log.warning("without --src_vocab and --tgt_vocab, translations and BLEU are over ids, not words")
-            return [vocabulary.of_ids(size, args.use_unk) for size in neutron.data_sizes(args.train_data)]
+            return [vocabulary.of_ids(size, args.use_unk) for size in neutron.data_sizes(self.files["train_data"])]
 
         def build(file: h5py.File) -> None:
             for sides in [("source", "target")] if args.share_emb else [("source",), ("target",)]:
                 learned = self._learn(sides)
                 for side in sides:
-                    file[side] = json.dumps(learned.__getstate__() | {"spm": (learned.spm or b"").hex()})
+                    file[side] = json.dumps(learned.to_dict() | {"spm": (learned.spm or b"").hex()})
 
-        names = "tokenizer", "use_unk", "share_emb", *LEARNING_SETTINGS
+        names = "tokenizer", "use_unk", "share_emb", *inputs.LEARNING
         with cache.cached(self.cache_dir, "nmt-vocabulary", self._key(*names), build) as file:
             states = [json.loads(file[side][()]) for side in ("source", "target")]
-        return [Vocabulary(**state | {"spm": bytes.fromhex(state["spm"]) or None}) for state in states]
+        return [Vocabulary.from_dict(state | {"spm": bytes.fromhex(state["spm"]) or None}) for state in states]
 
     def train(self, vocabularies: Sequence[Vocabulary]) -> corpus.Corpus:
         args = self.args
-        rule = ["max_tokens_gpu", "max_sentences_gpu", "max_pad_tokens_sentence", "normal_tokens_vs_pad_tokens"]
 
         def build(file: h5py.File) -> None:
             counts: Counter[str] = Counter()
-            if args.train_data:
-                batches = neutron.read_batches(args.train_data, vocabularies)
+            if "train_data" in self.files:
+                batches = neutron.read_batches(self.files["train_data"], vocabularies)
             else:
                 pairs = corpus.sort_and_deduplicate(self._train_pairs(vocabularies, counts), self.cache_dir, counts)
-                batches = corpus.cut_batches(pairs, *(getattr(args, name) for name in rule))
+                batches = corpus.cut_batches(pairs, *(getattr(args, name) for name in inputs.BATCHING))
             corpus.write(file, batches, len(vocabularies[1]), counts)
 
-        key = [self._key("max_len", *rule), [each.fingerprint for each in vocabularies]]
+        key = [self._key(*inputs.CLEANING, *inputs.BATCHING), [each.fingerprint for each in vocabularies]]
         result = corpus.Corpus(cache.cached(self.cache_dir, "nmt-corpus", key, build))
         text.report("train", result.counts)
         if not len(result.batch_tokens):
@@ -188,7 +140,7 @@ class Data:
 
     @property
     def _holds_out(self) -> bool:
-        return not (self.args.dev_src or self.args.dev_data)
+        return not self.files.keys() & {"dev_src", "dev_data"}
 
     def _key(self, *settings: str) -> list:
         contents = [cache.digest(path, self.cache_dir) for path in self._train_files]
@@ -216,13 +168,9 @@ class Data:
 
     def _train_pairs(self, vocabularies: Sequence[Vocabulary], counts: Counter[str]) -> Iterator[Pair]:
         for lines in text.windows(self._train_lines("encoding", counts)):
-            sources = vocabularies[0].encode([line.source for line in lines], counts)
-            targets = vocabularies[1].encode([line.target for line in lines], counts)
-            for pair in map(Pair, sources, targets):
-                if not (pair.source and pair.target):
-                    counts[text.EMPTY_SIDE] += 1
-                elif max(map(len, pair)) > self.args.max_len:
-                    counts[f"pairs over {self.args.max_len} tokens dropped"] += 1
+            for pair in text.encode_pairs(lines, vocabularies, counts):
+                if reason := _reason_to_drop(pair, self.args):
+                    counts[reason] += 1
                 else:
                     yield pair
 
@@ -243,12 +191,25 @@ class Data:
         return vocabulary.learn_sentencepiece(whole, size, args.spm_type, args.character_coverage, args.use_unk)
 
 
+def _reason_to_drop(pair: Pair, args: Namespace) -> str | None:
+    shorter, longer = sorted(map(len, pair))
+    if not shorter:
+        return text.EMPTY_SIDE
+    if longer > args.max_len:
+        return f"pairs over {args.max_len} tokens dropped"
+    if args.max_ratio and longer > args.max_ratio * shorter:
+        return f"pairs with a length ratio over {args.max_ratio:g} dropped"
+    if args.max_unk_share is not None and any(side.count(UNK) > args.max_unk_share * len(side) for side in pair):
+        return "pairs with too many unknown tokens dropped"
+    return None
+
+
 def forbidden_ids(setting: list[str] | None, target: Vocabulary, in_train: np.ndarray, dev: DevSet) -> list[int]:
     """Ids as listed, or with `auto` all that no target holds. If unset, a starting model's that are still unused."""
     used = {EOS, *in_train.nonzero()[0].tolist(), *(each for pair in dev.pairs for each in pair.target)}
     if setting is None:
         return sorted(set(target.forbidden) - used)
-    listed = {int(each) for each in setting if each != "auto"}
+    listed = {int(each) for each in setting if each.isdecimal()}
     for index in listed:
         if index >= len(target):
             raise InputError(f"--forbidden_indexes: {index} is past the last target id, {len(target) - 1}")
@@ -266,11 +227,11 @@ def evaluation_set(args: Namespace, trained_with: Namespace, vocabularies: Seque
     elif args.reference:
         raise InputError("--reference needs --input")
     else:
-        if moved := bool(args.data_dir or args.train_src):
-            vars(trained_with).update({name: getattr(args, name) for name in DATA_FILES})
+        if args.data_dir or args.train_src or "dev_set" in args.given:  # the run's own paths give way
+            vars(trained_with).update({name: getattr(args, name) for name in inputs.DATA_FILES if "dev" in name})
+            if "dev_set" in args.given and not trained_with.data_dir:
+                raise InputError("--dev_set needs --data_dir")
         try:
-            if moved or not (trained_with.dev_src or trained_with.dev_data or trained_with.train_src):
-                locate(trained_with)
             dev = Data(trained_with).dev(vocabularies)
         except InputError as error:
             raise InputError(f"the run's dev set is not to be had ({error}); give --input and --reference") from error

@@ -19,7 +19,7 @@ def score(hypotheses: Sequence[str], references: Sequence[str], tokenize: str) -
     return {
         "bleu": bleu.corpus_score(hypotheses, [references]).score,
         "chrf": chrf.corpus_score(hypotheses, [references]).score,
-        "signature": str(bleu.get_signature()),
+        "bleu_signature": str(bleu.get_signature()),
     }
 
 

@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import json
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from common import distributed, files
 from common.errors import InputError
@@ -21,7 +22,8 @@ def check_pair_files(source: str, target: str | None, vocabularies: Sequence[Voc
     if not neutron.is_h5(source) and not target:
         raise InputError(f"{source}: is no Neutron .h5 data file, so its translations are needed as --reference")
     if target:
-        _check_words(vocabularies[0])
+        for vocabulary in vocabularies:
+            _check_words(vocabulary)
         _check_stdin(source, target)
 
 
@@ -35,37 +37,48 @@ def _check_stdin(*paths: str) -> None:
         raise InputError("several processes cannot share standard input; name a file")
 
 
-def read_sources(path: str, vocabulary: Vocabulary) -> Iterator[list[list[int] | None]]:
+def read_sources(path: str, vocabulary: Vocabulary) -> Iterator[Sequence[list[int] | None]]:
     """The ids of each line, or None for a blank one."""
     if neutron.is_h5(path):
         batches = neutron.read_batches(path, [vocabulary])
         yield from text.windows(pair.source for batch in batches for pair in batch)
         return
-    counts: Counter[str] = Counter()
     _check_stdin(path)
-    numbers = itertools.count(1)
-    typed = path == "-" and sys.stdin.isatty()
-    for lines in text.windows(read_lines(path), 1 if typed else text.WINDOW):
-        yield encode_sources(lines, [next(numbers) for _ in lines], vocabulary, path, counts)
+    if Path(path).is_file():  # a fault on the last line should not show only after hours of translating
+        for number, line in enumerate(read_lines(path), 1):
+            if len(line) > text.LONGEST_SENTENCE // 4:  # a character is at most four byte pieces
+                encode_sources([line], number, vocabulary, path)
+    counts: Counter[str] = Counter()
+    size = 1 if path == "-" and sys.stdin.isatty() else text.WINDOW
+    for index, lines in enumerate(text.windows(read_lines(path), size)):
+        yield encode_sources(lines, index * size + 1, vocabulary, path, counts)
     text.report(path, counts)
 
 
 def encode_sources(
-    lines: Sequence[str], numbers: Sequence[int], vocabulary: Vocabulary, path: str, counts: Counter[str] | None = None
+    lines: Sequence[str], first_number: int, vocabulary: Vocabulary, path: str, counts: Counter[str] | None = None
 ) -> list[list[int] | None]:
     _check_words(vocabulary)
-    encoded = text.encode_checked(lines, numbers, vocabulary, path, counts)
+    encoded = vocabulary.encode(lines, counts)
+    for number, ids in enumerate(encoded, first_number):
+        text.check_length(ids, path, number)
     return [ids if line.strip() else None for line, ids in zip(lines, encoded, strict=True)]
 
 
-def read_pairs(source: str, target: str | None, vocabularies: Sequence[Vocabulary]) -> Iterator[list[Pair]]:
+def read_pairs(source: str, target: str | None, vocabularies: Sequence[Vocabulary]) -> Iterator[Sequence[Pair | None]]:
+    """The ids of each pair, or None for one that is too long: ranking is for dirty corpora, and must get through."""
     check_pair_files(source, target, vocabularies)
     if target is None:
         yield from text.windows(itertools.chain.from_iterable(neutron.read_batches(source, vocabularies)))
         return
+    if Path(source).is_file() and Path(target).is_file():
+        deque(text.read_parallel(source, target), maxlen=0)  # refuses unequal files before any work
     counts: Counter[str] = Counter()
     for lines in text.windows(text.read_parallel(source, target)):
-        yield text.encode_pairs(lines, vocabularies, (source, target), counts)
+        pairs = text.encode_pairs(lines, vocabularies, counts)
+        fitting = [pair if max(map(len, pair)) <= text.LONGEST_SENTENCE else None for pair in pairs]
+        counts[f"pairs over {text.LONGEST_SENTENCE} tokens scored inf"] += fitting.count(None)
+        yield fitting
     text.report(source, counts)
 
 

@@ -44,7 +44,7 @@ class Tally:
         if epoch_ended:
             self.epochs_without_gain += not self._gained
             self.sums[IN_EPOCH], self._gained = 0, False
-        return {"train_loss": loss / tokens} if tokens else {}
+        return {"epoch_train_loss": loss / tokens} if tokens else {}
 
     def state_dict(self) -> dict[str, Any]:
         patience = {"epochs_without_gain": self.epochs_without_gain, "gained": self._gained}

@@ -58,24 +58,21 @@ def find_file(folder: str, stems: Sequence[str], language: str) -> str | None:
 
 
 def read_parallel(source: str, target: str) -> Iterator[Line]:
-    """Every pair of lines, with white space made single spaces. Surplus lines must be blank, and pair with ''."""
+    """Every pair of lines, with white space made single spaces.
+
+    One file may end with more blank lines than the other, but only if the text of both ends on the same line.
+    """
     if source == target == "-":
         raise InputError("standard input can be only one of the two files")
-    pairs = itertools.zip_longest(read_lines(source), read_lines(target))
-    shorter = 0
-    for number, (left, right) in enumerate(pairs, 1):
-        line = Line(number, " ".join((left or "").split()), " ".join((right or "").split()))
-        if left is not None and right is not None:
-            shorter = number
-        elif line.source or line.target:
-            longer = number + sum(1 for _ in pairs)
-            counts = (shorter, longer) if left is None else (longer, shorter)
-            raise InputError(
-                f"{source} has {counts[0]} lines but {target} has {counts[1]}; they must pair line by line"
-            )
-        elif left is None:
-            continue
-        yield line
+    lengths, text_ends = [0, 0], [0, 0]
+    for number, sides in enumerate(itertools.zip_longest(read_lines(source), read_lines(target)), 1):
+        left, right = (" ".join((side or "").split()) for side in sides)
+        lengths = [number if side is not None else length for side, length in zip(sides, lengths, strict=True)]
+        text_ends = [number if left else text_ends[0], number if right else text_ends[1]]
+        if lengths[0] == number and (lengths[1] == number or not left):
+            yield Line(number, left, right)
+    if lengths[0] != lengths[1] and text_ends[0] != text_ends[1]:
+        raise InputError(f"{source} has {lengths[0]} lines but {target} has {lengths[1]}; they must pair line by line")
 
 
 def drop_empty(lines: Iterable[Line], counts: Counter[str]) -> Iterator[Line]:
@@ -101,26 +98,16 @@ def choose_held_out(lines: Iterable[Line], most: int) -> list[Line]:
     return sorted(line for _, line in heapq.nlargest(max(1, total // 20), chosen))
 
 
-def encode_checked(
-    texts: Sequence[str], numbers: Iterable[int], vocabulary: Vocabulary, path: str, counts: Counter[str] | None = None
-) -> list[list[int]]:
-    """Encode lines of which none may be dropped."""
-    encoded = vocabulary.encode(texts, counts)
-    for number, ids in zip(numbers, encoded, strict=False):
-        if len(ids) > LONGEST_SENTENCE:
-            raise InputError(
-                f"{path}, line {number}: has {len(ids)} tokens, and the limit is {LONGEST_SENTENCE}; "
-                "split it into sentences"
-            )
-    return encoded
+def check_length(ids: list[int], path: str, number: int) -> None:
+    if len(ids) > LONGEST_SENTENCE:
+        raise InputError(
+            f"{path}, line {number}: has {len(ids)} tokens, and the limit is {LONGEST_SENTENCE}; split it up"
+        )
 
 
-def encode_pairs(
-    lines: Sequence[Line], vocabularies: Sequence[Vocabulary], paths: Sequence[str], counts: Counter[str]
-) -> list[Pair]:
-    numbers = [line.number for line in lines]
-    sources = encode_checked([line.source for line in lines], numbers, vocabularies[0], paths[0], counts)
-    targets = encode_checked([line.target for line in lines], numbers, vocabularies[1], paths[1], counts)
+def encode_pairs(lines: Sequence[Line], vocabularies: Sequence[Vocabulary], counts: Counter[str]) -> list[Pair]:
+    sources = vocabularies[0].encode([line.source for line in lines], counts)
+    targets = vocabularies[1].encode([line.target for line in lines], counts)
     return list(map(Pair, sources, targets))
 
 

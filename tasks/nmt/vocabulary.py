@@ -4,7 +4,7 @@ import io
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,9 +36,22 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The fields alone, as stored in checkpoints: `Vocabulary(**state)` rebuilds it."""
-        return asdict(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary.from_dict, (self.to_dict(),)  # leaves the cached properties behind
+
+    def to_dict(self) -> dict[str, Any]:
+        """As stored in checkpoints."""
+        return {
+            "tokens": self.tokens,
+            "kind": self.kind,
+            "use_unk": self.use_unk,
+            "spm": self.spm,
+            "forbidden": self.forbidden,
+        }
+
+    @staticmethod
+    def from_dict(stored: dict[str, Any]) -> "Vocabulary":
+        return Vocabulary(stored["tokens"], stored["kind"], stored["use_unk"], stored["spm"], stored["forbidden"])
 
     @property
     def specials(self) -> int:

@@ -1,0 +1,75 @@
+"""Beam-search speed of train_nmt.py on the CPU, beside CTranslate2 (float32) on the same model.
+
+    python benchmarks/nmt_decoding.py --model runs/train_nmt/multi30k --input multi30k/tok/val.en
+
+Both go from text to text without a length penalty, with the model already loaded. Each setting is timed a few times,
+in turns, and its best time counts; CTranslate2 gets its best batch size and way of using the cores.
+"""
+
+import argparse
+import functools
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import ctranslate2
+import measure
+import torch
+
+sys.path.insert(0, str(measure.ROOT))
+import train_nmt
+from common import distributed
+from common.lines import read_lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--input", required=True)
+    parser.add_argument("--beam_size", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+
+    distributed.tune_allocator()  # as the command does; it serves both
+    torch.set_num_threads(args.threads)
+    lines = list(read_lines(args.input))
+    model = train_nmt.load(args.model, "cpu", beam_size=args.beam_size, length_penalty=0)
+    source, target = model.vocabularies
+
+    def by_ctranslate2(translator: ctranslate2.Translator, batch: int) -> list[str]:
+        results = translator.translate_batch(
+            source.segment(lines), beam_size=args.beam_size, length_penalty=0, max_batch_size=batch, disable_unk=True
+        )
+        return [target.decode(target.ids[token] for token in each.hypotheses[0]) for each in results]
+
+    systems: dict[str, Callable[[], list[str]]] = {"ours": lambda: train_nmt.predict(model, lines)}
+    with tempfile.TemporaryDirectory() as folder:
+        if train_nmt.main(["export", "--model", args.model, "--output", folder]):
+            sys.exit(1)
+        for workers in sorted({1, args.threads}):
+            threads = args.threads // workers
+            translator = ctranslate2.Translator(
+                folder, compute_type="float32", inter_threads=workers, intra_threads=threads
+            )
+            for batch in (32, 128):
+                name = f"CTranslate2, {workers} x {threads} threads, batch {batch}"
+                systems[name] = functools.partial(by_ctranslate2, translator, batch)
+
+    rates, outputs = dict.fromkeys(systems, 0.0), {}
+    for _ in range(args.repeats):
+        for name, system in systems.items():
+            began = time.perf_counter()
+            outputs[name] = system()
+            rates[name] = max(rates[name], len(lines) / (time.perf_counter() - began))
+    print(f"{'':42}{'sentences/s':>12}{'ours / this':>13}{'same as ours':>14}")
+    for name, rate in rates.items():
+        same = sum(map(str.__eq__, outputs[name], outputs["ours"])) / len(lines)
+        print(f"{name:42}{rate:12.0f}{rates['ours'] / rate:13.2f}{same:14.1%}")
+    print(json.dumps({"rate": rates["ours"], "matmul_gflops": measure.matmul_gflops(args.threads), "systems": rates}))
+
+
+if __name__ == "__main__":
+    main()
