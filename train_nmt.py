@@ -133,6 +133,7 @@ def make_parser() -> flags.Parser:
     flag("--drop", type=share, default=0.1, help="dropout on embeddings and on each block's output")
     flag("--attn_drop", type=optional(share), help="dropout on attention weights [drop]")
     flag("--act_drop", type=optional(share), help="dropout inside feed-forward blocks [drop]")
+    flag("--word_drop", type=share, nargs="+", default=[0.0], help="share of input tokens blanked: source, target")
 
     flag = parser.group("loss", "train prepare eval rank average prune")
     flag("--label_smoothing", type=share, default=0.1, help="share of each target spread over the other ids")
@@ -180,7 +181,7 @@ def make_parser() -> flags.Parser:
     flag("--nbest", type=optional(count), help="write so many translations of each line, with scores, as JSON")
     # fmt: on
     aliases = {"--max_steps": "--training_steps", "--init_from": "--fine_tune_m", "--compile": "--use_torch_compile"}
-    flags.add_run_flags(parser, 666666, 100000, "source plus target tokens [CPU 2048, GPU 16384]", aliases)
+    flags.add_run_flags(parser, 666666, 100000, "source plus target tokens [CPU 6144, GPU 16384]", aliases)
     neutron_flags.add(parser)
     return parser
 
@@ -195,11 +196,11 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         "act_drop": args.drop,
         "dev_beam_size": args.beam_size,
         "best_metric": "loss" if args.dev_beam_size == 0 else "bleu",
-        "micro_batch": 2048 if device.type == "cpu" else 16384,
+        "micro_batch": 6144 if device.type == "cpu" else 16384,
     }
     vars(args).update({name: value for name, value in derived.items() if getattr(args, name) is None})
     for wrong, message in [
-        (len(args.nlayer) > 2, "--nlayer takes one number, or two"),
+        (max(len(args.nlayer), len(args.word_drop)) > 2, "--nlayer and --word_drop take one number, or two"),
         (len(args.betas) != 2, "--betas takes two numbers"),
         (args.attn_hsize % args.nhead, f"--nhead {args.nhead} does not divide the width {args.attn_hsize}"),
         (args.max_len > text.LONGEST_SENTENCE, f"--max_len is at most {text.LONGEST_SENTENCE}"),
@@ -341,20 +342,22 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return self.classifier.weight.device
 
-    def embed(self, table: nn.Embedding, tokens: "Packed | Beams") -> Tensor:
-        x = table(tokens.ids) * math.sqrt(self.args.isize) + sinusoids(tokens.positions, self.args.isize)  # (N, D)
-        return dropout(x, self.args.drop, self.training)
+    def embed(self, table: nn.Embedding, tokens: "Packed | Beams", word_drop: float) -> Tensor:
+        x = table(tokens.ids) * math.sqrt(self.args.isize)  # (N, D)
+        if self.training and word_drop:  # a blanked token keeps only its position
+            x = x * (torch.rand(len(x), 1, device=x.device) >= word_drop)
+        return dropout(x + sinusoids(tokens.positions, self.args.isize), self.args.drop, self.training)
 
     def encode(self, source: Packed) -> list[Memory]:
         """The keys and values that each decoder layer reads from the source."""
-        x = self.embed(self.source_embedding, source)
+        x = self.embed(self.source_embedding, source, self.args.word_drop[0])
         for layer in self.encoder:
             x = layer(x, source)
         x = self.encoder_norm(x)
         return [layer.cross_attention.block.remember(x, source) for layer in self.decoder]
 
     def decode(self, target: "Packed | Beams", memories: Sequence[Memory]) -> Tensor:
-        x = self.embed(self.target_embedding, target)
+        x = self.embed(self.target_embedding, target, self.args.word_drop[-1])
         for layer, memory in zip(self.decoder, memories, strict=True):
             x = layer(x, target, memory)
         return self.decoder_norm(x)  # (N, D)
@@ -402,7 +405,7 @@ def learning_rate(args: Namespace, update: int) -> float:
 
 # Search --------------------------------------------------------------------------------------------------------------
 
-SEARCH_BUDGET = 8  # times micro_batch: a search holds no activations for a backward pass
+SEARCH_BUDGET = 3  # times micro_batch: a search holds no activations for a backward pass
 
 
 class Hypothesis(NamedTuple):
@@ -557,7 +560,8 @@ def score_pairs(
         losses, wrong = model.smoothing(log_probs, batch.gold), log_probs.argmax(1) != batch.gold
         return torch.stack([batch.sum_by_pair(losses), batch.sum_by_pair(wrong.float())], dim=1).tolist()
 
-    return in_batches(score, pairs, Pair.length, model.args.micro_batch, model, world, watch)
+    budget = model.args.micro_batch // 4  # unlike a training pass, this one holds all its logits
+    return in_batches(score, pairs, Pair.length, budget, model, world, watch)
 
 
 def evaluate(

@@ -19,7 +19,7 @@ import nmt_text
 
 SHAPE = (
     "--tokenizer words --share_emb --isize 128 --ff_hsize 256 --nhead 4 --nlayer 4 --drop 0.3 --attn_drop 0 "
-    "--act_drop 0 --max_tokens_gpu 1024 --tokens_optm 3900 --warm_step 2000 --lr_scale 2.53 "
+    "--act_drop 0 --max_tokens_gpu 11264 --tokens_optm 1 --warm_step 2000 --lr_scale 2.53 "
     "--device cpu --dev_size 10 --dev_beam_size 0"
 )
 WARMUP = 5

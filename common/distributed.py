@@ -119,7 +119,11 @@ def launch(device_name: str) -> Iterator[World]:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has another
     else:
         tune_allocator()
-    yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
+    torch.set_flush_denormal(True)  # tiny probabilities would otherwise slow some CPUs down many times over
+    try:
+        yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
+    finally:
+        torch.set_flush_denormal(False)
     if size > 1:  # not after a failure, when peers may be stuck in a collective that only our exit ends
         dist.destroy_process_group()
 

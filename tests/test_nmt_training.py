@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train_nmt
+from common.attention import Packed
 from tasks.nmt import demo
 from tasks.nmt.updates import UpdateStream
 
@@ -53,6 +54,15 @@ def test_the_demo_learns_and_its_model_stands_alone():
 )
 def test_schedules(flags, expected):
     assert {step: train_nmt.learning_rate(parse(flags), step) for step in expected} == pytest.approx(expected, rel=1e-3)
+
+
+def test_word_dropout_blanks_whole_tokens_in_training_only():
+    model, tokens = random_model("--drop 0"), Packed([[4]] * 4000, CPU)
+    position = train_nmt.sinusoids(tokens.positions, 32)
+    for training, share in [(True, 0.25), (False, 0)]:
+        x = model.train(training).embed(model.source_embedding, tokens, word_drop=0.25)
+        assert (x == position).all(1).float().mean().item() == pytest.approx(share, abs=0.03)
+        assert len(x.unique(dim=0)) == 1 + training
 
 
 def test_initialisation():

@@ -1,3 +1,6 @@
+# Multi30k English-German on two CPU cores, at the shape of Transformer-Tiny (Wu et al. 2021). Results: docs/nmt.md.
+#   torchrun --standalone --nproc_per_node 2 train_nmt.py --config multi30k --data_dir multi30k/tok
+# For raw text, add --bleu_tokenize 13a.
 vocab_size: 4000
 share_emb: true
 forbidden_indexes: auto
@@ -7,18 +10,20 @@ isize: 128
 ff_hsize: 256
 nhead: 4
 nlayer: 4
-drop: 0.25
+drop: 0.2
 attn_drop: 0
 act_drop: 0
+word_drop: [0.05, 0.1]
 
 optimizer: muon
 lr: 8e-3
 weight_decay: 0.1
 schedule: linear
 warm_step: 100
-max_tokens_gpu: 384
+max_tokens_gpu: 384  # small batches, so that each update mixes sentence lengths
 tokens_optm: 3000
-max_steps: 6000
+max_steps: 4800
+save_every: 150
 earlystop: none
 
 dev_beam_size: 1
