@@ -46,7 +46,7 @@ class World:
         return tensor
 
     def map(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
-        """`work(items)`, with each process doing its share. All get every result, in order."""
+        """`work(items)`, with each process doing its share. All get every result, in order; None where work stopped."""
         shares = [work(share_of(items, self.rank, self.size))] * self.size
         if self.size > 1:
             dist.all_gather_object(shares, shares[0])

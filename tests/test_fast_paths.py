@@ -158,6 +158,16 @@ def test_an_update_that_is_not_finite_leaves_no_trace(optimizer, precision):
             update(math.nan)
 
 
+def test_any_optimiser_works_with_its_own_rate():
+    param = nn.Parameter(torch.zeros(2))
+    gradients = Gradients([torch.optim.SGD([{"params": [param], "lr_factor": 3}])], World(CPU), "fp32")
+    for value in (1, math.nan):
+        gradients.zero()
+        (param * value).sum().backward()
+        gradients.step(gradients.clip(None), lr=0.5)
+    assert param.tolist() == [-1.5, -1.5]
+
+
 def test_a_training_step_never_reads_a_value_on_the_host(monkeypatch):
     """Meta tensors have no values, so any host synchronisation raises; they also take the paths of a GPU."""
     monkeypatch.setattr(train_nmt.precision, "autocast", lambda *_: contextlib.nullcontext())
