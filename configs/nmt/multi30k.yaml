@@ -22,8 +22,9 @@ schedule: linear
 warm_step: 100
 max_tokens_gpu: 384  # small batches, so that each update mixes sentence lengths
 tokens_optm: 3000
-max_steps: 4800
-save_every: 150
+micro_batch: 2048  # two passes a process, each over similar lengths
+max_steps: 4400
+save_every: 100
 earlystop: none
 
 dev_beam_size: 1
