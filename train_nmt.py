@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import checkpoints, command, config, distributed, flags, metrics, precision, schedules
-from common.attention import Memory, Packed, attend, to_device
+from common.attention import Beams, Memory, Packed, attend, to_device
 from common.batches import micro_batches, seed_noise, share_of
 from common.distributed import World
 from common.dropout import dropout
@@ -231,11 +231,11 @@ class Attention(nn.Module):
         self.key_value = nn.Linear(args.isize, 2 * args.attn_hsize, bias=not args.ease_optimization)
         self.out = nn.Linear(args.attn_hsize, args.isize, bias=not args.ease_optimization)
 
-    def remember(self, x: Tensor, tokens: "Packed | Beams") -> Memory:
+    def remember(self, x: Tensor, tokens: Packed | Beams) -> Memory:
         keys, values = tokens.split_heads(self.key_value(x), self.heads, parts=2)  # (B, H, T, E)
-        return tokens.memory(keys, values, owner=self)
+        return tokens.memory(keys, values)
 
-    def forward(self, x: Tensor, tokens: "Packed | Beams", memory: Memory | None = None) -> Tensor:
+    def forward(self, x: Tensor, tokens: Packed | Beams, memory: Memory | None = None) -> Tensor:
         """(N, D) -> (N, D). Without a memory, x attends to itself."""
         (queries,) = tokens.split_heads(self.query(x), self.heads)  # (B, H, T, E)
         memory = self.remember(x, tokens) if memory is None else memory
@@ -284,7 +284,7 @@ class DecoderLayer(nn.Module):
         self.cross_attention = Sublayer(args, Attention(args))
         self.feed_forward = Sublayer(args, FeedForward(args))
 
-    def forward(self, x: Tensor, target: "Packed | Beams", memory: Memory) -> Tensor:
+    def forward(self, x: Tensor, target: Packed | Beams, memory: Memory) -> Tensor:
         x = self.self_attention(x, target)
         return self.feed_forward(self.cross_attention(x, target, memory))
 
@@ -342,7 +342,7 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return self.classifier.weight.device
 
-    def embed(self, table: nn.Embedding, tokens: "Packed | Beams", word_drop: float) -> Tensor:
+    def embed(self, table: nn.Embedding, tokens: Packed | Beams, word_drop: float) -> Tensor:
         x = table(tokens.ids) * math.sqrt(self.args.isize)  # (N, D)
         if self.training and word_drop:  # a blanked token keeps only its position
             x = x * (torch.rand(len(x), 1, device=x.device) >= word_drop)
@@ -356,7 +356,7 @@ class Transformer(nn.Module):
         x = self.encoder_norm(x)
         return [layer.cross_attention.block.remember(x, source) for layer in self.decoder]
 
-    def decode(self, target: "Packed | Beams", memories: Sequence[Memory]) -> Tensor:
+    def decode(self, target: Packed | Beams, memories: Sequence[Memory]) -> Tensor:
         x = self.embed(self.target_embedding, target, self.args.word_drop[-1])
         for layer, memory in zip(self.decoder, memories, strict=True):
             x = layer(x, target, memory)
@@ -413,41 +413,6 @@ class Hypothesis(NamedTuple):
     score: float
 
 
-class Beams:
-    """The newest token of each hypothesis, (B * K,), in the place of `Packed`.
-
-    Cached keys and values are never reordered. A sentence keeps those of all its hypotheses side by side, and
-    `ancestry` lets each hypothesis see only its own forebears, so one product serves all K.
-    """
-
-    def __init__(self, sentences: int, device: torch.device) -> None:
-        self.ids = torch.full((sentences,), SOS, device=device)
-        self.positions = torch.zeros(1, dtype=torch.long, device=device)
-        self.ancestry = torch.ones(sentences, 1, 1, dtype=torch.bool, device=device)  # (B, K, cached)
-        self.cache: dict[object, Memory] = {}
-
-    def split_heads(self, x: Tensor, heads: int, parts: int = 1) -> tuple[Tensor, ...]:
-        return x.view(*self.ancestry.shape[:2], parts, heads, -1).permute(2, 0, 3, 1, 4).unbind()  # (B, H, K, E)
-
-    def merge_heads(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2).reshape(len(self.ids), -1)
-
-    def memory(self, keys: Tensor, values: Tensor, owner: object) -> Memory:
-        if past := self.cache.get(owner):
-            keys, values = torch.cat([past.keys, keys], dim=2), torch.cat([past.values, values], dim=2)
-        self.cache[owner] = Memory(keys, values, self.ancestry[:, None])
-        return self.cache[owner]
-
-    def advance(self, parents: Tensor, ids: Tensor, kept: Tensor | None) -> None:
-        """Extend the hypotheses `parents` (B, K) by `ids` (B, K). If given, only the sentences `kept` go on."""
-        itself = torch.eye(ids.size(1), dtype=torch.bool, device=ids.device).expand(len(ids), -1, -1)
-        self.ancestry = torch.cat([self.ancestry.take_along_dim(parents[:, :, None], dim=1), itself], dim=2)
-        if kept is not None:
-            ids, self.ancestry = ids[kept], self.ancestry[kept]
-            self.cache = {owner: memory.select(kept) for owner, memory in self.cache.items()}
-        self.ids, self.positions = ids.flatten(), self.positions + 1
-
-
 def ensemble_log_probs(logits: Sequence[Tensor]) -> Tensor:
     """The log of the mean of the models' probabilities, (N, V)."""
     each = [x.float().log_softmax(-1) for x in logits]
@@ -461,7 +426,7 @@ def beam_search(
     device, target = ensemble[0].device, ensemble[0].vocabularies[1]
     source = pack_sources(sources, device)
     memories = [model.encode(source) for model in ensemble]
-    beams = [Beams(len(sources), device) for _ in ensemble]
+    beams = [Beams(torch.full((len(sources),), SOS, device=device)) for _ in ensemble]
     never = torch.tensor(target.never_emitted, device=device)
     choices = min(width, len(target) - len(never))
     limits = source.real.sum(1) + (source.real.sum(1) // 4).clamp(min=64)  # (B,) each sentence has its own
@@ -684,7 +649,7 @@ def train(args: Namespace, world: World) -> None:
                 layer.compile(dynamic=True)
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         stream, tally = UpdateStream(corpus.batch_tokens, args, world.device), Tally(world.device)
-        log.info("%s parameters, %d processes on %s", f"{gradients.flat.numel():,}", world.size, world.device.type)
+        log.info("%s parameters, %d processes on %s", f"{gradients.size:,}", world.size, world.device.type)
         run.start(model, models.carried(vocabularies), CURVES, gradients=gradients, stream=stream, tally=tally)
 
         while True:
@@ -772,7 +737,7 @@ def run_prepare(args: Namespace, world: World) -> None:
 def run_eval(args: Namespace, world: World) -> None:
     ensemble = load_ensemble(args, world)
     dev = data.evaluation_set(args, ensemble[0].args, ensemble[0].vocabularies)
-    streams.write(
+    command.write(
         args.output, world, [metrics.as_json(evaluate(ensemble, dev, world, ensemble[0].args.beam_size) or {})]
     )
 
@@ -782,14 +747,14 @@ def run_predict(args: Namespace, world: World) -> None:
     windows = streams.read_sources(args.input or args.test_data or "-", ensemble[0].vocabularies[0])
     width = ensemble[0].args.beam_size
     results = (best for sources in windows for best in translate(ensemble, sources, world, width, args.nbest or 1))
-    streams.write(args.output, world, (streams.as_nbest(best) if args.nbest else best[0][0] for best in results))
+    command.write(args.output, world, (streams.as_nbest(best) if args.nbest else best[0][0] for best in results))
 
 
 def run_score(args: Namespace, world: World) -> None:
     if not args.reference:
         raise InputError("score needs --input (translations) and --reference")
     result = scoring.score_files(args.input or "-", args.reference, args.bleu_tokenize)
-    streams.write(args.output, world, [metrics.as_json(result)])
+    command.write(args.output, world, [metrics.as_json(result)])
 
 
 def run_rank(args: Namespace, world: World) -> None:
@@ -800,7 +765,7 @@ def run_rank(args: Namespace, world: World) -> None:
         return [next(scores)[0] / (len(pair.target) + 1) if pair else math.inf for pair in pairs]
 
     windows = streams.read_pairs(args.input or "-", args.reference, ensemble[0].vocabularies)
-    streams.write(args.output, world, (f"{loss:.6f}" for pairs in windows for loss in rank(pairs)))
+    command.write(args.output, world, (f"{loss:.6f}" for pairs in windows for loss in rank(pairs)))
 
 
 def write_model(stored: models.Stored, args: Namespace, world: World) -> None:

@@ -28,7 +28,7 @@ def run(script: str, arguments: Sequence[object], threads: int, processes: int =
     command = [sys.executable, *launcher, str(ROOT / script), *map(str, arguments)]
     began = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=_environment(threads // processes))
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(threads // processes))
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
@@ -38,8 +38,8 @@ def run(script: str, arguments: Sequence[object], threads: int, processes: int =
 
 
 def matmul_gflops(threads: int) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", MATMUL], env=_environment(threads)))
+    return float(subprocess.check_output([sys.executable, "-c", MATMUL], env=environment(threads)))
 
 
-def _environment(threads: int) -> dict[str, str]:
+def environment(threads: int) -> dict[str, str]:
     return os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}

@@ -1,6 +1,7 @@
 """Attention over packed sequences, so that no other layer ever sees padding.
 
-Shapes: N real tokens, B sequences, T the longest of them, H heads, E head size, P projections side by side.
+Shapes: N real tokens, B sequences, T the longest of them, H heads, E head size, P projections side by side,
+K hypotheses of a sequence.
 """
 
 import itertools
@@ -48,6 +49,7 @@ class Packed:
         self.rows = to_device(rows.copy(), device)  # (N,) the sequence of each token
         self.positions = to_device(columns.copy(), device)  # (N,) its place in that sequence
         self.real = to_device(real, device)  # (B, T)
+        self.lengths = torch.from_numpy(lengths)  # (B,) on the host
         self.causal = causal
         self._token_at = to_device(token_at, device)
         self._maps: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
@@ -68,8 +70,8 @@ class Packed:
         real = self.real[:, None, :].expand(-1, heads, -1).reshape(-1, 1)
         return _Pack.apply(x.reshape(-1, size), to_padded[0], to_packed, real).view(-1, heads * size)
 
-    def memory(self, keys: Tensor, values: Tensor, owner: object = None) -> Memory:
-        """These tokens' keys and values, as their readers may see them. Only a layout that caches needs `owner`."""
+    def memory(self, keys: Tensor, values: Tensor) -> Memory:
+        """These tokens' keys and values, as their readers may see them."""
         return Memory(keys, values, None if self.causal else self.real[:, None, None, :])
 
     def _row_maps(self, heads: int, parts: int) -> tuple[Tensor, Tensor]:
@@ -85,6 +87,46 @@ class Packed:
         if not torch.compiler.is_compiling():  # compiled code fuses this arithmetic instead
             self._maps[heads, parts] = maps
         return maps
+
+
+class Beams:
+    """The newest token of each hypothesis of a search, (B * K,), in the place of `Packed`.
+
+    Each call of `memory` within a step has its own cache, so every step must make the same calls. Caches are never
+    reordered. A sequence keeps those of all its hypotheses side by side, and `ancestry` lets each hypothesis see only
+    its own forebears, so one product serves all K.
+    """
+
+    def __init__(self, first_ids: Tensor, prompt: Packed | None = None, cache: Sequence[Memory] = ()) -> None:
+        """Start with one hypothesis each, (B,). After a `prompt`, `cache` has what its `memory` gave, call by call."""
+        seen = first_ids.new_zeros(len(first_ids), 0, dtype=torch.bool) if prompt is None else prompt.real
+        self.ids, self.positions = first_ids, seen.sum(1)
+        self.ancestry = F.pad(seen, (0, 1), value=True)[:, None]  # (B, K, cached)
+        self._past, self._present = list(cache), list[Memory]()
+
+    def split_heads(self, x: Tensor, heads: int, parts: int = 1) -> tuple[Tensor, ...]:
+        return x.view(*self.ancestry.shape[:2], parts, heads, -1).permute(2, 0, 3, 1, 4).unbind()  # (B, H, K, E)
+
+    def merge_heads(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2).reshape(len(self.ids), -1)
+
+    def memory(self, keys: Tensor, values: Tensor) -> Memory:
+        if self._past:
+            past = self._past.pop(0)
+            keys, values = torch.cat([past.keys, keys], dim=2), torch.cat([past.values, values], dim=2)
+        self._present.append(Memory(keys, values, self.ancestry[:, None]))
+        return self._present[-1]
+
+    def advance(self, parents: Tensor, ids: Tensor, kept: Tensor | None) -> None:
+        """Extend the hypotheses `parents` (B, K) by `ids` (B, K). If given, only the sequences `kept` go on."""
+        itself = torch.eye(ids.size(1), dtype=torch.bool, device=ids.device).expand(len(ids), -1, -1)
+        self.ancestry = torch.cat([self.ancestry.take_along_dim(parents[:, :, None], dim=1), itself], dim=2)
+        positions = self.positions.view(len(ids), -1)[:, :1].expand_as(ids) + 1
+        self._past, self._present = self._present, []
+        if kept is not None:
+            ids, positions, self.ancestry = ids[kept], positions[kept], self.ancestry[kept]
+            self._past = [memory.select(kept) for memory in self._past]
+        self.ids, self.positions = ids.flatten(), positions.flatten()
 
 
 # Each real row moves to exactly one place, so both gradients are gathers too; autograd would use slow scatter-adds.

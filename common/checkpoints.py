@@ -33,7 +33,8 @@ def save(path: Path, content: dict[str, Any], keep_old_as: Path | None = None) -
         raise RunError(f"{path}: could not be written ({cause}); files saved earlier are intact") from error
 
 
-def load(path: Path) -> dict[str, Any]:
+def read(path: Path) -> Any:
+    """Any file of tensors and plain values that `torch.save` wrote."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -43,13 +44,21 @@ def load(path: Path) -> dict[str, Any]:
             if damaged := zipfile.ZipFile(file).testzip():  # torch.load takes a changed byte in silence
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
             raise InputError(f"{path}: holds objects other than tensors and plain values; not loaded") from error
         except MemoryError:
             raise
         except Exception as error:  # damage to a zip file's headers shows as almost any exception
             raise DamagedError(f"{path}: is damaged, or is not a checkpoint ({error})") from error
+
+
+def load(path: Path) -> dict[str, Any]:
+    return check(read(path), path)
+
+
+def check(content: Any, path: Path) -> dict[str, Any]:
+    """The content, if it is in a format of ours."""
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{path}: has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade")
@@ -65,7 +74,10 @@ def load_model(name: str | Path, script: str) -> dict[str, Any]:
         path = next((path / each for each in ("best.pth", "checkpoint.pth") if (path / each).exists()), path)
         if path.is_dir():
             raise InputError(f"{name}: this folder holds neither best.pth nor checkpoint.pth")
-    content = load(path)
+    return note_script(load(path), path, script)
+
+
+def note_script(content: dict[str, Any], path: Path, script: str) -> dict[str, Any]:
     if content["script"] != Path(script).name:
         log.warning("%s was trained by %s, and is being loaded by %s", path, content["script"], Path(script).name)
     return content

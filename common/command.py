@@ -1,15 +1,16 @@
-"""Running a script as a command: where its messages go, and its exit status."""
+"""Running a script as a command: where its messages and results go, and its exit status."""
 
+import contextlib
 import os
 import shlex
 import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from common import distributed, errors, logs
+from common import distributed, errors, files, logs
 from common.logs import log
 
 PATIENCE_SECONDS = 5
@@ -37,6 +38,19 @@ def exit_status(work: Callable[[], None]) -> int:
         log.error("%s", message or f"{type(error).__name__}: {error}", exc_info=message is None)
         return errors.EXIT_BAD_INPUT if bad_input else errors.EXIT_FAILED
     return 0
+
+
+def check_stdin(*paths: str) -> None:
+    if "-" in paths and distributed.placement()[1] > 1:
+        raise errors.InputError("several processes cannot share standard input; name a file")
+
+
+def write(output: str, world: distributed.World, lines: Iterable[str]) -> None:
+    """Every process draws the lines, since making them is shared work; the first one writes them."""
+    with files.open_output(output) if world.is_main else contextlib.nullcontext() as file:
+        for line in lines:
+            if file:
+                file.write(f"{line}\n")
 
 
 def how_to_run(script: str, *arguments: object, stdin: str | None = None) -> str:

@@ -39,6 +39,7 @@ def number(kind: type, wanted: str, fits: Callable[[float], bool]) -> Callable[[
 
 count = number(int, "a whole number from 1 up", lambda value: 1 <= value < 2**53)
 whole = number(int, "a whole number from 0 up", lambda value: 0 <= value < 2**53)
+signed = number(int, "a whole number", lambda value: abs(value) < 2**53)
 amount = number(float, "a number from 0 up", lambda value: value >= 0)
 positive = number(float, "a number above 0", lambda value: value > 0)
 share = number(float, "a share from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
@@ -47,6 +48,12 @@ share = number(float, "a share from 0 up to, but not including, 1", lambda value
 def optional(convert: Callable[[str], Any]) -> Callable[[str], Any]:
     """The same type, which also takes `none`."""
     return lambda text: None if text.lower() in NONE_WORDS else convert(text)
+
+
+def unset_if_negative(text: str) -> int | None:
+    """A whole number, or None for `none` and for the -1 that some original systems use instead."""
+    value = optional(signed)(text)
+    return None if value is None or value < 0 else value
 
 
 class Switch(argparse.Action):
@@ -107,17 +114,21 @@ class Parser(argparse.ArgumentParser):
 
 
 def add_run_flags(
-    parser: Parser, seed: int, max_steps: int | None, micro_batch_unit: str, aliases: dict[str, str]
+    parser: Parser, seed: int | None, max_steps: int | None, micro_batch_unit: str, aliases: dict[str, str]
 ) -> None:
-    """The flags of all five scripts. `aliases` maps one of them to the original system's name for it."""
+    """The flags of all five scripts. `aliases` maps one of them to the original system's names for it.
+
+    A script whose default `seed` is None draws one, also when it is given a negative one.
+    """
 
     def names(name: str) -> list[str]:
-        return [name, aliases[name]] if name in aliases else [name]
+        return [name, *aliases.get(name, "").split()]
 
     # fmt: off
     flag = parser.group("run", "train prepare")
     flag(*names("--run_dir"), help="run folder [runs/<script>/<config name>]")
-    flag(*names("--seed"), type=whole, default=seed, help="fixes initial weights, batch order and noise")
+    flag(*names("--seed"), type=unset_if_negative if seed is None else whole, default=seed,
+         help="fixes initial weights, batch order and noise" + (" [drawn once, and stored]" if seed is None else ""))
     flag(*names("--max_steps"), type=optional(whole), default=max_steps, help="updates in the whole run, or none")
     flag(*names("--init_from"), help="model to take the weights from; a checkpoint in the run folder wins over it")
     flag("--max_minutes", type=optional(positive), help="save and stop after this many minutes of this launch")

@@ -16,37 +16,53 @@ MOST_SKIPS_IN_A_ROW = 30  # enough for the fp16 loss scale to fall from 2^16 to 
 
 
 class Gradients:
-    """Every `.grad` is a view of one flat buffer, so a process with no share of an update simply adds zeros."""
+    """Among several processes every `.grad` is a view of one flat buffer, to which one with no share adds zeros.
+
+    A single process needs no buffer, and saves the passes that clear it and add to it.
+    """
 
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer], world: World, precision: str) -> None:
         self.optimizers, self.world = optimizers, world
         self.params = [param for each in optimizers for group in each.param_groups for param in group["params"]]
-        sizes = [param.numel() for param in self.params]
-        self.flat = self.params[0].new_zeros(sum(sizes))
-        self.views = [part.view_as(param) for part, param in zip(self.flat.split(sizes), self.params, strict=True)]
+        self.size = sum(param.numel() for param in self.params)
+        self.flat = self.params[0].new_zeros(self.size) if world.size > 1 else None
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
         self.skips = torch.zeros(2, device=world.device)  # in all, and in a row
 
     def zero(self) -> None:
-        self.flat.zero_()
-        for param, view in zip(self.params, self.views, strict=True):
-            param.grad = view
+        if self.flat is None:
+            for param in self.params:
+                param.grad = None
+            return
+        parts = self.flat.zero_().split([param.numel() for param in self.params])
+        for param, part in zip(self.params, parts, strict=True):
+            param.grad = part.view_as(param)
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss to call `backward` on: scaled up under fp16, else unchanged."""
         return self.scaler.scale(loss)
 
     def exchange(self) -> None:
-        self.world.sum(self.flat)
-        self.scale(self.flat[:0])  # the scaler starts on first use, which a process with no share has not made
+        if self.flat is not None:
+            self.world.sum(self.flat)
+        for param in self.params:
+            if param.grad is None:  # an unused parameter is treated alike by one process and by several
+                param.grad = torch.zeros_like(param)
+        self.scale(self.skips[:0])  # the scaler starts on first use, which a process with no share has not made
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
 
     def clip(self, max_norm: float | None) -> Tensor:
         """Return the norm from before clipping. None or 0 does not clip."""
-        norm = torch.dot(self.flat, self.flat).sqrt()
+        grads = [param.grad for param in self.params if param.grad is not None] if self.flat is None else [self.flat]
+        if self.skips.is_cpu:  # where dot products are much faster than norms, and looking costs nothing
+            norm = torch.stack([torch.dot(each, each) for each in map(torch.flatten, grads)]).sum().sqrt()
+            if max_norm and norm <= max_norm:
+                return norm
+        else:
+            norm = torch.nn.utils.get_total_norm(grads)
         if max_norm:
-            self.flat *= (max_norm / (norm + 1e-6)).clamp(max=1)
+            torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm
 
     def step(self, norm: Tensor, lr: float) -> None:
@@ -66,7 +82,7 @@ class Gradients:
         self.scaler.update()
         self.skips += skip
         self.skips[1] *= skip
-        if self.flat.is_cpu:  # where looking costs nothing
+        if self.skips.is_cpu:
             self.skipped_updates()
 
     def skipped_updates(self) -> int:

@@ -5,16 +5,19 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from common.errors import InputError
 
+T = TypeVar("T")
+WINDOW = 10_000  # lines held at once
 LONGEST_LINE = 1 << 24  # characters
 COMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _MAGIC = {".gz": rb"\x1f\x8b", ".bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)", ".xz": rb"\xfd7zXZ\x00"}
@@ -41,6 +44,12 @@ def read_lines(path: str | Path) -> Iterator[str]:
     except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
         place = f", after line {number}" if number else ""
         raise InputError(f"{path}{place}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
+
+
+def windows(items: Iterable[T], size: int = WINDOW) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while window := list(itertools.islice(iterator, size)):
+        yield window
 
 
 def _open_text(path: str, stack: contextlib.ExitStack) -> io.TextIOWrapper:

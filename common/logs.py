@@ -36,8 +36,15 @@ def to_stderr(main_process: bool = True) -> None:
 
 def to_file(path: Path) -> None:
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(_Formatter(datefmt="%Y-%m-%d %H:%M:%S"))
+    styles = (each.formatter for each in log.handlers if not isinstance(each.formatter, _Formatter))
+    handler.setFormatter(next(styles, _Formatter(datefmt="%Y-%m-%d %H:%M:%S")))
     log.addHandler(handler)
+
+
+def restyle(formatter: logging.Formatter) -> None:
+    """Write lines in another form from now on, also to files that are added later."""
+    for handler in log.handlers:
+        handler.setFormatter(formatter)
 
 
 def progress(items: Iterable[Any] | None, title: str, unit: str, **options: Any) -> tqdm:

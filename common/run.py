@@ -1,13 +1,14 @@
 """The run folder: one launch at a time, resuming, saving, and stopping in time. Only the first process writes."""
 
 import contextlib
+import itertools
 import json
 import os
 import socket
 import time
 import uuid
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +17,12 @@ import torch
 import yaml
 from torch import nn
 
-from common import checkpoints, config, errors, experiment, files, flags, logs, metrics, run_folder
+from common import checkpoints, config, errors, experiment, files, flags, logs, metrics, run_folder, signals
 from common.distributed import World
 from common.errors import InputError, Interrupted, RunError
 from common.lock import Lock
 from common.logs import log
 from common.shelf import Shelf
-from common.signals import StopSignals
 
 T = TypeVar("T")
 STATUS_SECONDS = 10
@@ -34,10 +34,11 @@ RESUME_KEYS = "state", "shelf", "records"  # what a checkpoint holds beyond a ke
 class Run:
     """`with Run(...) as run`: `check`, `start`, then a loop that counts `step` and asks `must_stop`, then `finish`."""
 
-    def __init__(self, args: Namespace, world: World, script: str, task: str) -> None:
-        self.args, self.world, self.script = args, world, Path(script)
-        default = Path("runs", self.script.stem, Path(args.config or "default").stem)
-        self.folder = Path(args.run_dir or default)
+    def __init__(
+        self, args: Namespace, world: World, script: str, task: str, foreign: Callable[[Any], bool] | None = None
+    ) -> None:
+        self.args, self.world, self.script, self._foreign = args, world, Path(script), foreign
+        self.folder = run_folder.path_of(args, script)
         self.step = 0
         self.shelf = Shelf(self.folder)
         self.saved: dict[str, Any] | None = None  # the checkpoint to resume, until `start`
@@ -55,7 +56,7 @@ class Run:
         self._stop: tuple[str, str] | None = None
 
     def __enter__(self) -> "Run":
-        self._signals = StopSignals()
+        self._signals = signals.StopSignals()
         try:
             self.saved = self.world.on_main(self._open)
         except BaseException as error:
@@ -82,10 +83,15 @@ class Run:
     def _open(self) -> dict[str, Any] | None:
         self._lock = run_folder.take(self.folder, self.args.resume == "restart", self.args.init_from)
         logs.to_file(self.folder / "train.log")
-        saved, self._checkpoint_is_good = run_folder.last_checkpoint(self.folder)
+        saved, self._checkpoint_is_good = run_folder.last_checkpoint(self.folder, self._foreign)
         if not saved:
             self._write_status("running", "preparing")
         return saved
+
+    def include(self, path: Path) -> None:
+        """Keep a further file of the user's code in `source/`."""
+        if self.world.is_main:
+            self._source[f"user/{path.name}"] = path.read_bytes()
 
     def check(self, data: dict[str, str | None], may_change: Collection[str]) -> None:
         """Refuse to resume another experiment. `data` has a digest for each input; see `experiment.differences`."""
@@ -132,8 +138,9 @@ class Run:
         self._shelved = dict(self.shelf.steps)
         self.saved = None
 
-    def record(self, kind: str, values: dict[str, Any]) -> None:
-        log.info("%s %s", kind, logs.describe({"step": self.step} | values))
+    def record(self, kind: str, values: dict[str, Any], logged: bool = True) -> None:
+        if logged:
+            log.info("%s %s", kind, logs.describe({"step": self.step} | values))
         self._unsaved = True
         if self._metrics:
             self._metrics.add({"step": self.step, "kind": kind} | values, self._model)
@@ -211,9 +218,10 @@ class Run:
             raise Interrupted(reason)
 
     def _agree(self, out_of_time: bool) -> bool:
-        signalled, late = self.world.sum(torch.tensor([bool(self._signals.received), out_of_time]).int()).tolist()
-        if signalled:
-            self._stop = "interrupted", self._signals.received or "a signal to another process"
+        votes = [self._signals.received == name for name in signals.NAMES] + [out_of_time]
+        *received, late = self.world.sum(torch.tensor(votes).int()).tolist()
+        if any(received):
+            self._stop = "interrupted", next(itertools.compress(signals.NAMES, received))
         elif late:
             self._stop = "paused", f"max_minutes {self.args.max_minutes:g}"
         return self._stop is not None

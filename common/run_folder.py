@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import os
+from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,10 @@ from common.logs import log
 
 CHECKPOINTS = "checkpoint.pth", "checkpoint.prev.pth"
 OVERWRITTEN = "status.json", "config.yaml", "metrics.jsonl", "source", "curves.png", "best.pth"
+
+
+def path_of(args: Namespace, script: str) -> Path:
+    return Path(args.run_dir or Path("runs", Path(script).stem, Path(args.config or "default").stem))
 
 
 def is_run(folder: Path) -> bool:
@@ -54,16 +60,21 @@ def _lock(folder: Path) -> Lock:
         raise InputError(f"{folder}: cannot be written to: {error.strerror}") from error
 
 
-def last_checkpoint(folder: Path) -> tuple[dict[str, Any] | None, bool]:
-    """The newest sound checkpoint, if there is any, and whether that is checkpoint.pth."""
+def last_checkpoint(folder: Path, foreign: Callable[[Any], bool] | None = None) -> tuple[dict[str, Any] | None, bool]:
+    """The newest sound checkpoint, if there is any, and whether that is checkpoint.pth.
+
+    One that `foreign` knows as the original system's counts as none: taking it over is left to the script.
+    """
     problems = []
     for name in (name for name in CHECKPOINTS if (folder / name).exists()):
         try:
-            content = checkpoints.load(folder / name)
+            content = checkpoints.read(folder / name)
         except checkpoints.DamagedError as error:
             problems.append(str(error))
             continue
-        if "state" not in content:
+        if foreign and foreign(content):
+            return None, False
+        if "state" not in checkpoints.check(content, folder / name):
             raise InputError(f"{folder / name}: holds weights only; start a new run from it with --init_from")
         if name != CHECKPOINTS[0]:
             log.warning("%s; going on from %s", problems[0] if problems else f"{CHECKPOINTS[0]} is missing", name)

@@ -6,6 +6,7 @@ as the checkpoint before lists it. So after any crash, or a fall back to that ch
 
 import json
 import math
+import string
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,14 @@ class Shelf:
         return True
 
     def put(self, name: str, step: int, limit: int | None = None) -> None:
-        """Keep `step` as `<name>.pth`. A name ending in `-` gets the step appended; the newest `limit` of it stay."""
+        """Keep `step` as `<name>.pth`. A name ending in `-` gets the step appended.
+
+        Of the names that differ only in their final number, the newest `limit` stay.
+        """
         self.steps[f"{name}{step if name.endswith('-') else ''}.pth"] = step
         if limit is not None:
-            ring = sorted((each for each in self.steps if each.startswith(name)), key=self.steps.__getitem__)
+            stem = name.rstrip(string.digits)
+            ring = sorted((each for each in self.steps if each.startswith(stem)), key=self.steps.__getitem__)
             for each in ring[: max(0, len(ring) - limit)]:
                 del self.steps[each]
 

@@ -26,6 +26,14 @@ def golden():
 
 
 @pytest.fixture(scope="session")
+def int2int():
+    folder = DATA / "seq2seq"
+    if not folder.is_dir():
+        pytest.skip("Int2Int's reference outputs are absent; set PENTATRAIN_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """The run folder of a small model that has half learned the demo language."""
     folder = tmp_path_factory.mktemp("trained")

@@ -53,13 +53,13 @@ def words(arguments):
     return [word for each in arguments for word in (each.split() if isinstance(each, str) else [str(each)])]
 
 
-def call(*arguments):
+def call(*arguments, main=train_nmt.main):
     """The command, run in this process, which saves its start-up time."""
     handlers = {number: signal.getsignal(number) for number in (getattr(signal, name) for name in signals.NAMES)}
     out, err = io.TextIOWrapper(io.BytesIO(), encoding="utf-8"), io.StringIO()
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = train_nmt.main(words(arguments))
+            status = main(words(arguments))
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -116,7 +116,9 @@ def records(run="run", having="step"):
     """Without timings."""
     found = metrics.read_records(Path(run, "metrics.jsonl"))
     return [
-        {key: value for key, value in each.items() if key != "tokens_per_second"} for each in found if having in each
+        {key: value for key, value in each.items() if not key.endswith("_per_second")}
+        for each in found
+        if having in each
     ]
 
 
@@ -154,8 +156,8 @@ def random_model(flags="", size=20, forbidden=(), seed=0):
     return train_nmt.Transformer(train_nmt.complete(parse(SHAPE, "--nlayer 2", flags), CPU), [known, known]).eval()
 
 
-def edited_script(name, *replacements):
-    source = SCRIPT.read_text()
+def edited_script(name, *replacements, script=SCRIPT):
+    source = script.read_text()
     for old, new in replacements:
         assert source.count(old) == 1, old
         source = source.replace(old, new)

@@ -16,7 +16,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from tasks.nmt.text import Pair, windows
+from common.lines import windows
+from tasks.nmt.text import Pair
 
 FORMAT = 1
 CHUNK = 4096  # HDF5 reads a chunk whole, so it should be about the size of a batch

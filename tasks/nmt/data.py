@@ -15,6 +15,7 @@ import numpy as np
 from common import cache
 from common.distributed import World
 from common.errors import InputError
+from common.lines import windows
 from common.logs import log, progress
 from tasks.nmt import corpus, inputs, neutron, streams, text, vocabulary
 from tasks.nmt.text import Line, Pair
@@ -167,7 +168,7 @@ class Data:
                 yield line
 
     def _train_pairs(self, vocabularies: Sequence[Vocabulary], counts: Counter[str]) -> Iterator[Pair]:
-        for lines in text.windows(self._train_lines("encoding", counts)):
+        for lines in windows(self._train_lines("encoding", counts)):
             for pair in text.encode_pairs(lines, vocabularies, counts):
                 if reason := _reason_to_drop(pair, self.args):
                     counts[reason] += 1

@@ -1,16 +1,15 @@
 """The inputs and outputs of `predict` and `rank`, a window at a time: text or Neutron data, no line dropped."""
 
-import contextlib
 import itertools
 import json
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from common import distributed, files
+from common import command
 from common.errors import InputError
-from common.lines import read_lines
+from common.lines import WINDOW, read_lines, windows
 from tasks.nmt import neutron, text
 from tasks.nmt.text import Pair
 from tasks.nmt.vocabulary import Vocabulary
@@ -24,7 +23,7 @@ def check_pair_files(source: str, target: str | None, vocabularies: Sequence[Voc
     if target:
         for vocabulary in vocabularies:
             _check_words(vocabulary)
-        _check_stdin(source, target)
+        command.check_stdin(source, target)
 
 
 def _check_words(vocabulary: Vocabulary) -> None:
@@ -32,25 +31,20 @@ def _check_words(vocabulary: Vocabulary) -> None:
         raise InputError("this model has no words for its ids; to read text it needs --src_vocab and --tgt_vocab")
 
 
-def _check_stdin(*paths: str) -> None:
-    if "-" in paths and distributed.placement()[1] > 1:
-        raise InputError("several processes cannot share standard input; name a file")
-
-
 def read_sources(path: str, vocabulary: Vocabulary) -> Iterator[Sequence[list[int] | None]]:
     """The ids of each line, or None for a blank one."""
     if neutron.is_h5(path):
         batches = neutron.read_batches(path, [vocabulary])
-        yield from text.windows(pair.source for batch in batches for pair in batch)
+        yield from windows(pair.source for batch in batches for pair in batch)
         return
-    _check_stdin(path)
+    command.check_stdin(path)
     if Path(path).is_file():  # a fault on the last line should not show only after hours of translating
         for number, line in enumerate(read_lines(path), 1):
             if len(line) > text.LONGEST_SENTENCE // 4:  # a character is at most four byte pieces
                 encode_sources([line], number, vocabulary, path)
     counts: Counter[str] = Counter()
-    size = 1 if path == "-" and sys.stdin.isatty() else text.WINDOW
-    for index, lines in enumerate(text.windows(read_lines(path), size)):
+    size = 1 if path == "-" and sys.stdin.isatty() else WINDOW
+    for index, lines in enumerate(windows(read_lines(path), size)):
         yield encode_sources(lines, index * size + 1, vocabulary, path, counts)
     text.report(path, counts)
 
@@ -69,12 +63,12 @@ def read_pairs(source: str, target: str | None, vocabularies: Sequence[Vocabular
     """The ids of each pair, or None for one that is too long: ranking is for dirty corpora, and must get through."""
     check_pair_files(source, target, vocabularies)
     if target is None:
-        yield from text.windows(itertools.chain.from_iterable(neutron.read_batches(source, vocabularies)))
+        yield from windows(itertools.chain.from_iterable(neutron.read_batches(source, vocabularies)))
         return
     if Path(source).is_file() and Path(target).is_file():
         deque(text.read_parallel(source, target), maxlen=0)  # refuses unequal files before any work
     counts: Counter[str] = Counter()
-    for lines in text.windows(text.read_parallel(source, target)):
+    for lines in windows(text.read_parallel(source, target)):
         pairs = text.encode_pairs(lines, vocabularies, counts)
         fitting = [pair if max(map(len, pair)) <= text.LONGEST_SENTENCE else None for pair in pairs]
         counts[f"pairs over {text.LONGEST_SENTENCE} tokens scored inf"] += fitting.count(None)
@@ -84,11 +78,3 @@ def read_pairs(source: str, target: str | None, vocabularies: Sequence[Vocabular
 
 def as_nbest(translations: Sequence[tuple[str, float]]) -> str:
     return json.dumps([{"text": each, "score": round(score, 6)} for each, score in translations], ensure_ascii=False)
-
-
-def write(output: str, world: distributed.World, lines: Iterable[str]) -> None:
-    """Every process draws the lines, since making them is shared work; the first one writes them."""
-    with files.open_output(output) if world.is_main else contextlib.nullcontext() as file:
-        for line in lines:
-            if file:
-                file.write(f"{line}\n")

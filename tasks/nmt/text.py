@@ -7,16 +7,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from common.errors import InputError
 from common.lines import COMPRESSORS, read_lines
 from common.logs import log
 from tasks.nmt.vocabulary import Vocabulary
 
-T = TypeVar("T")
 LONGEST_SENTENCE = 2048  # tokens, in text to translate or score
-WINDOW = 10_000  # lines held at once
 EMPTY_SIDE = "pairs with an empty side dropped"
 
 
@@ -35,12 +33,6 @@ class Line(NamedTuple):
     number: int
     source: str
     target: str
-
-
-def windows(items: Iterable[T], size: int = WINDOW) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while window := list(itertools.islice(iterator, size)):
-        yield window
 
 
 def find_file(folder: str, stems: Sequence[str], language: str) -> str | None:
