@@ -10,5 +10,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 
+def run_seq2seq() -> int:
+    return importlib.import_module("pentatrain.train_seq2seq").main()
+
+
 def run_nmt() -> int:
     return importlib.import_module("pentatrain.train_nmt").main()

@@ -43,6 +43,8 @@ def test_the_installed_command_runs_the_demo(origin):
     run(sys.executable, *torchrun.split(), "train-nmt", "--config", "demo", "--max_steps", 200, env=env)
     assert status("runs/train_nmt/demo")["launch"]["processes"] == 2
     assert records("runs/train_nmt/demo")[-1]["bleu"] > 80
+    run("train-seq2seq", "--config", "demo", "--max_steps", 2, "--eval_size", 2, "--interactive", env=env)
+    assert Path("runs/train_seq2seq/demo/Encoder_initial_emb_0.html").exists()
     notebook = "from pentatrain import train_nmt as t; print(t.predict(t.load('runs/train_nmt/demo'), ['', ' ']))"
     assert run("env/bin/python", "-c", notebook).stdout == "['', '']\n"
 

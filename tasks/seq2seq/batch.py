@@ -1,0 +1,87 @@
+"""Examples as tensors, in the sequences that each architecture reads and predicts."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.attention import Memory, Packed, to_device
+from tasks.seq2seq import problem
+from tasks.seq2seq.encoding import EOS, SEP, Example
+
+
+class Batch:
+    """`gold` (N,) holds the tokens to predict, and `answer` says which of them belong to the output.
+
+    encoder_decoder  `source` is x <eos>, `target` is <eos> y, and `gold` is y <eos>.
+    encoder_only     `source` is x <eos>, and its tokens `answering` predict y <eos>.
+    decoder_only     `target` is <eos> x <sep> y, and `gold` is x <sep> y <eos>.
+    """
+
+    def __init__(self, examples: Sequence[Example], args: Namespace, device: torch.device) -> None:
+        self.examples = examples
+        self.room = [problem.room_for_answer(len(source), args) for source, _ in examples]
+        if args.architecture == "decoder_only":
+            golds = [[*source, SEP, *target, EOS] for source, target in examples]
+            answer = [place > len(each.source) for each in examples for place in range(each.length())]
+        else:
+            golds = [[*target, EOS] for _, target in examples]
+            answer = [True] * sum(map(len, golds))
+            self.source = Packed([[*source, EOS] for source, _ in examples], device)
+        if args.architecture == "encoder_only":
+            starts = np.cumsum([0, *(len(source) + 1 for source, _ in examples)]).tolist()
+            places = [start + place for start, gold in zip(starts, golds, strict=False) for place in range(len(gold))]
+            self.answering = to_device(np.array(places), device)
+        else:
+            self.target = Packed([[EOS, *gold[:-1]] for gold in golds], device, causal=True)
+        self.gold = to_device(np.array([index for gold in golds for index in gold]), device)
+        self.answer = to_device(np.array(answer), device)
+        self._example_of = to_device(np.repeat(np.arange(len(golds)), list(map(len, golds))), device)
+
+    def sum_by_example(self, values: Tensor) -> Tensor:
+        """(N, ...) -> (B, ...)."""
+        return values.new_zeros(len(self.examples), *values.shape[1:]).index_add_(0, self._example_of, values)
+
+
+def count_tokens(examples: Sequence[Example], args: Namespace) -> Tensor:
+    """How many tokens the encoder reads, how many are predicted, and how many words Int2Int would count."""
+    source, target = (sum(len(each[side]) + 1 for each in examples) for side in (0, 1))
+    predicted = source + target if args.architecture == "decoder_only" else target
+    return torch.tensor([source, predicted, source + target - len(examples)])
+
+
+class Prompts(Packed):
+    """<eos> x for a decoder-only search, which goes on from the keys and values left in `cache`."""
+
+    def __init__(self, sources: Sequence[list[int]], device: torch.device) -> None:
+        super().__init__([[EOS, *source] for source in sources], device, causal=True)
+        self.cache: list[Memory] = []
+
+    def memory(self, keys: Tensor, values: Tensor) -> Memory:
+        self.cache.append(super().memory(keys, values))
+        return self.cache[-1]
+
+
+def pad(x: Tensor, tokens: Packed) -> Tensor:
+    """(N, D) -> (B, T, D), with zeros for padding."""
+    return x.new_zeros(*tokens.real.shape, x.size(1)).index_put((tokens.rows, tokens.positions), x)
+
+
+def unpad(x: Tensor, tokens: Packed) -> Tensor:
+    """(B, T, D) -> (N, D)."""
+    return x[tokens.rows, tokens.positions]
+
+
+class Padded:
+    """In the place of `tokens`, for (B * T, D) with its padding, over which Int2Int's ponder penalty is a mean."""
+
+    def __init__(self, tokens: Packed) -> None:
+        self.shape, self.memory = tokens.real.shape, tokens.memory
+
+    def split_heads(self, x: Tensor, heads: int) -> tuple[Tensor, ...]:
+        return (x.view(*self.shape, heads, -1).transpose(1, 2),)
+
+    def merge_heads(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2).reshape(self.shape.numel(), -1)

@@ -1,0 +1,99 @@
+"""Scatter plots, as PNG and as a self-contained page, and the picture of accuracy by class over time."""
+
+import html
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common import files, metrics
+from common.logs import log
+
+GREY = "#999999"
+MOST_LABELLED = 300
+MOST_IN_LEGEND = 60
+MOST_CLASS_TICKS = 50
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    label: str
+    detail: str
+    group: str | None  # None is grey
+
+
+def _figure(**options: Any) -> Any:
+    from matplotlib.figure import Figure  # slow to import
+
+    return Figure(layout="constrained", **options)
+
+
+def _colours(points: Sequence[Point]) -> dict[str | None, str]:
+    """A hue for each group, in the order in which they appear."""
+    from matplotlib import colors
+
+    groups = list(dict.fromkeys(point.group for point in points if point.group is not None))
+    hues = np.linspace(0.62, -0.2, len(groups)) % 1 if len(groups) > 2 else [0.6, 0.05]
+    coloured = {group: colors.to_hex(colors.hsv_to_rgb((hue, 0.85, 0.85)).tolist()) for group, hue in zip(groups, hues)}  # noqa: B905
+    return {None: GREY} | coloured
+
+
+def draw_scatter(points: Sequence[Point], title: str, legend: bool, path: Path) -> None:
+    from matplotlib.lines import Line2D
+
+    figure, colours = _figure(figsize=(10, 8)), _colours(points)
+    axes = figure.subplots()
+    axes.scatter([each.x for each in points], [each.y for each in points], c=[colours[each.group] for each in points])
+    for point in points if len(points) < MOST_LABELLED else ():
+        axes.annotate(point.label, point[:2], xytext=(4, 3), textcoords="offset points", fontsize=8, parse_math=False)
+    axes.set(xlabel="PC1", ylabel="PC2")
+    axes.set_title(title, parse_math=False)
+    if legend and (groups := [group for group in colours if group is not None]):
+        groups = groups[:: -(-len(groups) // MOST_IN_LEGEND)]
+        marks = [Line2D([], [], marker="o", linestyle="", color=colours[group]) for group in groups]
+        box = figure.legend(marks, groups, loc="outside right upper", ncols=-(-len(groups) // 30), fontsize=8)
+        for text in box.get_texts():
+            text.set_parse_math(False)
+    with files.atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=300)
+
+
+def write_page(points: Sequence[Point], title: str, path: Path) -> None:
+    colours = _colours(points)
+    rows = [point._asdict() | {"colour": colours[point.group]} for point in points]
+    parts = {"TITLE": html.escape(title), "POINTS": json.dumps(rows).replace("<", "\\u003c")}
+    template = Path(__file__).with_name("scatter.html").read_text(encoding="utf-8")
+    files.write_text(path, re.sub(r"@(TITLE|POINTS)@", lambda match: parts[match[1]], template))
+
+
+def draw_classes(folder: Path) -> None:
+    """classes.png: for each evaluation set, the accuracy of each class at each validation."""
+    try:
+        records = [each for each in metrics.read_records(folder / "metrics.jsonl") if each["kind"] == "dev"]
+        keys = dict.fromkeys(key for record in records for key in record)
+        found = [match for key in keys if (match := re.fullmatch(r"(\w+?)_arithmetic_acc_((?:(\d+)-)?(-?\d+))", key))]
+        if sets := list(dict.fromkeys(match[1] for match in found)):
+            figure = _figure(figsize=(1 + 5 * len(sets), 8))
+            for axes, name in zip(figure.subplots(1, len(sets), squeeze=False)[0], sets, strict=True):
+                rows = sorted((each for each in found if each[1] == name), key=lambda x: (int(x[3] or 0), int(x[4])))
+                mesh = _draw_set(axes, name, rows, records)
+            figure.colorbar(mesh, ax=figure.axes, label="accuracy, % (white: no example)", shrink=0.6)
+            with files.atomic(folder / "classes.png") as partial:
+                figure.savefig(partial, format="png", dpi=110)
+    except Exception as error:  # a picture is never worth a run
+        log.warning("classes.png could not be drawn: %s", error)
+
+
+def _draw_set(axes: Any, name: str, rows: Sequence[re.Match], records: Sequence[dict[str, Any]]) -> Any:
+    table = np.array([[record.get(row[0], np.nan) for record in records] for row in rows], float)
+    steps = [record["step"] for record in records]
+    edges = [max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else 0, *steps]
+    mesh = axes.pcolormesh(edges, np.arange(len(rows) + 1) - 0.5, table, vmin=0, vmax=100)
+    ticks = range(0, len(rows), -(-len(rows) // (2 * MOST_CLASS_TICKS + 1)))
+    axes.set_yticks(ticks, [rows[tick][2] for tick in ticks], fontsize=9 if len(ticks) <= MOST_CLASS_TICKS else 5)
+    axes.set(title=name, xlabel="step", ylabel="class", ylim=(len(rows) - 0.5, -0.5))
+    return mesh

@@ -1,0 +1,63 @@
+"""Functions in a user's own file, named as `my_ops.py:legendre`."""
+
+import importlib.util
+import operator
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError
+from tasks.seq2seq.encoding import MOST_DIMENSIONS, Value
+
+
+def file_of(name: str | None) -> Path | None:
+    """The file that a flag's value names, if it is of that form."""
+    if name and name.lower().endswith(".py"):
+        raise InputError(f"{name}: name a function in it, as {name}:my_function")
+    path, colon, _ = (name or "").rpartition(":")
+    return Path(path) if colon else None
+
+
+def load(args: Namespace, flag: str) -> Callable[..., Any]:
+    """Run the file, but only at the user's word: never because a stored model names it."""
+    name = getattr(args, flag)
+    if flag not in args.given:
+        raise InputError(f"the model names the code {name}, which is run only if you give it as --{flag}")
+    path, function_name = Path(name.rpartition(":")[0]), name.rpartition(":")[2]
+    spec = importlib.util.spec_from_file_location(f"user_{flag}", path.absolute())
+    if not (path.is_file() and spec and spec.loader):
+        raise InputError(f"--{flag} {name}: there is no Python file {path}")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.absolute().parent))  # for its own imports
+    _guarded(spec.loader.exec_module, path)(module)
+    if not callable(function := getattr(module, function_name, None)):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
+        raise InputError(f"{path}: has no function {function_name!r}; it has {', '.join(own) or 'none'}")
+    return _guarded(function, path)
+
+
+def _guarded(function: Callable[..., Any], path: Path) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == str(path.absolute())]
+            line = lines[-1] if lines else getattr(error, "lineno", None)
+            raise InputError(f"{path}{f', line {line}' if line else ''}: {type(error).__name__}: {error}") from error
+
+    return call
+
+
+def as_value(result: Any, depth: int = 0) -> Value:
+    """Python's own integers and lists, from whatever NumPy, SymPy or a tuple made of them."""
+    result = result.tolist() if hasattr(result, "tolist") else result
+    if isinstance(result, list | tuple | range) and depth < MOST_DIMENSIONS:
+        return [as_value(part, depth + 1) for part in result]
+    try:
+        return int(operator.index(result))
+    except TypeError:
+        raise InputError(f"{repr(result)[:40]} is neither an integer nor a list of them") from None
