@@ -28,7 +28,8 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 class Memory(NamedTuple):
     keys: Tensor  # (B, H, T, E)
     values: Tensor
-    mask: Tensor | None  # (B, 1, 1 or queries, T), True where a query may look; None is causal
+    # (B, 1, 1 or queries, T), True where a query may look; or floats to add to the scores; None is causal
+    mask: Tensor | None
 
     def select(self, rows: Tensor) -> "Memory":
         mask = None if self.mask is None else self.mask.index_select(0, rows)
@@ -38,7 +39,9 @@ class Memory(NamedTuple):
 class Packed:
     """Sequences laid end to end, with the maps between that layout (N, ...) and the padded one (B, H, T, E)."""
 
-    def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device, causal: bool = False) -> None:
+    def __init__(
+        self, sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device, causal: bool = False
+    ) -> None:
         lengths = np.array([len(sequence) for sequence in sequences])
         real = np.arange(lengths.max()) < lengths[:, None]
         rows, columns = real.nonzero()
@@ -162,6 +165,6 @@ def attend(queries: Tensor, memory: Memory, drop: float = 0.0) -> Tensor:
     if mask is None:
         mask = torch.ones(queries.size(2), keys.size(2), dtype=torch.bool).tril()
     scores = queries @ keys.mT  # (B, H, queries, keys)
-    bias = torch.where(mask, 0.0, -torch.inf).to(scores.dtype)
+    bias = (mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)).to(scores.dtype)
     weights = torch.add(bias, scores, alpha=queries.size(3) ** -0.5).softmax(-1)
     return dropout(weights, drop) @ values

@@ -6,12 +6,13 @@ Nothing here has a state that a resume could lose, and only `seed_noise` depends
 import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Sequence[Any] | np.ndarray)
 
 
 def keyed_rng(seed: int, purpose: str, *place: int) -> np.random.Generator:
@@ -27,9 +28,9 @@ def seed_noise(seed: int, step: int, rank: int) -> None:
     random.seed(value)
 
 
-def share_of(items: Sequence[T], rank: int, processes: int) -> Sequence[T]:
+def share_of(items: S, rank: int, processes: int) -> S:
     """One process's share, dealt like cards: of items sorted by length, all get about the same work, or none."""
-    return items[rank::processes]
+    return cast(S, items[rank::processes])
 
 
 def micro_batches(items: Sequence[T], length: Callable[[T], int], budget: int) -> Iterator[Sequence[T]]:

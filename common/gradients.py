@@ -3,7 +3,7 @@
 Nothing here makes the host wait for the device, except `skipped_updates`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -52,9 +52,10 @@ class Gradients:
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
 
-    def clip(self, max_norm: float | None) -> Tensor:
-        """Return the norm from before clipping. None or 0 does not clip."""
-        grads = [param.grad for param in self.params if param.grad is not None] if self.flat is None else [self.flat]
+    def clip(self, max_norm: float | None, only: Iterable[Tensor] | None = None) -> Tensor:
+        """Clip all gradients, or those of some parameters. Return their norm from before. None or 0 does not clip."""
+        grads = [param.grad for param in (self.params if only is None else only) if param.grad is not None]
+        grads = grads if self.flat is None or only is not None else [self.flat]
         if self.skips.is_cpu:  # where dot products are much faster than norms, and looking costs nothing
             norm = torch.stack([torch.dot(each, each) for each in map(torch.flatten, grads)]).sum().sqrt()
             if max_norm and norm <= max_norm:

@@ -25,19 +25,20 @@ _UNREADABLE = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "zstd data",
 _BAD_CHARACTER = re.compile("[\0\ud800-\udfff]")
 
 
-def read_lines(path: str | Path) -> Iterator[str]:
+def read_lines(path: str | Path, longest: int = LONGEST_LINE, strict: bool = True) -> Iterator[str]:
     """Yield each line without its ending. `-` is standard input.
 
     Only LF or CRLF ends a line. Compression is told from the content, and so is UTF-16 by its byte-order mark;
-    all else must be UTF-8. Byte-order marks are dropped, also where files were joined.
+    all else must be UTF-8. Byte-order marks are dropped, also where files were joined. Unless `strict`, other bytes
+    pass as surrogates.
     """
     number = 0
     try:
         with contextlib.ExitStack() as stack:
             text = _open_text(str(path), stack)
-            while line := text.readline(LONGEST_LINE + 1):
+            while line := text.readline(longest + 1):
                 number += 1
-                if problem := _problem(line, number):
+                if problem := _problem(line, number, longest, strict):
                     raise InputError(f"{path}, line {number}: {problem}")
                 if line := line.lstrip("\ufeff"):
                     yield line.removesuffix("\n").removesuffix("\r")
@@ -67,12 +68,12 @@ def _open_text(path: str, stack: contextlib.ExitStack) -> io.TextIOWrapper:
     return text
 
 
-def _problem(line: str, number: int) -> str | None:
+def _problem(line: str, number: int, longest: int, strict: bool) -> str | None:
     if number == 1 and not line.endswith("\n") and line.count("\r") > 1:
         return "its lines end with a bare CR; save it with LF or CRLF line endings"
-    if len(line) > LONGEST_LINE:
-        return f"longer than the limit of {LONGEST_LINE:,} characters"
-    if not (bad := _BAD_CHARACTER.search(line)):
+    if len(line) > longest:
+        return f"longer than the limit of {longest:,} characters"
+    if not strict or not (bad := _BAD_CHARACTER.search(line)):
         return None
     cause = "a NUL byte" if bad[0] == "\0" else f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid UTF-8"
     return f"{cause} (column {bad.start() + 1}); save the file as UTF-8"

@@ -243,13 +243,15 @@ class Run:
         status = {"state": state, "step": self.step, "reason": reason, "launch": launch, "last_seen": _now()}
         files.write_text(self.folder / "status.json", json.dumps(status, indent=1) + "\n")
 
-    def _draw(self) -> None:
-        self._drawn_at = time.monotonic()
+    def draw(self, name: str, drawing: Callable[[Path], None]) -> None:
         try:
-            records = metrics.read_records(self.folder / "metrics.jsonl")
-            metrics.draw_curves(records, self._curves, self.folder / "curves.png")
+            drawing(self.folder / name)
         except Exception as error:  # a picture is never worth a run
-            log.warning("curves.png could not be drawn: %s", error)
+            log.warning("%s could not be drawn: %s", name, error)
+
+    def _draw(self) -> None:
+        self._drawn_at, records = time.monotonic(), self.folder / "metrics.jsonl"
+        self.draw("curves.png", lambda path: metrics.draw_curves(metrics.read_records(records), self._curves, path))
 
 
 def _now() -> str:

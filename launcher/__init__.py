@@ -16,3 +16,7 @@ def run_seq2seq() -> int:
 
 def run_nmt() -> int:
     return importlib.import_module("pentatrain.train_nmt").main()
+
+
+def run_sl() -> int:
+    return importlib.import_module("pentatrain.train_sl").main()

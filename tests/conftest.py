@@ -1,3 +1,4 @@
+import json
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # here and in subprocesses: bit-for-bit results need equal thread counts
@@ -10,6 +11,7 @@ settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+SEED_WITH_RETREATS = 0
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +42,26 @@ def trained(tmp_path_factory):
     flags = "--max_steps 120 --lr 0.02 --computation_order v2 --save_every 40 --drop 0 --dev_beam_size 1"
     assert call(TINY, flags, "--run_dir", folder / "run", "--cache_dir", folder / "cache").status == 0
     return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def recorded():
+    folder = DATA / "sl"
+    if not folder.is_dir():
+        pytest.skip("the recorded Diplomacy games are absent; set PENTATRAIN_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def games(tmp_path_factory):
+    """A file of four short games with every kind of phase. In each, England now and then leaves an order out."""
+    from tasks.sl import bots, play
+
+    bot = bots.scripted(bots.distance_to_gain, noise=0.4)
+    played = [json.loads(each.saved) for each in play.play(range(4), bot, bot, seed=SEED_WITH_RETREATS, last_year=1903)]
+    for phase in (phase for game in played for phase in game["phases"][1::4]):
+        phase["orders"]["ENGLAND"] = (phase["orders"].get("ENGLAND") or [])[1:]
+    assert {phase["name"][-1] for game in played for phase in game["phases"]} == set("MRA")
+    path = tmp_path_factory.mktemp("games") / "games.jsonl"
+    path.write_text("".join(json.dumps(game) + "\n" for game in played))
+    return path

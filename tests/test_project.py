@@ -45,6 +45,9 @@ def test_the_installed_command_runs_the_demo(origin):
     assert records("runs/train_nmt/demo")[-1]["bleu"] > 80
     run("train-seq2seq", "--config", "demo", "--max_steps", 2, "--eval_size", 2, "--interactive", env=env)
     assert Path("runs/train_seq2seq/demo/Encoder_initial_emb_0.html").exists()
+    assert (
+        "train-sl predict" in run("train-sl", "--config", "demo", "--demo_games", 2, "--max_steps", 2, env=env).stderr
+    )
     notebook = "from pentatrain import train_nmt as t; print(t.predict(t.load('runs/train_nmt/demo'), ['', ' ']))"
     assert run("env/bin/python", "-c", notebook).stdout == "['', '']\n"
 

@@ -1,0 +1,35 @@
+# The base model of Bakhtin et al. 2022 (arXiv 2210.05492), for 32 GPUs. Give --data_dir, and --metadata_path for ratings.
+min_rating_percentile: 0.5
+min_total_games: 5
+exclude_n_holds: 3
+
+featurize_prev_orders: true
+inter_emb_size: 112
+num_blocks: 10
+num_heads: 8
+ff_channels: 224
+activation: gelu
+encoder_dropout: 0.3
+
+lstm_size: 200
+lstm_layers: 2
+lstm_dropout: 0.3
+featurize_output: true
+relfeat_output: true
+
+value_decoder_use_weighted_pool: true
+value_decoder_activation: gelu
+value_decoder_init_scale: 0.01
+value_softmax: true
+value_loss_weight: 0.7
+num_scoring_systems: 2
+training_permute_powers: true
+
+batch_size: 16000  # 500 on each GPU
+lr: 2e-3
+lr_decay: 0.99
+warmup_epochs: 10
+num_epochs: 400
+clip_grad_norm: 0.5
+value_decoder_clip_grad_norm: 0.5
+auto_mixed_precision: false

@@ -1,0 +1,37 @@
+# A few thousand human games on two CPU cores. Results: docs/sl.md.
+#   torchrun --standalone --nproc_per_node 2 train_sl.py --config droidippy --data_dir games
+train_set: [train*, extra*]
+missing_orders: hold
+exclude_n_holds: 3
+minor_phase_share: 0.25  # they cost as much as a movement phase, and hold a fifth of the orders
+
+use_year: true
+use_counts: true
+prev_order_emb_size: 4
+featurize_prev_orders: true
+inter_emb_size: 48
+num_blocks: 3
+num_heads: 3
+ff_channels: 192
+norm_first: true
+distance_bias: true
+
+lstm_size: 128
+order_emb_size: 32
+featurize_output: true
+relfeat_output: true
+tactics_size: 64
+
+value_decoder_extract_from_encoder: true
+value_softmax: true
+value_loss_weight: 0.7
+
+batch_size: 384
+optimizer: muon
+lr: 6e-3
+weight_decay: 0.1
+schedule: linear
+warmup_steps: 50
+max_steps: 3000
+log_every: 50
+periodic_every: none

@@ -1,0 +1,1 @@
+"""Diplomacy: game files, orders, features, scores and bots."""

@@ -1,0 +1,148 @@
+"""What `predict` is asked and what it answers: a position of a game, and each power's orders and expected score."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common import files
+from common.errors import InputError
+from tasks.sl import engine, reading, saved_games
+from tasks.sl.board import POWERS, final_scores
+from tasks.sl.bots import Question
+from tasks.sl.engine import COMPLETED, BadGame, Game, Phase, State
+from tasks.sl.orders import NO_ORDER, WAIVE, vocabulary
+from tasks.sl.positions import History, Note, position_at
+from tasks.sl.views import Row, View
+
+DIGITS = 4
+
+
+class Case(NamedTuple):
+    game: Game
+    state: State
+    view: View | None  # None if the game is over
+
+
+class Decision(NamedTuple):
+    """Arrays over a position's steps. Probabilities are the model's own, given the orders decoded before."""
+
+    orders: np.ndarray
+    probabilities: np.ndarray | None  # (steps, .) of each step's candidates
+    values: np.ndarray | None  # (7,)
+
+
+def games_of(item: Any) -> list[Game]:
+    """From a path, a saved game's dict, or a `diplomacy.Game`."""
+    if isinstance(item, str | Path):
+        return list(reading.read_games(str(item)))
+    try:
+        return [saved_games.parse(engine.saved_form(item) if hasattr(item, "get_phase_history") else item, "game")]
+    except BadGame as problem:
+        raise InputError(str(problem)) from problem
+
+
+def case_of(game: Game, args: Namespace, rng: np.random.Generator) -> Case:
+    names = [phase.state.name for phase in game.phases]
+    if args.phase and args.phase not in names:
+        raise InputError(f"game {game.id!r} has no phase {args.phase}; it runs from {names[0]} to {names[-1]}")
+    index = names.index(args.phase) if args.phase else len(names) - 1
+    state = game.phases[index].state
+    if state.name == COMPLETED:
+        return Case(game, state, None)
+    question = Question(position_at(game.phases, index), list(range(len(POWERS))), rng)
+    forced = _forced(state, args.force) if args.force else None
+    return Case(game, state, view_of(question, args, game.press, game.draw_size, forced))
+
+
+def view_of(
+    question: Question, args: Namespace, press: bool, draw_size: bool, forced: np.ndarray | None = None
+) -> View:
+    """Rows in which the model chooses the asked powers' orders, except those `forced` (steps,)."""
+    position = question.position if args.waive_builds else question.position.without_waivers()
+    orders, moving = np.full(len(position.powers), NO_ORDER) if forced is None else forced, position.name[-1] != "A"
+    if not np.isin(orders[orders != NO_ORDER], position.candidates).all():
+        raise InputError("--force: give all builds of a power; this model was not trained to waive any")
+    joint = args.all_powers and not args.all_powers_add_single_chances if args.joint is None else args.joint
+    groups = [range(len(POWERS))] if joint and moving else [[power] for power in question.powers]
+    steps = [np.flatnonzero(np.isin(position.powers, group)) for group in groups]
+    if not moving:  # a forced removal goes first, so that no other step can choose the same unit
+        steps = [each[np.argsort(orders[each] == NO_ORDER, kind="stable")] for each in steps]
+    return View(
+        position,
+        [Row(each, orders[each], np.ones(len(each))) for each in steps if len(each) and args.has_policy],
+        dss_share=float(draw_size if args.scoring is None else args.scoring == "dss"),
+        press=bool(press and args.metadata_path) if args.press is None else args.press,  # it is 0 without metadata
+        current_orders=orders[(orders != NO_ORDER) & (moving and args.with_order_conditioning)],
+        draws=question.rng.random(len(position.powers)),
+    )
+
+
+def decisions(
+    views: Sequence[View], chosen: np.ndarray, chances: np.ndarray | None, shares: np.ndarray | None
+) -> Iterator[Decision]:
+    """A batch's orders (S,), probabilities (S, W) and values (B, 7), sorted back to its positions' steps."""
+    start = 0
+    for number, view in enumerate(views):
+        steps = [step for row in view.rows for step in row.steps]
+        own, start = slice(start, start + len(steps)), start + len(steps)
+        orders, probabilities = np.zeros(len(view.position.powers), np.int64), None
+        orders[steps] = chosen[own]
+        if chances is not None:
+            probabilities = np.zeros((len(orders), chances.shape[1]))
+            probabilities[steps] = chances[own]
+        yield Decision(orders, probabilities, None if shares is None else shares[number])
+
+
+def _forced(state: State, texts: list[str]) -> np.ndarray:
+    def read(orders: list[list[str]]) -> tuple[np.ndarray, np.ndarray]:
+        position, notes, _ = History().read(Phase(state, orders))
+        return np.maximum(position.targets, 0), np.array(notes)
+
+    orders: list[list[str]] = [[] for _ in POWERS]
+    for text in texts:
+        # It is the order of whichever power can give it.
+        trials = ([[text] * (other == power) for other in range(len(POWERS))] for power in range(len(POWERS)))
+        able = [power for power, trial in enumerate(trials) if text.upper() != WAIVE and read(trial)[0].any()]
+        if not able:
+            raise InputError(f"--force {text!r}: is not among the legal orders of {state.name}")
+        orders[able[0]].append(text)
+    forced, notes = read(orders)
+    if (notes & int(Note.SURPLUS)).any():
+        raise InputError("--force: gives a unit two orders, or a power more builds or removals than are due")
+    return forced
+
+
+def answer(case: Case, decision: Decision | None, args: Namespace) -> dict[str, Any]:
+    """Without a decision the game is over, and the scores are final."""
+    draw_size = case.game.draw_size if args.scoring is None else args.scoring == "dss"
+    values = decision.values if decision else final_scores(case.state.centre_counts())[int(draw_size)]
+    powers: dict[str, dict[str, Any]] = {name: {"orders": []} if args.has_policy else {} for name in POWERS}
+    for name, value in zip(POWERS, values, strict=True) if values is not None else ():
+        powers[name]["expected_score"] = round(float(value), DIGITS)
+    if decision and case.view and decision.probabilities is not None:
+        known, position = vocabulary(), case.view.position
+        steps = zip(
+            position.powers, position.candidates_by_step(), decision.orders, decision.probabilities, strict=True
+        )
+        for power, candidates, order, chances in steps:
+            ranking = np.argsort(-chances[: len(candidates)], kind="stable")
+            ranked = {int(candidates[place]): round(float(chances[place]), DIGITS) for place in ranking}
+            own: dict[str, Any] = {"probability": ranked.pop(order)}
+            if args.alternatives:
+                own["alternatives"] = {known.names[other]: ranked[other] for other in list(ranked)[: args.alternatives]}
+            powers[POWERS[power]]["orders"] += [{"order": text} | own for text in known.names[order].split(";")]
+    return {"id": case.game.id, "phase": case.state.name, "powers": powers}
+
+
+def draw(case: Case, answered: dict[str, Any], path: str, number: int) -> None:
+    """The board with the orders, as SVG. The second game goes to `name-2.svg`, and so on."""
+    game = engine.game_at(case.state)
+    if case.view:
+        listed = (answered["powers"][name].get("orders", []) for name in POWERS)
+        engine.give_orders(game, [[each["order"] for each in own if each["order"] != WAIVE] for own in listed])
+    target = Path(path) if number == 1 else Path(path).with_stem(f"{Path(path).stem}-{number}")
+    with files.open_output(str(target)) as file:
+        file.write(game.render(incl_orders=True, incl_abbrev=True))

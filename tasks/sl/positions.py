@@ -1,0 +1,218 @@
+"""A position as arrays: the boards, the orders before it, and each decoding step with its candidates and target."""
+
+import enum
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tasks.sl import engine, spelling
+from tasks.sl.board import INDEX, LOCATIONS, NOWHERE, POWERS, PROVINCE, phase_name, phase_number
+from tasks.sl.engine import Phase, State
+from tasks.sl.orders import HOLD, NO_ORDER, WAIVE, build_sets, vocabulary
+
+# The rows of a board. Types are 1 army and 2 fleet, owners 1 + the power, and 0 is none.
+UNIT_TYPE, UNIT_OWNER, DISLODGED_TYPE, DISLODGED_OWNER, CENTRE_OWNER, BUILDABLE, REMOVABLE = range(7)
+_BITS = np.array([2, 3, 2, 3, 3, 1, 1])[:, None]  # a stored location is one 15-bit number
+_SHIFTS = _BITS.cumsum()[:, None] - _BITS
+NO_BOARD = np.zeros((len(_BITS), len(LOCATIONS)), np.int64)
+# A step's target is an order's id, NO_ORDER if the record has none, or one of these.
+ILLEGAL_ORDER, UNKNOWN_ORDER = -1, -2
+_PLURALS = {
+    "-": "moves",
+    "S": "supports",
+    "C": "convoys",
+    "R": "retreats",
+    "B": "builds",
+    "D": "disbands",
+    "H": "holds",
+}
+
+
+class Note(enum.IntFlag):
+    """What is to be known about the recorded orders of one power in one phase."""
+
+    SILENT = enum.auto()
+    MISSING = enum.auto()  # some unit has no order
+    SURPLUS = enum.auto()  # an order for no unit of its own, or a second one for a unit
+    ILLEGAL = enum.auto()
+    UNKNOWN = enum.auto()  # an order outside the vocabulary
+    WAIVED = enum.auto()
+    ACTIVE = enum.auto()  # some order is no hold
+
+
+class Position(NamedTuple):
+    """Steps are in location order. In an adjustment a power has one step to build, or one for each removal."""
+
+    phase: int  # see `phase_number`
+    builds: np.ndarray  # (7,) builds due, or minus the removals
+    board: np.ndarray  # (7, 81)
+    previous_board: np.ndarray  # that of the last movement phase, or NO_BOARD
+    previous_orders: np.ndarray  # from that phase up to now
+    powers: np.ndarray  # (steps,)
+    locations: np.ndarray  # (steps,) NOWHERE in an adjustment
+    targets: np.ndarray  # (steps,)
+    counts: np.ndarray  # (steps,) of candidates
+    candidates: np.ndarray  # each step's sorted ids, end to end
+
+    @property
+    def name(self) -> str:
+        return phase_name(self.phase)
+
+    def candidates_by_step(self) -> list[np.ndarray]:
+        return np.split(self.candidates, self.counts.cumsum())[:-1]
+
+    def without_waivers(self) -> "Position":
+        """Only those build candidates that use every build."""
+        if self.builds.max() <= 0:
+            return self
+        step = np.repeat(np.arange(len(self.counts)), self.counts)
+        kept = vocabulary().builds[self.candidates] >= self.builds[self.powers[step]]
+        return self._replace(counts=np.bincount(step[kept]), candidates=self.candidates[kept])
+
+    def pack(self) -> np.ndarray:
+        boards = [(board << _SHIFTS).sum(0) for board in (self.board, self.previous_board)]
+        sizes = [self.phase, len(self.previous_orders), len(self.powers)]
+        return np.concatenate([np.array(sizes), self.builds, *boards, *self[4:]]).astype(np.int16)
+
+    @staticmethod
+    def unpack(record: np.ndarray) -> "Position":
+        numbers = record.astype(np.int64)
+        phase, orders, steps = record[:3].tolist()
+        edges = list(itertools.accumulate([3, len(POWERS), NOWHERE, NOWHERE, orders, *[steps] * 4]))
+        builds, board, previous, *rest = (numbers[a:b] for a, b in itertools.pairwise([*edges, len(record)]))
+        board, previous = (each >> _SHIFTS & (1 << _BITS) - 1 for each in (board, previous))
+        return Position(phase, builds, board, previous, *rest)
+
+
+class Reading(NamedTuple):
+    position: Position
+    notes: list[int]  # for each power
+    orders: list[int]  # all that the vocabulary has, legal or not; each build on its own
+
+
+class History:
+    """What a position inherits from those before it."""
+
+    def __init__(self) -> None:
+        self.board, self.orders = NO_BOARD, list[int]()
+        self.tally = Counter[str]()  # the orders read so far, by what became of them
+
+    def note(self, position: Position, orders: Iterable[int]) -> None:
+        if position.name[-1] == "M":
+            self.board, self.orders = position.board, []
+        self.orders += orders
+
+    def read(self, phase: Phase) -> Reading:
+        """The position of this phase, with its orders as targets."""
+        state, kind = phase.state, phase.state.name[-1]
+        legal, ids = engine.legal_orders(state), vocabulary().ids
+        owned: Sequence[Iterable[str]] = state.dislodged if kind == "R" else state.units
+        units = {unit[2:5]: unit for own in owned for unit in own}
+        steps, notes, known, builds = [], [], [], np.zeros(len(POWERS), np.int64)
+        sites = set[str]()
+        for power, (own, texts) in enumerate(zip(owned, phase.orders, strict=True)):
+            given, note = self._by_province(texts, set(own), units, legal, kind)
+            known += [ids[order] for order in given.values() if order in ids]
+            if kind == "A":
+                possible = {order for centre in state.centres[power] for order in legal[centre] if order[-2:] == " B"}
+                sites |= (free := {order[2:5] for order in possible})
+                builds[power] = min(len(state.centres[power]) - len(state.units[power]), len(free))
+                found, more = self._adjustment(int(builds[power]), possible or {f"{u} D" for u in own}, given, texts)
+            else:
+                found, more = self._unit_steps(own, given, legal)
+            steps += [(location, power, target, candidates) for location, target, candidates in found]
+            notes.append(note | more | (0 if texts else Note.SILENT))
+        steps.sort(key=lambda step: step[0])
+        locations, powers, targets = (np.array([step[part] for step in steps], np.int64) for part in range(3))
+        position = Position(
+            phase_number(state.name) or 0, builds, _board(state, builds, sites), self.board,
+            np.array(sorted(self.orders), np.int64), powers, locations, targets,
+            np.array([len(step[3]) for step in steps], np.int64),
+            np.array([order for step in steps for order in step[3]], np.int64),
+        )  # fmt: skip
+        return Reading(position, notes, known)
+
+    def _by_province(
+        self, texts: Sequence[str], own: set[str], units: dict[str, str], legal: dict[str, list[str]], kind: str
+    ) -> tuple[dict[str, str], int]:
+        given, note = dict[str, str](), 0
+        for text in texts:
+            self.tally["read"] += 1
+            if kind == "A" and spelling.tidy(text) == WAIVE:
+                continue
+            order = spelling.canonical(text, units, legal, kind)
+            if order is None or not (units.get(order[2:5]) in own or (kind == "A" and order.endswith(" B"))):
+                problem = "unreadable, or for no unit of that power"
+            elif given.setdefault(order[2:5], order) != order:
+                problem = "second orders for a unit"
+            else:
+                self.tally["respelled"] += order != text
+                continue
+            self.tally[problem] += 1
+            note = Note.SURPLUS
+        return given, note
+
+    def _unit_steps(
+        self, units: Iterable[str], given: dict[str, str], legal: dict[str, list[str]]
+    ) -> tuple[list[tuple[int, int, list[int]]], int]:
+        known, steps, note = vocabulary(), [], 0
+        for unit in units:
+            allowed, order = legal[unit[2:]], given.get(unit[2:5])
+            if order is None:
+                target, note = NO_ORDER, note | Note.MISSING
+            elif order in allowed and order in known.ids:
+                target = known.ids[order]
+                note |= Note.ACTIVE if known.kind[target] != HOLD else 0
+            else:
+                self.tally["convoys too long for the vocabulary" if order in allowed else _illegal(order)] += 1
+                target = ILLEGAL_ORDER if order in known.ids else UNKNOWN_ORDER
+                note |= Note.ILLEGAL if order in known.ids else Note.UNKNOWN
+            steps.append((INDEX[unit[2:]], target, sorted(filter(None, map(known.ids.get, allowed)))))
+        return steps, note
+
+    def _adjustment(
+        self, due: int, allowed: set[str], given: dict[str, str], texts: Sequence[str]
+    ) -> tuple[list[tuple[int, int, list[int]]], int]:
+        ids, orders = vocabulary().ids, sorted(given.values(), key=lambda order: INDEX[order.split()[1]])
+        wrong = [order for order in orders if order not in allowed or not due]
+        self.tally.update(map(_illegal, wrong))
+        note = Note.ACTIVE | (Note.ILLEGAL if wrong else 0) | (Note.SURPLUS if len(orders) > abs(due) else 0)
+        readable = note == Note.ACTIVE and bool(texts)
+        if due > 0:
+            target = ids[";".join(sorted(orders)) or WAIVE] if readable else NO_ORDER
+            candidates = sorted(ids[name] for name in (*build_sets(allowed, due), WAIVE))
+            return [(NOWHERE, target, candidates)], note | (Note.WAIVED if len(orders) < due else 0)
+        targets = [ids[order] for order in orders if readable] + [NO_ORDER] * -due
+        steps = [(NOWHERE, target, sorted(ids[order] for order in allowed)) for target in targets[:-due]]
+        return steps, note | (Note.MISSING if len(orders) < -due else 0)
+
+
+def position_at(phases: Sequence[Phase], index: int) -> Position:
+    """One position of a game, reading no more of what came before than it inherits."""
+    start = max((earlier for earlier in range(index) if phases[earlier].state.name[-1] == "M"), default=0)
+    history = History()
+    for phase in phases[start:index]:
+        position, _, orders = history.read(phase)
+        history.note(position, orders)
+    return history.read(phases[index]).position
+
+
+def _illegal(order: str) -> str:
+    return f"illegal {_PLURALS[order.split()[2]]}"
+
+
+def _board(state: State, builds: np.ndarray, sites: set[str]) -> np.ndarray:
+    board = NO_BOARD.copy()
+    for power, (units, dislodged, centres) in enumerate(zip(state.units, state.dislodged, state.centres, strict=True)):
+        for own, type_row, owner_row in (units, UNIT_TYPE, UNIT_OWNER), (dislodged, DISLODGED_TYPE, DISLODGED_OWNER):
+            places = [INDEX[name] for unit in own for name in (unit[2:], unit[2:5])]  # a coast marks its province too
+            board[type_row, places] = [1 + (unit[0] == "F") for unit in own for _ in range(2)]
+            board[owner_row, places] = 1 + power
+        board[CENTRE_OWNER, [INDEX[name] for name in centres]] = 1 + power
+    board[BUILDABLE, [INDEX[name] for name in sites]] = 1
+    board[[CENTRE_OWNER, BUILDABLE]] = board[[CENTRE_OWNER, BUILDABLE]][:, PROVINCE[:NOWHERE]]
+    board[REMOVABLE] = np.append(False, builds < 0)[board[UNIT_OWNER]]
+    return board

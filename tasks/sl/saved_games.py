@@ -1,0 +1,99 @@
+"""Games in JSON, as dipcc and the `diplomacy` package save them."""
+
+from typing import Any
+
+from tasks.sl import spelling
+from tasks.sl.board import INDEX, POWERS, geography, phase_number
+from tasks.sl.engine import COMPLETED, BadGame, Game, Phase, State
+
+STANDARD_MAPS = "standard", "fva", "standard_france_austria", "standard_germany_italy"
+
+
+def parse(record: Any, name: str) -> Game:
+    """`name` is the id of a game that has none."""
+    record = _fields(record, "a game")
+    if "phases" not in record:
+        raise BadGame("not a game", "it has no `phases`")
+    if (board := str(record.get("map") or "standard").strip().lower()) not in STANDARD_MAPS:
+        raise BadGame("other map", repr(board[:40]))
+    if not isinstance(record["phases"], list) or not record["phases"]:
+        raise BadGame("broken game", "`phases` is not a list of phases")
+    phases = [_phase(each) for each in record["phases"]]
+    numbers = [phase_number(phase.state.name) for phase in phases]
+    for before, after, phase in zip(numbers, numbers[1:], phases[1:], strict=False):
+        if before is None or (after is not None and after <= before):
+            raise BadGame("broken game", f"phase {phase.state.name} is out of order")
+    if not phases[-1].state.centre_counts().any():
+        raise BadGame("broken game", "nobody has a centre in its last phase")
+    rules = str(record.get("rules")).upper()
+    return Game(
+        name if record.get("id") in (None, "") else str(record["id"]),
+        phases,
+        draw_size=str(record.get("scoring_system")).lower() in ("draw_size", "1"),
+        press=bool(record.get("is_full_press", "NO_PRESS" not in rules)),
+    )
+
+
+def _phase(record: Any) -> Phase:
+    record = _fields(record, "a phase")
+    state = _fields(record.get("state"), "a phase's state")
+    name = str(record.get("name") or state.get("name")).strip().upper()
+    if name != COMPLETED and phase_number(name) is None:
+        raise BadGame("broken game", f"{name[:40]!r} is not a phase")
+    if missing := [key for key in ("units", "centers") if key not in state]:
+        raise BadGame("broken game", f"{name} has no `{missing[0]}`")
+
+    listed = [_tidy_texts(own, f"units of {name}") for own in _by_power(state["units"], f"units of {name}")]
+    units = [[unit for unit in own if unit[:1] != "*"] for own in listed]
+    dislodged = [{unit[1:].strip(): list[str]() for unit in own if unit[:1] == "*"} for own in listed]
+    if name[-1] == "R" and state.get("retreats") is None:
+        raise BadGame("broken game", f"{name} has no `retreats`, and the position alone does not give them")
+    for own, options in zip(dislodged, _by_power(state.get("retreats"), f"retreats of {name}"), strict=True):
+        for unit, places in _fields(options or {}, f"retreats of {name}").items():
+            own[spelling.tidy(unit.lstrip("*"))] = _tidy_texts(places, f"retreats of {name}")
+    centres = [_tidy_texts(own, f"centers of {name}") for own in _by_power(state["centers"], f"centers of {name}")]
+    orders = [_texts(own, f"orders of {name}") for own in _by_power(record.get("orders"), f"orders of {name}")]
+    dislodged = dislodged if name[-1] == "R" else [{} for _ in POWERS]
+    return Phase(checked(State(name, units, dislodged, [[each[:3] for each in own] for own in centres])), orders)
+
+
+def checked(state: State) -> State:
+    known = geography()
+    for groups in state.units, state.dislodged:
+        units = [unit for own in groups for unit in own]
+        if strange := [unit for unit in units if unit not in known.units]:
+            raise BadGame("broken game", f"{state.name}: {strange[0]!r} is no unit of the standard map")
+        if len({unit[2:5] for unit in units}) < len(units):
+            raise BadGame("broken game", f"{state.name}: two units share a province")
+    centres = [centre for own in state.centres for centre in own]
+    if strange := [name for name in centres if name not in INDEX or not known.is_centre[INDEX[name]]]:
+        raise BadGame("broken game", f"{state.name}: {strange[0]!r} is no supply centre")
+    if len(set(centres)) < len(centres):
+        raise BadGame("broken game", f"{state.name}: a centre is listed twice")
+    return state
+
+
+def _fields(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BadGame("not a game" if what == "a game" else "broken game", f"{what} is not a JSON object")
+    return {key.strip().lower(): item for key, item in value.items()}
+
+
+def _by_power(value: Any, what: str) -> list[Any]:
+    table = _fields(value or {}, what)
+    found = [table.pop(power.lower(), None) for power in POWERS]
+    if strangers := [name for name, item in table.items() if item]:
+        raise BadGame("broken game", f"{what}: {strangers[0][:40].upper()!r} is no power of the standard map")
+    return found
+
+
+def _texts(value: Any, what: str) -> list[str]:
+    if value is None:
+        return []
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise BadGame("broken game", f"{what}: expected a list of strings")
+    return [item for item in value if item.strip()]
+
+
+def _tidy_texts(value: Any, what: str) -> list[str]:
+    return [spelling.tidy(text) for text in _texts(value, what)]

@@ -1,0 +1,57 @@
+"""Orders and places as people and programs write them, brought into the vocabulary's spelling."""
+
+import functools
+import re
+from collections.abc import Collection, Mapping
+
+from tasks.sl.board import INDEX, LOCATIONS
+
+OTHER_NAMES = {"GOL": "LYO", "MID": "MAO", "NRG": "NWG", "NAT": "NAO"}
+OTHER_WORDS = {
+    "HOLD": "H", "HOLDS": "H", "MOVE": "-", "->": "-", "SUPPORT": "S", "SUPPORTS": "S", "CONVOY": "C", "CONVOYS": "C",
+    "RETREAT": "R", "DISBAND": "D", "REMOVE": "D", "BUILD": "B", "ARMY": "A", "FLEET": "F", **OTHER_NAMES,
+}  # fmt: skip
+LONGEST_ORDER = 200  # characters
+COASTS = {name[:3]: [each for each in LOCATIONS if each.startswith(f"{name[:3]}/")] for name in LOCATIONS}
+_PLACE = r"[A-Z]{3}(?:/[NSE]C)?"
+_ORDER = re.compile(
+    rf"(?:(?P<type>[AF]) )?(?P<place>{_PLACE}) (?:"
+    rf"(?P<simple>[HDB])|[-R] (?P<to>{_PLACE})(?P<via> VIA(?: C)?)?|"
+    rf"(?P<help>[SC]) (?:[AF] )?(?P<helped>{_PLACE})(?: H| - (?P<helped_to>{_PLACE})(?: VIA(?: C)?)?)?)"
+)
+
+
+@functools.lru_cache(1 << 15)
+def tidy(text: str) -> str:
+    """Capitals, single spaces, short words, and coasts as in `SPA/NC`."""
+    text = re.sub(r"\s*[(/]\s*([NSE]C)\s*\)?", r"/\1 ", text[:LONGEST_ORDER].upper())
+    words = [OTHER_WORDS.get(word, word) for word in re.sub(r"->|-", " - ", text).split()]
+    return " ".join(words[1:] + words[:1] if words[:1] in (["B"], ["D"]) else words)  # `build Army war`
+
+
+def canonical(text: str, units: Mapping[str, str], legal: Mapping[str, Collection[str]], phase_kind: str) -> str | None:
+    """The order that is meant, legal or not; None if it is no order, or is for a unit that is not there.
+
+    `units` has those that take orders in this phase, by province, and `legal` their orders by location.
+    """
+    if not (match := _ORDER.fullmatch(tidy(text))) or match["place"] not in INDEX:
+        return None
+    if match["simple"] == "B":
+        kind, place = match["type"] or "", match["place"]
+        return f"{kind} {place[:3] if kind == 'A' else place} B" if kind else None
+    unit = units.get(match["place"][:3])
+    if unit is None or match["type"] not in (None, unit[0]):
+        return None
+    if match["simple"]:
+        return f"{unit} {match['simple']}"
+    if match["help"]:
+        helped = units.get(match["helped"][:3], match["helped"])
+        return f"{unit} {match['help']} {helped}" + (f" - {match['helped_to'][:3]}" if match["helped_to"] else "")
+
+    start, to, allowed = f"{unit} {'R' if phase_kind == 'R' else '-'} ", match["to"], legal[unit[2:]]
+    if unit[0] == "F":
+        coasts = [coast for coast in COASTS.get(to, ()) if start + coast in allowed]
+        return start + (coasts[0] if len(coasts) == 1 else to)
+    by_land, by_sea = start + to[:3], f"{start}{to[:3]} VIA"
+    written, other = (by_sea, by_land) if match["via"] else (by_land, by_sea)
+    return other if written not in allowed and other in allowed else written
