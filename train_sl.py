@@ -358,7 +358,7 @@ class Encoder(nn.Module):
 
         distances = torch.full((self.length, self.length), FARTHEST + 1)  # the last kind is for the other tokens
         distances[:PLACES, :PLACES] = torch.from_numpy(geography().distance).clamp(max=FARTHEST)
-        self.register_buffer("distances", F.one_hot(distances).float(), persistent=False)
+        self.register_buffer("distances", F.one_hot(distances, FARTHEST + 2).float(), persistent=False)
         # At first the heads range from looking only at neighbours to looking everywhere.
         near = -torch.linspace(3, 0, args.num_heads)[:, None] * torch.tensor([0, *range(FARTHEST), 1.0])
         self.distance_bias = nn.Parameter(near.repeat(args.num_blocks, 1, 1)) if args.distance_bias else None

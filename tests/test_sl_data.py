@@ -60,7 +60,7 @@ def test_the_vocabulary_has_the_published_counts():
         ("F MAO C A BRE - POR VIA", "F MAO C A BRE - POR"),
         ("mid support bre", "F MAO S A BRE"),
         ("F MAO - SPA", UNKNOWN_ORDER),  # which coast?
-        ("F MAO S A PAR - GAS", UNKNOWN_ORDER),
+        ("F MAO S A PAR - GAS", ILLEGAL_ORDER),
         ("F POR S A NAF - SPA", "F POR S A NAF - SPA"),
         ("F MAO S A NAF - SPA", ILLEGAL_ORDER),  # its only convoy is the supporter
     ],
@@ -211,8 +211,8 @@ def test_every_container_gives_the_same_positions(games):
     assert corpus_of("paths.txt").names[2] == [played[2]["id"], "2"]
     Path("folder/deeper").mkdir(parents=True)
     write("folder/README.md", ["no game"])
-    for number, game in enumerate(played):
-        write(f"folder/deeper/game_{number}.txt", as_droidippy(game))
+    write_games("folder/some.jsonl", played[:3])
+    write("folder/deeper/game_3.txt", as_droidippy(played[3]))
     assert corpus_of("folder").fingerprint.tolist() == clean
     assert len(corpus_of("folder", flags="--limit_n_games 3").names) == 3
 
@@ -229,8 +229,8 @@ def test_bad_games_are_counted_and_none_ends_the_preparation(games):
     third["phases"][2]["state"]["units"]["FRANCE"].append("F PAR")
     second["phases"][0]["orders"]["FRANCE"] = ["A PAR - MOS", "F BRE S A MUN", "A MAR H", "A BER H"]
     lines = [json.dumps(first)[:500], *map(json.dumps, [first, first, second, third, first | {"map": "ancmed"}, {}])]
-    text = list(as_droidippy(fourth))
-    write("wrong.txt", [line for line in text if line != text[text.index("ORDERS") + 1]][:-9] + text[-8:])
+    fourth["phases"][0]["orders"]["FRANCE"] = []
+    write("wrong.txt", as_droidippy(fourth))
     Path("cut.jsonl.gz").write_bytes(gzip.compress(games.read_bytes())[:300])
     result = call("prepare", SHAPE, "--train_set_path wrong.txt cut.jsonl.gz", write("a.jsonl", [*lines, "[" * 10**5]))
     assert result.status == 0, result.err
@@ -240,7 +240,7 @@ def test_bad_games_are_counted_and_none_ends_the_preparation(games):
         "'F PAR' is no unit", "1 (not a game)", "1 (does not replay)", "cannot be read to its end",
         "1 illegal moves", "1 illegal supports", "1 unreadable, or for no unit",
     ]:  # fmt: skip
-        assert phrase in result.err, phrase
+        assert phrase in result.err.replace(f"{Path.cwd()}/", ""), phrase
     assert call("prepare --train_set_path", write("b.jsonl", lines[-2:])).refused(
         "b.jsonl: no usable game", "other map"
     )

@@ -165,7 +165,7 @@ def test_all_powers_rows(games):
     assert [sizes.count(size) for size in (7, 1, 2)] == pytest.approx([100] * 3, abs=25)
     whole = [view for view in drawn if view.rows and len(view.rows[0].steps) == len(position.powers)]
     (row,) = whole[0].rows
-    assert row.copies == count and row.weights.tolist() == pytest.approx(example.used[position.powers].tolist())
+    assert row.copies == count and row.weights.tolist() == pytest.approx(1.0 * example.used[position.powers])
     assert (row.orders == 0).tolist() == (~example.valid[position.powers]).tolist()
     conditioned = [view for view in drawn if len(view.current_orders)]
     assert len(conditioned) == pytest.approx(0.7 * len(whole), abs=15) and {*map(id, conditioned)} <= {*map(id, whole)}

@@ -67,7 +67,7 @@ class Corpus:
         self.fingerprint = self._file["fingerprint"][:]
         about = json.loads(self._file["about"][()])
         self.names: list[list[str]] = about["names"]
-        self._skipped, self._orders = about["skipped"], about["orders"]
+        self._skipped, self.orders = about["skipped"], about["orders"]
 
     def __getitem__(self, index: int) -> Position:
         return Position.unpack(self._records[self._starts[index] : self._starts[index + 1]])
@@ -79,7 +79,7 @@ class Corpus:
         if self.other_files:
             count, example = len(self.other_files), self.other_files[0]
             log.info("%s: passed over %d files that are not named as games, such as %s", title, count, example)
-        log.info("%s: orders: %s", title, listing(self._orders))
+        log.info("%s: orders: %s", title, listing(self.orders))
 
 
 def listing(counts: dict[str, int]) -> str:

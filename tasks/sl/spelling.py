@@ -17,7 +17,7 @@ _PLACE = r"[A-Z]{3}(?:/[NSE]C)?"
 _ORDER = re.compile(
     rf"(?:(?P<type>[AF]) )?(?P<place>{_PLACE}) (?:"
     rf"(?P<simple>[HDB])|[-R] (?P<to>{_PLACE})(?P<via> VIA(?: C)?)?|"
-    rf"(?P<help>[SC]) (?:[AF] )?(?P<helped>{_PLACE})(?: H| - (?P<helped_to>{_PLACE})(?: VIA(?: C)?)?)?)"
+    rf"(?P<help>[SC]) (?P<helped_type>[AF] )?(?P<helped>{_PLACE})(?: H| - (?P<helped_to>{_PLACE})(?: VIA(?: C)?)?)?)"
 )
 
 
@@ -45,7 +45,7 @@ def canonical(text: str, units: Mapping[str, str], legal: Mapping[str, Collectio
     if match["simple"]:
         return f"{unit} {match['simple']}"
     if match["help"]:
-        helped = units.get(match["helped"][:3], match["helped"])
+        helped = units.get(match["helped"][:3], (match["helped_type"] or "") + match["helped"])
         return f"{unit} {match['help']} {helped}" + (f" - {match['helped_to'][:3]}" if match["helped_to"] else "")
 
     start, to, allowed = f"{unit} {'R' if phase_kind == 'R' else '-'} ", match["to"], legal[unit[2:]]
