@@ -113,8 +113,13 @@ def make_parser() -> flags.Parser:
     flag("--max_outcome", type=count, default=100, help="largest gcd, where gcds are drawn first")
 
     flag = parser.group("training data", training)
-    flag("--operand_distribution", choices=("uniform", "log_uniform"), default="uniform", help="of training operands")
-    flag("--outcome_distribution", choices=("natural", *OUTCOME_POWERS), default="natural",
+    operands, outcomes = ("uniform", "log_uniform", "mixed"), ("natural", *OUTCOME_POWERS)
+    flag("--operand_distribution", choices=operands, default="uniform", help="of training operands")
+    flag("--outcome_max_prime", type=optional(count), help="train only on drawn gcds with no larger prime factor")
+    flag("--switch_after", type=optional(count), help="training examples after which the next two flags take over")
+    flag("--later_operand_distribution", choices=operands, help="[operand_distribution]")
+    flag("--later_outcome_distribution", choices=outcomes, help="[outcome_distribution]")
+    flag("--outcome_distribution", choices=outcomes, default="natural",
          help="of training gcds k: as they come, or drawn first with weight 1/k, 1/sqrt(k) or 1")
     flag("--num_workers", type=optional(whole), help="processes that generate examples [CPU 0, GPU 4]")
     flag("--train_data", type=text, help="file to train on: token lines, CSV or JSON lines; may be compressed")

@@ -495,11 +495,11 @@ class Tactics(nn.Module):
     The decoders can learn all this from the board, but need many more games to.
     """
 
-    def __init__(self, args: Namespace, state_width: int) -> None:
+    def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.facts = nn.Linear(features.BOARD_FACTS + features.PLAN_FACTS + len(KINDS), args.tactics_size)
         self.places = nn.Linear(2 * args.inter_emb_size, 2 * args.tactics_size, bias=False)
-        self.states = nn.Linear(state_width, 2 * args.tactics_size)
+        self.states = nn.Linear(args.lstm_size if args.decoder == "lstm" else args.inner_dim, 2 * args.tactics_size)
 
     def forward(self, encoded: Tensor, states: Tensor, batch: Batch, plan: Plan, choices: Choices) -> Tensor:
         assert choices.facts is not None
@@ -546,7 +546,7 @@ class Model(nn.Module):
         self.encoder = Encoder(args)
         decoder = {"lstm": LSTMDecoder, "transformer": TransformerDecoder}[args.decoder]
         self.decoder: Any = decoder(args) if args.has_policy else None
-        self.tactics = Tactics(args, self.decoder.width) if args.has_policy and args.tactics_size else None
+        self.tactics = Tactics(args) if args.has_policy and args.tactics_size else None
         self.value = ValueHead(args, self.encoder.length) if args.has_value else None
 
     @property
@@ -666,7 +666,7 @@ def evaluate(model: Model, dataset: data.Dataset, world: World, run: Run | None 
         return [score_positions(model, [dataset[index] for index in chunk]) for chunk in watched]
 
     totals: list[scoring.Sums] = []
-    for chunks in windows(windows(dataset.indices, model.args.micro_batch), 100 * world.size):
+    for chunks in windows(windows(map(int, dataset.indices), model.args.micro_batch), 100 * world.size):
         scores = world.map(score, chunks)
         if run and run.signalled():
             return None
@@ -684,7 +684,7 @@ def named_metrics(sums: Sequence[scoring.Sums], args: Namespace, prefix: str) ->
 @torch.no_grad()
 def decide(model: Model, asked: Sequence[View], temperature: float, explain: bool = False) -> list[advice.Decision]:
     """Orders for the views' rows; with `explain`, also each candidate's probability and each power's value."""
-    args, decisions = model.args, []
+    args, decisions = model.args, list[advice.Decision]()
     for some in windows(asked, args.micro_batch):
         batch, chosen, chances, shares = Batch(some, args, model.device), np.zeros(0), None, None
         with precision.autocast(args.precision, model.device):

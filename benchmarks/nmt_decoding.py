@@ -3,12 +3,14 @@
     python benchmarks/nmt_decoding.py --model runs/train_nmt/multi30k --input multi30k/tok/val.en
 
 Both go from text to text without a length penalty, with the model already loaded. Each setting is timed a few times,
-in turns, and its best time counts; CTranslate2 gets its best batch size and way of using the cores.
+in turns, and its best time counts; each system gets its best way of using the cores (for ours, processes stand for
+`predict` under torchrun), and CTranslate2 its best batch size.
 """
 
 import argparse
 import functools
 import json
+import multiprocessing
 import sys
 import tempfile
 import time
@@ -24,6 +26,17 @@ from common import distributed
 from common.lines import read_lines
 
 
+@functools.cache
+def load(path: str, beam_size: int, threads: int) -> train_nmt.Transformer:
+    distributed.tune_allocator()  # as the command does; it serves both systems
+    torch.set_num_threads(threads)
+    return train_nmt.load(path, "cpu", beam_size=beam_size, length_penalty=0)
+
+
+def on_one_thread(path: str, beam_size: int, lines: list[str]) -> list[str]:
+    return train_nmt.predict(load(path, beam_size, 1), lines)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", required=True)
@@ -33,10 +46,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
 
-    distributed.tune_allocator()  # as the command does; it serves both
-    torch.set_num_threads(args.threads)
     lines = list(read_lines(args.input))
-    model = train_nmt.load(args.model, "cpu", beam_size=args.beam_size, length_penalty=0)
+    model = load(args.model, args.beam_size, args.threads)
+    pool = multiprocessing.get_context("spawn").Pool(args.threads)
     source, target = model.vocabularies
 
     def by_ctranslate2(translator: ctranslate2.Translator, batch: int) -> list[str]:
@@ -45,7 +57,13 @@ def main() -> None:
         )
         return [target.decode(target.ids[token] for token in each.hypotheses[0]) for each in results]
 
+    def by_processes() -> list[str]:
+        shares = [lines[rank :: args.threads] for rank in range(args.threads)]
+        done = pool.map(functools.partial(on_one_thread, args.model, args.beam_size), shares)
+        return [done[index % args.threads][index // args.threads] for index in range(len(lines))]
+
     systems: dict[str, Callable[[], list[str]]] = {"ours": lambda: train_nmt.predict(model, lines)}
+    systems[f"ours, {args.threads} x 1 threads"] = by_processes
     with tempfile.TemporaryDirectory() as folder:
         if train_nmt.main(["export", "--model", args.model, "--output", folder]):
             sys.exit(1)
@@ -64,11 +82,13 @@ def main() -> None:
             began = time.perf_counter()
             outputs[name] = system()
             rates[name] = max(rates[name], len(lines) / (time.perf_counter() - began))
-    print(f"{'':42}{'sentences/s':>12}{'ours / this':>13}{'same as ours':>14}")
+    pool.terminate()
+    best = max(rate for name, rate in rates.items() if name.startswith("ours"))
+    print(f"{'':42}{'sentences/s':>12}{'our best / this':>17}{'same as ours':>14}")
     for name, rate in rates.items():
         same = sum(map(str.__eq__, outputs[name], outputs["ours"])) / len(lines)
-        print(f"{name:42}{rate:12.0f}{rates['ours'] / rate:13.2f}{same:14.1%}")
-    print(json.dumps({"rate": rates["ours"], "matmul_gflops": measure.matmul_gflops(args.threads), "systems": rates}))
+        print(f"{name:42}{rate:12.0f}{best / rate:17.2f}{same:14.1%}")
+    print(json.dumps({"rate": best, "matmul_gflops": measure.matmul_gflops(args.threads), "systems": rates}))
 
 
 if __name__ == "__main__":

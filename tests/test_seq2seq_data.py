@@ -81,6 +81,7 @@ def test_any_optimiser_string_works_or_is_refused(parts):
         ["12,-18,6", "7,0,7"],
         ["\ufeffa,b,gcd\r", '"12","-18","6"\r', "a,b,gcd\r", "7.0, 0, +7\r"],
         [",a,b,gcd", "0,12,-18,6", "1,7,0,7"],
+        ["a,b,gcd,", "12,-18,6,", "7,0,7,", ",,,"],
         ["12;-18;6", "7 0 7"],
         ["12\t-18\t6", "7\t0\t7"],
         ["12 -18\t6", "7 0\t7"],
@@ -98,6 +99,7 @@ def test_every_form_gives_the_same_examples(lines):
     [
         ("12,18", "has 2 number"),
         ("12,,18,6", "empty cell"),
+        ("#DIV/0!,18,6", "not an integer"),
         ("1.2E+15,18,6", "not an integer"),
         ("9007199254740993.0,18,6", "not an integer"),
         ('"1,200",6', "one number or several"),
@@ -154,6 +156,15 @@ def test_outcomes_are_drawn_as_asked_in_training_only(name, power):
     natural = [gcd for _, gcd in decoded(generator.validation(0, 2000), generator.encoding)]
     assert natural.count(1) / 2000 == pytest.approx(6 / math.pi**2, abs=0.03)
     assert [gcd for _, gcd in decoded(generator.stratified(0, 10), generator.encoding)] == [1, 2, 3, 4, 5] * 2
+
+
+def test_mixed_operands_and_outcomes_with_small_primes():
+    _, pairs = drawn("--operand_distribution mixed")
+    assert sum(a < 1000 for (a, _), _ in pairs) / 4000 == pytest.approx(1 / 4, abs=0.025)
+    _, pairs = drawn("--outcome_distribution uniform --max_outcome 13 --outcome_max_prime 3")
+    assert {gcd for _, gcd in pairs} == {1, 2, 3, 4, 6, 8, 9, 12}
+    _, pairs = drawn("--max_outcome 2 --switch_after 1000 --later_outcome_distribution uniform")
+    assert pairs[:1000] == drawn("")[1][:1000] and {gcd for _, gcd in pairs[1000:]} == {1, 2}
 
 
 def test_large_matrices_do_not_overflow():

@@ -50,6 +50,7 @@ def test_the_vocabulary_has_the_published_counts():
     [
         ("F MAO S F SPA", "F MAO S F SPA/SC"),
         ("F MAO S F GAS - SPA/NC", "F MAO S F GAS - SPA"),
+        ("F POR \N{EN DASH} MAO", "F POR - MAO"),
         ("f gas-spa", "F GAS - SPA/NC"),
         ("F MAO -> SPA(nc)", "F MAO - SPA/NC"),
         ("A BRE - POR", "A BRE - POR VIA"),

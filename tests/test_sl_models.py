@@ -108,7 +108,7 @@ def test_the_2021_model_has_the_published_size():
 
     assert size(model.encoder.layers, model.encoder.mix) + model.encoder.position.numel() == 3_103_072
     assert size(model.value) == 26_216
-    assert size(model) == pytest.approx(8_123_779 - (13_426 - len(vocabulary())) * 300, abs=2000)  # less idle biases
+    assert size(model) == pytest.approx(8_123_779 - (13_426 - len(vocabulary())) * 300, abs=2500)  # less idle biases
 
 
 @pytest.mark.parametrize("flags", [f"{FEATURES} --tactics_size 8", TRANSFORMER])

@@ -11,7 +11,7 @@ from tasks.sl.orders import vocabulary
 from tasks.sl.positions import position_at
 
 LONG = "convoys too long for the vocabulary"
-VALID = {"read": 146903, "respelled": 562, LONG: 41}
+VALID = {"read": 146903, "respelled": 660, LONG: 41}  # 562 repairs, and destinations of supports that name a coast
 VALID |= {"illegal supports": 82, "illegal moves": 10, "illegal retreats": 8, "illegal convoys": 5, "illegal builds": 1}
 
 

@@ -143,7 +143,7 @@ def test_processes_and_micro_batches_do_not_change_the_updates(games, processes,
     assert result.status == 0, result.err
     torch.testing.assert_close(stored()["model"], stored("one")["model"], rtol=0, atol=2e-4)
     for ours, one in zip(records(), records("one"), strict=True):
-        assert ours == pytest.approx(one, rel=1e-4)
+        assert ours.pop("kind") == one.pop("kind") and ours == pytest.approx(one, rel=1e-4)
 
 
 def test_limits_fine_tuning_and_refusals(games, trained):

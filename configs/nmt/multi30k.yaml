@@ -29,4 +29,4 @@ earlystop: none
 
 dev_beam_size: 1
 beam_size: 5
-length_penalty: 1.0
+length_penalty: 2.0

@@ -24,7 +24,7 @@ tactics_size: 64
 
 value_decoder_extract_from_encoder: true
 value_softmax: true
-value_loss_weight: 0.7
+value_loss_weight: 0.95  # squared errors of shares are small
 
 batch_size: 384
 optimizer: muon
@@ -32,6 +32,6 @@ lr: 6e-3
 weight_decay: 0.1
 schedule: linear
 warmup_steps: 50
-max_steps: 3000
+max_steps: 2500
 log_every: 50
 periodic_every: none

@@ -21,7 +21,10 @@ class Exporter:
 
     def __init__(self, run: Run, generator: Generator) -> None:
         args, self.generator, self.path = run.args, generator, run.folder / NAME
-        natural = (args.operand_distribution, args.outcome_distribution) == ("uniform", "natural")
+        natural = (args.operand_distribution, args.outcome_distribution) == (
+            "uniform",
+            "natural",
+        ) and not args.switch_after
         in_range = max(args.maxint, -args.minint) < 2**63 - 1 and args.seed < 2**32
         workers = max(1, args.num_workers or 0) if natural and in_range and not user_code.file_of(args.operation) else 0
         self.samplers = [Int2IntSampler(args=args, worker=worker) for worker in range(workers)]

@@ -107,7 +107,10 @@ def warn_of_idle(args: Namespace, parser: Parser) -> None:
         "act_bias": ("--act_biased", args.act_biased),
         "beam_size": ("--beam_eval", args.beam_eval or args.verb == "predict"),
         "reload_size batch_load two_classes": ("--train_data", args.train_data),
-        "operand_distribution outcome_distribution": ("generated examples", not args.train_data),
+        "operand_distribution outcome_distribution outcome_max_prime switch_after": (
+            "generated examples",
+            not args.train_data,
+        ),
         "pca_id pca_labels pca_legend pca_layer": ("--pca_plot", args.pca_plot or args.interactive),
     }
     for names, (other, present) in needs.items():

@@ -19,12 +19,16 @@ COPRIME_TRIES = 1000
 class Sampler(random.Random):
     """Python's generator, which is exact for integers of any size, with the run's distributions."""
 
-    def __init__(self, *, args: Namespace, operands: str = "uniform", outcomes: str = "natural") -> None:
+    def __init__(
+        self, *, args: Namespace, operands: str = "uniform", outcomes: str = "natural", largest_prime: int | None = None
+    ) -> None:
         super().__init__(0)
-        self.low, self.high, self.log_uniform = args.minint, args.maxint, operands == "log_uniform"
+        self.low, self.high, self.spread = args.minint, args.maxint, operands
         self.outcomes = None  # cumulative weights of the gcds 1, 2, ..., if those are drawn first
         if outcomes != "natural":
-            self.outcomes = np.cumsum(np.arange(1, args.max_outcome + 1) ** -OUTCOME_POWERS[outcomes]).tolist()
+            values = np.arange(1, args.max_outcome + 1)
+            allowed = _is_smooth(values, largest_prime) if largest_prime else True
+            self.outcomes = np.cumsum(allowed * values ** -OUTCOME_POWERS[outcomes]).tolist()
 
     def integers(self, low: int, high: int, count: int) -> list[int]:
         """Uniform, both ends included."""
@@ -33,9 +37,10 @@ class Sampler(random.Random):
     def operands(self, count: int, factor: int = 1) -> list[int]:
         """Numbers from `minint` to `maxint`, as `--operand_distribution` says; or cofactors of `factor` in them."""
         low, high = -(-self.low // factor), self.high // factor
-        if not self.log_uniform:
+        if self.spread == "uniform":
             return self.integers(low, high, count)
-        return [self._log_uniform(low, high) for _ in range(count)]
+        evenly = [self.spread == "mixed" and self.random() < 0.5 for _ in range(count)]
+        return [self.randrange(low, high + 1) if even else self._log_uniform(low, high) for even in evenly]
 
     def _log_uniform(self, low: int, high: int) -> int:
         bits = self.uniform(math.log2(low), math.log2(high + 1))
@@ -53,6 +58,14 @@ class Int2IntSampler(Sampler):
 
     def integers(self, low: int, high: int, count: int) -> list[int]:
         return self.state.randint(low, high + 1, count, dtype=np.int64).tolist()
+
+
+def _is_smooth(values: np.ndarray, largest_prime: int) -> np.ndarray:
+    rest = values.copy()
+    for factor in range(2, min(largest_prime, len(values)) + 1):
+        while (divisible := rest % factor == 0).any():
+            rest[divisible] //= factor
+    return rest == 1
 
 
 def with_gcd(rng: Sampler, outcome: int) -> tuple[Value, Value]:

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import math
 import zlib
 from argparse import Namespace
 from collections import Counter
@@ -52,11 +53,17 @@ def misfit(example: Example, args: Namespace) -> str | None:
 
 
 def check_flags(args: Namespace) -> None:
-    by_outcome = args.outcome_distribution != "natural" or args.stratified_size
+    drawn_first = {args.outcome_distribution, args.later_outcome_distribution} - {"natural", None}
+    by_outcome, later = (
+        drawn_first or args.stratified_size,
+        args.later_operand_distribution or args.later_outcome_distribution,
+    )
     for wrong, message in [
         (args.minint > args.maxint, f"--minint {args.minint} is above --maxint {args.maxint}"),
         (by_outcome and args.operation != "gcd", "--outcome_distribution and --stratified_size are for gcd"),
         (by_outcome and args.minint < 1, "drawing gcds first needs a --minint of 1 or more"),
+        (args.outcome_max_prime and not drawn_first, "--outcome_max_prime needs --outcome_distribution"),
+        (bool(later) != bool(args.switch_after), "--switch_after and the --later_ distributions need each other"),
         (by_outcome and args.max_outcome > args.maxint, "--max_outcome is above --maxint"),
         (args.stratified_size and args.max_outcome >= args.max_class, "--max_class must be above --max_outcome"),
         (args.operand_distribution != "uniform" and args.minint < 1, "log-uniform operands need a --minint from 1"),
@@ -84,7 +91,12 @@ class Generator:
             raise InputError(f"--operation {args.operation} generates no examples: give {missing_flag}; {hint}")
         self._operation = operation
         self._natural = Sampler(args=args)
-        self._training = Sampler(args=args, operands=args.operand_distribution, outcomes=args.outcome_distribution)
+        first = args.operand_distribution, args.outcome_distribution
+        later = args.later_operand_distribution or first[0], args.later_outcome_distribution or first[1]
+        self._stages = [
+            Sampler(args=args, operands=operands, outcomes=outcomes, largest_prime=args.outcome_max_prime)
+            for operands, outcomes in (first, later)
+        ]
         self._natural.seed(0)
         self._pilot = [self._values(self._natural) for _ in range(PILOT)]
         if self._own and not args.data_types:
@@ -101,11 +113,12 @@ class Generator:
             if reason and count >= NOTABLE_SHARE * PILOT:
                 log.warning("%d of %d generated examples have %s; such are redrawn", count, PILOT, reason)
         self.training([0])
-        for outcome in range(self.args.max_outcome if self._training.outcomes else 0):
+        for outcome in range(self.args.max_outcome if any(stage.outcomes for stage in self._stages) else 0):
             operations.with_gcd(self._natural, outcome + 1)
 
     def training(self, places: Iterable[int]) -> list[Example]:
-        return [self.draw(self._keyed(self._training, "train", 0, place)) for place in places]
+        switch = self.args.switch_after or math.inf
+        return [self.draw(self._keyed(self._stages[int(place >= switch)], "train", 0, place)) for place in places]
 
     def validation(self, step: int, count: int) -> list[Example]:
         """Always of uniform operands and natural outcomes, so that training distributions can be compared."""

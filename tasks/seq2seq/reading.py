@@ -20,6 +20,7 @@ _WHOLE_FLOAT = re.compile(r"([+-]?[0-9]{1,15})\.0+")  # longer ones may have bee
 _COUNT_PREFIX = re.compile(r"\s*\d+\|")
 _SEPARATORS = re.compile(r"""[\s,;\[\]()"']+""")
 _EMPTY_CELL = re.compile(r"^\s*[,;]|[,;]\s*[,;]|[,;]\s*$|\d\t *\t")
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # a spreadsheet's #DIV/0! or #N/A is no comment
 _STRUCTURE = re.compile(r"(^|\s)([+-]|[Vv]\d+)(\s|$)")  # a word that only a token line has
 
 
@@ -119,16 +120,17 @@ class ExampleFile:
     def _content(self) -> Iterator[tuple[int, str]]:
         header = None
         for number, line in enumerate(read_lines(self.path), 1):
-            if not line.strip():
+            if not line.strip().strip(",;"):  # a spreadsheet saves an empty row as its separators
                 continue
-            if line.lstrip().startswith("#"):
+            if _COMMENT.match(line):
                 self.skipped.note("a comment", number)
             elif line == header or (header is None and _is_header(line)):  # joined files repeat it
                 self.skipped.note("a header", number)
                 header, self._has_index = line, bool(re.match(r'("")?[,;\t]', line))  # as pandas and R write it
             else:
                 header = header or ""
-                yield number, _without_count(line)
+                spare = header.rstrip().endswith((",", ";"))  # an unnamed, empty last column
+                yield number, _without_count(re.sub(r"[,;]\s*$", "", line) if spare else line)
 
     def _token_sides(self, line: str) -> list[list[str]] | None:
         """Its words, if this line shows that the file is of tokens: an integer output always has a sign."""
@@ -202,7 +204,7 @@ def read_inputs(path: str, encoding: Encoding) -> Iterator[tuple[int, list[int] 
     """(line number, ids), with None for a line that is blank, a comment or a header: results stay line for line."""
     begun = False
     for number, line in enumerate(read_lines(path), 1):
-        if not line.strip() or line.lstrip().startswith("#") or (not begun and _is_header(line)):
+        if not line.strip() or _COMMENT.match(line) or (not begun and _is_header(line)):
             yield number, None
             continue
         begun = True

@@ -169,7 +169,7 @@ def _encode(game: Game, name: str) -> Encoded:
         "notes": np.array(notes, np.uint8),
         "steps": np.array([np.bincount(each.powers, minlength=len(POWERS)) for each in positions], np.uint8),
     }
-    whole = {
+    whole: dict[str, np.ndarray] = {
         "centres": centres[None],
         "draw_size": np.array([game.draw_size], np.uint8),
         "fingerprint": np.frombuffer(fingerprint, np.uint64),

@@ -51,7 +51,7 @@ def board_channels(boards: np.ndarray, labels: np.ndarray, version: int) -> np.n
     for values, width in groups:
         channels[np.arange(unit.size), np.where(values > 0, start + values, total).ravel()] = 1
         start += width
-    return channels.reshape(*unit.shape, -1)[..., :total] * boards.any((1, 2))[:, None, None]
+    return channels.reshape(*unit.shape, -1)[..., :total] * boards.any((1, 2), keepdims=True)
 
 
 def relabelled(values: np.ndarray, labels: np.ndarray) -> np.ndarray:

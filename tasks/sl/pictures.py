@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from common import files
+from tasks.sl import spelling
 from tasks.sl.board import LOCATIONS, standard_map
 from tasks.sl.scoring import Sums
 
@@ -32,7 +33,7 @@ def draw_provinces(sums: Sums, title: str, path: Path) -> None:
     figure = Figure(figsize=(12, 8.4), layout="constrained")
     axes = figure.subplots()
     for shape in layer.findall(f"{_SVG}path"):
-        name = shape.get("id", "")[1:].upper()
+        name = spelling.tidy(shape.get("id", "")[1:])  # some seas go by their old names
         fill = scale.to_rgba(np.array(accuracy[name])) if name in accuracy else "0.85"
         axes.add_patch(patches.PathPatch(_outline(shape.attrib["d"], shift), facecolor=fill, linewidth=0.6))
     halo = [patheffects.withStroke(linewidth=2, foreground="white")]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common.logs import log
 from tasks.sl import engine, spelling
 from tasks.sl.board import INDEX, LOCATIONS, NOWHERE, POWERS, PROVINCE, phase_name, phase_number
 from tasks.sl.engine import Phase, State
@@ -20,6 +21,7 @@ _SHIFTS = _BITS.cumsum()[:, None] - _BITS
 NO_BOARD = np.zeros((len(_BITS), len(LOCATIONS)), np.int64)
 # A step's target is an order's id, NO_ORDER if the record has none, or one of these.
 ILLEGAL_ORDER, UNKNOWN_ORDER = -1, -2
+UNREADABLE = "unreadable, or for no unit of that power"
 _PLURALS = {
     "-": "moves",
     "S": "supports",
@@ -145,7 +147,7 @@ class History:
                 continue
             order = spelling.canonical(text, units, legal, kind)
             if order is None or not (units.get(order[2:5]) in own or (kind == "A" and order.endswith(" B"))):
-                problem = "unreadable, or for no unit of that power"
+                problem = UNREADABLE
             elif given.setdefault(order[2:5], order) != order:
                 problem = "second orders for a unit"
             else:
@@ -197,6 +199,8 @@ def position_at(phases: Sequence[Phase], index: int) -> Position:
     for phase in phases[start:index]:
         position, _, orders = history.read(phase)
         history.note(position, orders)
+    if lost := history.tally[UNREADABLE]:
+        log.warning("left out %d of the orders before %s: %s", lost, phases[index].state.name, UNREADABLE)
     return history.read(phases[index]).position
 
 

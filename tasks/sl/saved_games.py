@@ -20,7 +20,11 @@ def parse(record: Any, name: str) -> Game:
         raise BadGame("broken game", "`phases` is not a list of phases")
     phases = [_phase(each) for each in record["phases"]]
     # A game saved with orders not yet resolved can list that phase twice.
-    phases = [phase for phase, after in zip(phases, [*phases[1:], None], strict=True) if not after or after.state != phase.state]
+    phases = [
+        phase
+        for phase, after in zip(phases, [*phases[1:], None], strict=True)
+        if not after or after.state != phase.state
+    ]
     numbers = [phase_number(phase.state.name) for phase in phases]
     for before, after, phase in zip(numbers, numbers[1:], phases[1:], strict=False):
         if before is None or (after is not None and after <= before):

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 
 from tasks.sl.board import INDEX, LOCATIONS
 
-OTHER_NAMES = {"GOL": "LYO", "MID": "MAO", "NRG": "NWG", "NAT": "NAO"}
+OTHER_NAMES = {"GOL": "LYO", "MID": "MAO", "NRG": "NWG", "NAT": "NAO", "TYN": "TYS"}
 OTHER_WORDS = {
-    "HOLD": "H", "HOLDS": "H", "MOVE": "-", "->": "-", "SUPPORT": "S", "SUPPORTS": "S", "CONVOY": "C", "CONVOYS": "C",
+    "HOLD": "H", "HOLDS": "H", "MOVE": "-", "SUPPORT": "S", "SUPPORTS": "S", "CONVOY": "C", "CONVOYS": "C",
     "RETREAT": "R", "DISBAND": "D", "REMOVE": "D", "BUILD": "B", "ARMY": "A", "FLEET": "F", **OTHER_NAMES,
 }  # fmt: skip
 LONGEST_ORDER = 200  # characters
@@ -25,7 +25,7 @@ _ORDER = re.compile(
 def tidy(text: str) -> str:
     """Capitals, single spaces, short words, and coasts as in `SPA/NC`."""
     text = re.sub(r"\s*[(/]\s*([NSE]C)\s*\)?", r"/\1 ", text[:LONGEST_ORDER].upper())
-    words = [OTHER_WORDS.get(word, word) for word in re.sub(r"->|-", " - ", text).split()]
+    words = [OTHER_WORDS.get(word, word) for word in re.sub("->|[-\u2010-\u2015\u2212]", " - ", text).split()]
     return " ".join(words[1:] + words[:1] if words[:1] in (["B"], ["D"]) else words)  # `build Army war`
 
 

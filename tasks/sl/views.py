@@ -53,7 +53,7 @@ def recorded_row(example: Example, powers: Iterable[int], weight: float = 1.0, c
 
 def plain(example: Example, args: Namespace, joint: bool = False) -> View:
     """With no augmentation, under the game's own scoring. If `joint`, all powers move or retreat in one row."""
-    used = np.flatnonzero(example.used)
+    used = np.flatnonzero(example.used).tolist()
     if joint and example.position.name[-1] != "A":
         rows = [recorded_row(example, OWN_LABELS, 1 / len(used), len(used))]
     else:
