@@ -54,7 +54,7 @@ def recorded():
 
 @pytest.fixture(scope="session")
 def games(tmp_path_factory):
-    """A file of four short games with every kind of phase. In the first three, England now and then leaves an order out."""
+    """Four short games with every kind of phase. In the first three, England now and then leaves an order out."""
     from tasks.sl import bots, play
 
     bot = bots.scripted(bots.distance_to_gain, noise=0.4)

@@ -7,7 +7,7 @@ outcome_max_prime: 7  # the other gcds are out of reach, and would only add nois
 # The rules are found on short operands, and then carried over to long ones.
 operand_distribution: log_uniform
 outcome_distribution: uniform
-switch_after: 1400000
+switch_after: 1500000
 later_operand_distribution: mixed
 later_outcome_distribution: inverse_sqrt
 
@@ -19,8 +19,8 @@ n_enc_heads: 2
 n_dec_heads: 2
 n_positions: 16
 
-optimizer: muon,lr=0.004,weight_decay=0.1,warmup_updates=50,decay_start=2000,decay_end=12000
-batch_size: 256
+optimizer: muon,lr=0.005,weight_decay=0.1,warmup_updates=50,decay_start=1500,decay_end=5600
+batch_size: 512
 epoch_size: 204800
 eval_size: 2000
 stratified_size: 5000
