@@ -102,7 +102,7 @@ def make_parser() -> flags.Parser:
     flag("--base", type=count, default=1000, help="base of the digits")
     flag("--input_layout", type=optional(str.lower), choices=LAYOUTS,
          help="plain inputs become V2 + 1 + 2, or + 1 + 2, or 1 2 [as in the training file]")
-    flag("--output_layout", type=optional(str.lower), choices=LAYOUTS, help="the same for outputs of type any")
+    flag("--output_layout", type=optional(str.lower), choices=LAYOUTS, help="the same for any, and fixed arrays")
     flag("--fixed_vocabulary", action=Switch, help="signs, digits, V1 and V2 whatever the types, as Int2Int of 2025")
     flag("--minint", type=operand, default=1, help="smallest operand")
     flag("--maxint", type=operand, default=1000000, help="largest operand")
@@ -614,7 +614,7 @@ def search(model: Any, batch: Batch, encoded: Any, rows: Sequence[int], width: i
     a pool of the `width` best.
     """
     args, device, size = model.args, batch.gold.device, len(model.encoding)
-    patient, penalty = args.beam_eval and not args.beam_early_stopping, args.beam_length_penalty
+    patient, penalty = (args.beam_eval or width > 1) and not args.beam_early_stopping, args.beam_length_penalty
     live = {row: [Hypothesis([], 0.0)] for row in rows}  # scored by their sum of log p
     pools: dict[int, list[Hypothesis]] = {row: [] for row in rows}
     steps = model.steps(batch, encoded, torch.tensor(rows, device=device))

@@ -78,6 +78,7 @@ def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
     training, with_data = "train prepare", "train prepare eval"
     fraction = flags.number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
+    part = flags.number(float, "a share between 0 and 1", lambda value: 0 < value < 1)
     activation: dict[str, Any] = {"type": str.lower, "choices": list(ACTIVATIONS)}
     missing: dict[str, Any] = {"type": str.lower, "choices": ("drop", "hold"), "default": "drop"}
     # fmt: off
@@ -90,7 +91,7 @@ def make_parser() -> flags.Parser:
     flag = parser.group("games", with_data)
     flag("--train_set_path", nargs="+", help="files or folders of games: JSON, JSON lines or Droidippy text")
     flag("--val_set_path", nargs="+", help="those to validate on [val_set_pct of the training games]")
-    flag("--val_set_pct", type=share, default=0.05, help="share of games held out if there is no validation set")
+    flag("--val_set_pct", type=part, default=0.05, help="share of games held out if there is no validation set")
     flag("--data_dir", help="folder of both sets; if nothing in it matches train_set, all of it is for training")
     flag("--train_set", nargs="+", default=["train*"], help="patterns for the names of its training files")
     flag("--val_set", nargs="+", default=["val*", "dev*"], help="and of its validation files")
@@ -207,9 +208,9 @@ def make_parser() -> flags.Parser:
     flag("--periodic_limit", type=count, default=40, help="how many of those stay")
 
     flag = parser.group("evaluation", "eval")
-    flag("--picture", help="draw the accuracy by province to this .png or .svg file")
+    flag("--picture", help="draw the accuracy by province to this .png, .svg or .pdf file")
     flag = parser.group("choosing orders", "predict play")
-    flag("--temperature", type=amount, help="of sampling; 0 takes the likeliest order [predict 0, play 0.1]")
+    flag("--temperature", type=amount, help="0 takes the likeliest order [play 0.1; predict 0, or with top_p 1]")
     flag("--top_p", type=fraction, default=1.0, help="sample among the likeliest orders that have this much together")
     flag("--joint", action=Switch, default=None, help="decode all powers in one row [if it never saw single ones]")
     flag("--press", action=Switch, default=None, help="whether players can talk [as the game says, if the model knows]")
@@ -238,6 +239,8 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
     subsampled = args.all_powers_add_single_chances or args.all_powers_add_double_chances
     conditioned, lstm = args.power_conditioning_prob, args.decoder == "lstm"
     for wrong, message in [
+        (args.top_p < 1 and args.temperature == 0, "--top_p needs a --temperature above 0"),
+        (args.picture and args.picture.lower()[-4:] not in (".png", ".svg", ".pdf"), "--picture is .png, .svg or .pdf"),
         (2 * args.inter_emb_size % args.num_heads, "--num_heads must divide the width, which is 2 * inter_emb_size"),
         (not lstm and args.inner_dim % args.decoder_num_heads, "--decoder_num_heads must divide --inner_dim"),
         (not (args.has_policy or args.has_value), "a model needs --has_policy or --has_value"),
@@ -275,7 +278,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width)
         self.norm = nn.LayerNorm(width) if extra_norm else nn.Identity()
 
-    def remember(self, x: Tensor, bias: Tensor) -> Memory:
+    def remember(self, x: Tensor, bias: Tensor | None = None) -> Memory:
         keys, values = self.key_value(x).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, H, L, E)
         return Memory(keys, values, bias)
 
@@ -285,10 +288,10 @@ class Attention(nn.Module):
         if steps is None:
             assert memory
             queries = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
-            return self.out(attend(queries, memory, drop).transpose(1, 2).flatten(2))
+            return self.out(attend(queries, memory, drop, causal=False).transpose(1, 2).flatten(2))
         (queries,) = steps.split_heads(self.query(x), self.heads)
-        memory = memory or steps.memory(*steps.split_heads(self.key_value(x), self.heads, parts=2))
-        return self.norm(self.out(steps.merge_heads(attend(queries, memory, drop))))
+        seen = memory or steps.memory(*steps.split_heads(self.key_value(x), self.heads, parts=2))
+        return self.norm(self.out(steps.merge_heads(attend(queries, seen, drop, causal=memory is None))))
 
 
 class Layer(nn.Module):
@@ -311,14 +314,16 @@ class Layer(nn.Module):
     def feed_forward(self, x: Tensor) -> Tensor:
         return self.down(dropout(self.hidden_norm(self.activation(self.up(x))), self.drop, self.training))
 
-    def forward(self, x: Tensor, bias: Tensor, batch: Batch | None = None, encoded: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, bias: Tensor | None, batch: Batch | None = None, encoded: Tensor | None = None
+    ) -> Tensor:
         own, other = self.attentions[0], self.attentions[-1]
         if batch is None:
             blocks = [lambda y: own(y, None, own.remember(y, bias))]
         else:  # all rows of a position read the same keys and values
             blocks = [
                 lambda y: own(y, batch.steps, None),
-                lambda y: other(y, batch.by_position, other.remember(encoded, bias)),
+                lambda y: other(y, batch.by_position, other.remember(encoded)),
             ]
         for block, norm in zip([*blocks, self.feed_forward], self.norms, strict=True):
             x = dropout(block(norm(x) if self.norm_first else x), self.drop, self.training, add_to=x)
@@ -358,7 +363,7 @@ class Encoder(nn.Module):
 
         distances = torch.full((self.length, self.length), FARTHEST + 1)  # the last kind is for the other tokens
         distances[:PLACES, :PLACES] = torch.from_numpy(geography().distance).clamp(max=FARTHEST)
-        self.register_buffer("distances", F.one_hot(distances, FARTHEST + 2).float(), persistent=False)
+        self.register_buffer("distances", F.one_hot(distances.flatten(), FARTHEST + 2).T.float(), persistent=False)
         # At first the heads range from looking only at neighbours to looking everywhere.
         near = -torch.linspace(3, 0, args.num_heads)[:, None] * torch.tensor([0, *range(FARTHEST), 1.0])
         self.distance_bias = nn.Parameter(near.repeat(args.num_blocks, 1, 1)) if args.distance_bias else None
@@ -378,10 +383,10 @@ class Encoder(nn.Module):
         for number, layer in enumerate(self.layers):
             if self.training and random.random() < self.args.encoder_layerdrop:
                 continue
-            if self.distance_bias is None:
-                x = layer(x, x.new_zeros(1, 1))
-            else:
-                x = layer(x, torch.einsum("qkd,hd->hqk", self.distances, self.distance_bias[number]))  # (H, L, L)
+            by_distance = None if self.distance_bias is None else self.distance_bias[number]
+            x = layer(
+                x, None if by_distance is None else (by_distance @ self.distances).view(1, -1, *[self.length] * 2)
+            )
         return self.norm(x)  # (B, L, D)
 
 
@@ -480,7 +485,7 @@ class TransformerDecoder(nn.Module):
             x = x + self.position(batch.steps.positions)
         for layer in self.layers:
             if not (self.training and random.random() < self.args.decoder_layerdrop):
-                x = layer(x, x.new_zeros(1, 1), batch, encoded)
+                x = layer(x, None, batch, encoded)
         states = self.norm(x)
         queries = self.query(states)
         logits = (queries.index_select(0, choices.step) * self.order_embedding(choices.orders)).sum(1)
@@ -539,6 +544,8 @@ class ValueHead(nn.Module):
 
 class Model(nn.Module):
     """Training and sampling run the same `policy`, so an edit to a decoder reaches both."""
+
+    trained_on: dict[str, str]  # of a loaded model: a digest of each input
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
@@ -761,7 +768,7 @@ def validate(run: Run, model: Model, valid: data.Dataset | None, stream: UpdateS
 def train(args: Namespace, world: World) -> None:
     with Run(args, world, __file__, task="sl") as run:
         weights = models.starting_weights(args, run.saved, ARCHITECTURE, __file__)
-        complete(args, world.device)
+        cicero_flags.warn_of_unused(complete(args, world.device))
         schedules.fix_end(args, run.saved)
         with world.main_first():
             paths = data.locate(args)
@@ -838,6 +845,7 @@ def build(path: str | Path | None, args: Namespace, device: torch.device) -> Mod
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
         model = Model(complete(models.settings_under(stored, args, (*OF_ONE_USE, "seed")), device))
     checkpoints.load_weights(model, stored["model"], str(path))
+    model.trained_on = stored["data"]
     return model.to(device).eval()
 
 
@@ -849,9 +857,10 @@ def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) 
 
 def advise(model: Model, games: Iterable[advice.Game]) -> Iterator[tuple[advice.Case, dict[str, Any]]]:
     args = model.args
+    temperature = float(args.top_p < 1) if args.temperature is None else args.temperature
     for some in windows(enumerate(games), args.micro_batch):
         cases = [advice.case_of(game, args, keyed_rng(args.seed, "predict", number)) for number, game in some]
-        decisions = iter(decide(model, [case.view for case in cases if case.view], args.temperature or 0, explain=True))
+        decisions = iter(decide(model, [case.view for case in cases if case.view], temperature, explain=True))
         yield from ((case, advice.answer(case, next(decisions) if case.view else None, args)) for case in cases)
 
 
@@ -889,7 +898,7 @@ def run_eval(args: Namespace, world: World) -> None:
     if args.picture and not model.args.has_policy:
         raise InputError("--picture shows the accuracy of orders, and this model has no policy")
     with world.main_first():
-        dataset = data.evaluation_set(model.args, args.input)
+        dataset = data.evaluation_set(model.args, args.input, model.trained_on)
     sums = evaluate(model, dataset, world) or []
     command.write(args.output, world, [metrics.as_json(named_metrics(sums, model.args, ""))])
     if args.picture and world.is_main:

@@ -157,14 +157,20 @@ class _Pack(torch.autograd.Function):
         return grad.index_select(0, to_padded).mul_(real.to(grad.dtype)), None, None, None
 
 
-def attend(queries: Tensor, memory: Memory, drop: float = 0.0) -> Tensor:
-    """softmax(Q K^T / sqrt(E)) V on (B, H, T, E), by the device's fastest kernel. Each query must see some key."""
+def attend(queries: Tensor, memory: Memory, drop: float = 0.0, causal: bool = True) -> Tensor:
+    """softmax(Q K^T / sqrt(E)) V on (B, H, T, E), by the device's fastest kernel. Each query must see some key.
+
+    If not `causal`, a memory without a mask is seen whole.
+    """
     keys, values, mask = memory
+    causal, scale = causal and mask is None, queries.size(3) ** -0.5
     if queries.device.type != "cpu" or keys.size(2) > LONGEST_PLAIN_ATTENTION:
-        return F.scaled_dot_product_attention(queries, keys, values, mask, drop, is_causal=mask is None)
-    if mask is None:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, drop, is_causal=causal)
+    if causal:
         mask = torch.ones(queries.size(2), keys.size(2), dtype=torch.bool).tril()
-    scores = queries @ keys.mT  # (B, H, queries, keys)
-    bias = (mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)).to(scores.dtype)
-    weights = torch.add(bias, scores, alpha=queries.size(3) ** -0.5).softmax(-1)
-    return dropout(weights, drop) @ values
+    if mask is None:
+        scores = (queries * scale) @ keys.mT  # (B, H, queries, keys)
+    else:
+        bias, scores = mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf), queries @ keys.mT
+        scores = torch.add(bias.to(scores.dtype), scores, alpha=scale)
+    return dropout(scores.softmax(-1), drop) @ values

@@ -81,7 +81,9 @@ class Run:
             self._lock.release()
 
     def _open(self) -> dict[str, Any] | None:
-        self._lock = run_folder.take(self.folder, self.args.resume == "restart", self.args.init_from)
+        named = [value for name, value in vars(self.args).items() if name != "run_dir" and isinstance(value, str)]
+        models = [self.args.init_from, *(value for value in named if value.endswith(".pth"))]
+        self._lock = run_folder.take(self.folder, self.args.resume == "restart", [each for each in models if each])
         logs.to_file(self.folder / "train.log")
         saved, self._checkpoint_is_good = run_folder.last_checkpoint(self.folder, self._foreign)
         if not saved:

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,13 @@ def is_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in CHECKPOINTS)
 
 
-def take(folder: Path, restart: bool, init_from: str | None) -> Lock:
+def take(folder: Path, restart: bool, models: Sequence[str]) -> Lock:
     """Lock the folder, first moving an old run aside if `restart`."""
     files.make_folder(folder)
     if (foreign := [name for name in OVERWRITTEN if (folder / name).exists()]) and not is_run(folder):
         raise InputError(f"{folder}: is no run folder, and its {foreign[0]} would be lost; use another --run_dir")
-    if restart and any(Path(path).resolve().is_relative_to(folder.resolve()) for path in (".", init_from or ".")):
-        raise InputError(f"{folder}: holds the working folder or --init_from, so it cannot be moved aside")
+    if restart and any(Path(path).resolve().is_relative_to(folder.resolve()) for path in (".", *models)):
+        raise InputError(f"{folder}: holds the working folder or the model of --init_from, so it cannot be moved aside")
     lock = _lock(folder)
     # A requeued job or a restarted worker repeats the command, but means to go on.
     relaunched = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))

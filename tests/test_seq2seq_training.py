@@ -251,3 +251,35 @@ def test_a_copy_with_another_loss_runs():
     train()
     mine, plain = (stored(run)["model"]["decoder.proj.bias"] for run in ("runs/my_idea/default", "run"))
     assert not torch.allclose(mine, plain, atol=1e-3)
+
+
+def test_token_files_of_other_shapes():
+    def fit(lines, *flags, run):
+        path = write(f"{run}.txt", lines * 20)
+        return train("--operation data --eval_data", path, "--train_data", path, *flags, run=run)
+
+    assert "is --base 1000 right?" in fit(["+ 1 2 + 1 8\t+ 6"], "--base 1000", run="base").err
+    fit(["+ 1 2 <sep> + 1 8\t+ 6"], run="sep")
+    assert call("predict --model sep --input", write("plain", ["12 18"])).refused("line 1", "give tokens")
+    assert len(call("predict --model sep --input", write("tokens", ["+ 1 2 <sep> + 1 8"])).lines) == 1
+    fit(["+ 4 + 6\t+ 2 + 3"], "--data_types int[2]:int[2] --epoch_size 600", run="pairs")
+    assert call("predict --model pairs --input", write("indexed", [",a,b", "0,4,6"])).lines == ["", "2 3"]
+    fit(["V2 + 4 + 6\tV2 + 2 + 3"], "--data_types int[2]:int[2] --reload_model pairs", run="tuned")
+    assert (stored("pairs")["config"]["input_layout"], stored("tuned")["config"]["input_layout"]) == ("signed", "sized")
+    assert (
+        call("convert --operation gcd --input_layout sized --input base.txt --base 10").lines[0]
+        == "V2 + 1 2 + 1 8\t+ 6"
+    )
+    piped = launch("eval --model base --input -", stdin="+ 1 2 + 1 8\t+ 6\n" * 20)
+    assert piped.json == call("eval --model base --input base.txt").json
+
+
+def test_mistakes_that_would_show_late_are_refused_at_once():
+    write("checks.py", ["def forgets(*_): pass"])
+    assert call(TINY, "--minint 0 --switch_after 8 --later_operand_distribution mixed").refused("--minint from 1")
+    assert call(TINY, "--checker absent.py:f").refused("no Python file absent.py")
+    train("--epoch_size 400")
+    assert call("eval --model run --checker checks.py:forgets").refused("must return true or false")
+    assert call(TINY, "--run_dir run --reload_checkpoint run/checkpoint.pth --resume restart").refused(
+        "cannot be moved"
+    )

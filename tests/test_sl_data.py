@@ -306,7 +306,7 @@ def test_ratings_final_scores_and_value_files(games):
     assert found[0].scores.argmax(1).tolist() == [4, 4]
     assert found[found.corpus.game.searchsorted(1)].scores.argmax(1).tolist() == [4, 6]
     np.testing.assert_equal(found[1].scores, final_scores(centres[0]))
-    valid = data.evaluation_set(parse(tiny(games), "--value_dir values"), [str(games)])
+    valid = data.evaluation_set(parse(tiny(games), "--value_dir values"), [str(games)], {})
     np.testing.assert_equal(valid[0].scores, final_scores(centres[0]))
 
 
@@ -317,3 +317,23 @@ def test_no_game_is_in_both_sets(games):
     write_games("folder/Valid.jsonl", read_games(games)[:2])
     named = call("prepare", SHAPE, "--data_dir folder").err
     assert "leaving out 2 games" in named and named.count("in 2 games") == 2
+
+
+def test_saves_of_one_game_count_once(games):
+    played = read_games(games)
+    early = [game | {"phases": game["phases"][:4]} for game in played]
+    saves = write_games("saves.json", [early[0], played[0], played[1], early[1], early[2] | {"id": played[0]["id"]}])
+    corpus = corpus_of(saves)
+    assert corpus.latest().tolist() == [False, True, True, False, True]
+    assert corpus_of(games).also_in(corpus_of(write_games("early.json", early[1:3]))).tolist() == [0, 1, 1, 0]
+    assert "in 3 games" in call("prepare", SHAPE, "--skip_validation --train_set_path", saves).err
+
+
+def test_silence_in_winter_is_a_waiver_of_a_power_that_plays(games):
+    game = read_games(games)[3]
+    winter = next(index for index, phase in enumerate(game["phases"]) if phase["name"] == "W1901A")
+    game["phases"][winter]["orders"] = {}
+    flags = SHAPE, "--train_set_path", write_games("one.json", [game])
+    assert not dataset(parse(*flags))[winter].used.any()
+    example = dataset(parse(*flags, "--waive_builds"))[winter]
+    assert set(names(example.position.targets[example.used[example.position.powers]])) == {"WAIVE"}

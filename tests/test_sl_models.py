@@ -96,6 +96,7 @@ def test_an_encoder_layer_equals_pytorchs(norm_first):
     theirs.self_attn.in_proj_bias.data = torch.cat([attention.query.bias, attention.key_value.bias])
     theirs.self_attn.out_proj, theirs.linear1, theirs.linear2 = attention.out, ours.up, ours.down
     x, bias = torch.randn(3, 89, 16), torch.randn(2, 89, 89)
+    torch.testing.assert_close(ours(x, None), theirs(x))
     torch.testing.assert_close(ours(x, bias), theirs(x, bias.repeat(3, 1, 1)))
 
 

@@ -1,6 +1,7 @@
 """The real commands of train_sl.py."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 from xml.etree import ElementTree
@@ -13,6 +14,7 @@ from sl_helpers import (
     AUGMENTED,
     FEATURES,
     JOINT,
+    SHAPE,
     VARIANTS,
     call,
     command,
@@ -118,7 +120,8 @@ def test_play(learned):
 
 def test_the_greedy_bot_beats_the_random_one_and_a_game_does_not_depend_on_its_neighbours():
     together = play.play([0, 1, 2], bots.BOTS["greedy"], bots.BOTS["random"], 0, 1904)
-    assert play.summary(together)["score"] > 0.25
+    greedy = play.play([0], bots.BOTS["greedy"], bots.BOTS["greedy"], 0, 1904)[0].saved
+    assert "VIA" not in greedy and play.summary(together)["score"] > 0.25
     assert play.play([1], bots.BOTS["greedy"], bots.BOTS["random"], 0, 1904)[0].centres == together[1].centres
 
 
@@ -175,3 +178,22 @@ def test_compiling_changes_nothing(games):
     train(games, VARIANTS["small"], run="plain")
     train(games, VARIANTS["small"], "--compile")
     assert records()[-1]["valid/loss"] == pytest.approx(records("plain")[-1]["valid/loss"], rel=1e-3)
+
+
+def test_the_working_folder_as_data_with_metadata_and_values(games):
+    played = read_games(games)
+    write_games("some.jsonl", played[:3])
+    seats = {power: {"logit_rating": 0, "total": 1} for power in POWERS}
+    write_games("validated_players.json", [{game["id"]: seats for game in played[:3]}])
+    Path("values").mkdir()
+    write_games(f"values/game_{played[0]['id']}.json", [{"S1901M": dict.fromkeys(POWERS, 1 / 7)}])
+    flags = SHAPE, "--data_dir . --metadata_path validated_players.json --value_dir values --warmup_steps 3"
+    assert "--schedule is epoch: --warmup_steps" in call(*flags, "--max_steps 1 --run_dir run").err
+    assert call(*flags, "--max_steps 2 --run_dir run").status == call("eval --model run").status == 0
+    assert call("eval --model run --limit_n_games 2").refused("would change which were held out")
+    new = write_games("new.json", played[3:])
+    assert call("eval --model run").refused("would change which were held out")
+    shutil.rmtree("cache")
+    assert "loss" in call("eval --model run --input", new).json
+    plain, sampled = (call("predict --model run --input", new, each).out for each in ("", "--top_p 0.9"))
+    assert plain != sampled

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from common import cache, signals
 from common.batches import share_of
 from common.distributed import World
+from common.errors import InputError
 from common.logs import log
 from tasks.seq2seq import corpus, problem, user_code
 from tasks.seq2seq.encoding import Encoding, Example, layout_of
@@ -37,6 +38,9 @@ def set_names(args: Namespace) -> list[str]:
 
 def own_code(args: Namespace) -> dict[str, Path]:
     named = {flag: user_code.file_of(getattr(args, flag)) for flag in ("operation", "checker") if flag in args.given}
+    for flag, path in named.items():
+        if path and not path.is_file():
+            raise InputError(f"--{flag} {getattr(args, flag)}: there is no Python file {path}")
     return {flag: path for flag, path in named.items() if path}
 
 
@@ -45,15 +49,17 @@ def digests(args: Namespace) -> dict[str, str | None]:
     return {name: cache.digest(path, Path(args.cache_dir)) for name, path in (paths | own_code(args)).items() if path}
 
 
-def settle_layout(args: Namespace, path: str | None) -> Encoding:
-    """The encoding, laid out like the token file at `path` unless the flags say how. Stores that layout in them."""
-    encoding = problem.encoding_of(args)
-    if path and not (args.input_layout and args.output_layout) and (sides := ExampleFile(path, encoding).first_tokens):
+def settle_layout(args: Namespace, encoding: Encoding, file: ExampleFile | None) -> None:
+    """Lay the encoding out like this token file, unless the flags say how. Stores that layout in them."""
+    if file and (sides := file.first_tokens):
         encoding.lay_out(args.input_layout or layout_of(sides[0]), args.output_layout or layout_of(sides[1]))
+        if encoding.source.layout in ("sized", "signed"):
+            file.warn_of_smaller_base()
         if encoding.source.kind == "int" and encoding.source.layout == "bare":
-            log.warning("%s: its inputs have no signs, and are read as tokens; plain integers go in a CSV file", path)
+            log.warning(
+                "%s: its inputs have no signs, and are read as tokens; plain integers go in a CSV file", file.path
+            )
     args.input_layout, args.output_layout = encoding.source.layout, encoding.target.layout
-    return encoding
 
 
 class Data:
@@ -67,14 +73,17 @@ class Data:
         self.generator: Generator | None = None
         if generating or not files or args.stratified_size or untyped:
             self.generator = Generator(args, "--train_data" if generating else "--eval_data")
-        self.encoding = settle_layout(args, None if generating else args.train_data if training else files.get("valid"))
+        self.encoding = problem.encoding_of(args)
+        opened = {name: ExampleFile(path, self.encoding) for name, path in files.items()}  # once: it may be a pipe
+        train_file = ExampleFile(args.train_data, self.encoding) if training and args.train_data else None
+        settle_layout(args, self.encoding, train_file if training else opened.get("valid"))
         if self.generator:
             self.generator.warn_of_redraws()
-        self._files = {name: self._read(path) for name, path in files.items()}
+        self._files = {name: self._read(file) for name, file in opened.items()}
         self._corpus: corpus.Corpus | None = None
 
-    def _read(self, path: str) -> list[Example]:
-        file = ExampleFile(path, self.encoding)
+    def _read(self, file: ExampleFile) -> list[Example]:
+        path = file.path
         examples = list(itertools.islice(corpus.usable(file, self.args), self.args.eval_size))
         if not examples:
             file.refuse_empty()

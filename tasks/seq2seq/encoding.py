@@ -15,7 +15,7 @@ from common.errors import InputError
 
 SPECIALS = "<eos>", "<pad>", "<sep>", "(", ")", *(f"<SPECIAL_{index}>" for index in range(10))
 EOS, PAD, SEP = 0, 1, 2
-LAYOUTS = "sized", "signed", "bare"  # V2 + 1 + 2,  + 1 + 2,  1 2
+LAYOUTS = "sized", "signed", "bare", "other"  # V2 + 1 + 2,  + 1 + 2,  1 2,  + 1 <sep> + 2
 OPEN_DIMENSION = 100  # the longest that `int[]` may be
 MOST_SYMBOLS = 1_000_000
 MOST_DIMENSIONS = 8
@@ -109,6 +109,8 @@ def nest(numbers: list[int], dims: Sequence[int]) -> Value:
 
 
 def layout_of(words: Sequence[str]) -> str:
+    if any(word[0] in "<()" for word in words):
+        return "other"
     return "sized" if words[0][0] in "Vv" else "signed" if "+" in words or "-" in words else "bare"
 
 
@@ -132,7 +134,7 @@ class Encoding:
         """Encode plain integers as the token files of this problem do, where the types leave that open."""
         if source and self.source.kind != "range":
             self.source = replace(self.source, layout=source)
-        if target and self.target.kind == "any":
+        if target and (self.target.kind == "any" or (target == "signed" and self.target.dims and self.target.size)):
             self.target = replace(self.target, layout=target)
 
     def words(self, ids: Sequence[int]) -> list[str]:
@@ -155,6 +157,8 @@ class Encoding:
             dims = self._fit(dims, len(numbers), shape)
         if shape.kind == "range" and numbers[0] not in shape.symbols:
             raise InputError(f"{spell(numbers[0])[:40]} is outside {shape}")
+        if shape.layout == "other":
+            raise InputError("this problem's token files have separators that plain integers do not show; give tokens")
         if shape.layout == "bare":
             return self.ids(list(map(spell, numbers)))
         ids = self.ids([f"V{size}" for size in dims] if shape.layout == "sized" else [])
@@ -186,8 +190,9 @@ class Encoding:
             return self.read(ids, shape)
         if shape.kind == "range":
             return next((number for number in self._bare(ids[:1]) if number in shape.symbols), None)
-        dims = [self._sizes.get(index, 0) for index in ids[: len(shape.dims)]]
-        numbers, count = self._signed(ids[len(dims) :]), math.prod(dims)
+        marks = ids[: len(shape.dims) * (shape.layout == "sized")]
+        dims = [self._sizes.get(index, 0) for index in marks] if marks else [size or 0 for size in shape.dims]
+        numbers, count = self._signed(ids[len(marks) :]), math.prod(dims)
         return nest(numbers[:count], dims) if 0 < count <= len(numbers) else None
 
     def read(self, ids: Sequence[int], shape: Shape) -> Value | None:

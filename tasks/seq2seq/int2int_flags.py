@@ -91,7 +91,7 @@ def apply(args: Namespace) -> None:
         raise InputError("--fp16 true goes with --amp 1, 2 or 3, and --fp16 false with --amp -1 or 0")
     if amp >= 0 and (args.device == "cpu" or not torch.cuda.is_available()):
         log.warning("--amp is ignored: there is no GPU in use")
-    elif args.amp is not None and args.precision == "auto":
+    elif (args.amp is not None or args.fp16 is False) and args.precision == "auto":
         args.precision = "fp16" if amp >= 0 else "fp32"
 
 
@@ -103,6 +103,11 @@ def warn_of_idle(args: Namespace, parser: Parser) -> None:
         "gated": ("a looped layer", (args.enc_loop_idx, args.dec_loop_idx) != (-1, -1)),
         "enc_loops": ("--enc_loop_idx", args.enc_loop_idx != -1),
         "dec_loops": ("--dec_loop_idx", args.dec_loop_idx != -1),
+        "scalar_gate biased_gates": ("a gate", args.gated or args.enc_gated or args.dec_gated),
+        "max_src_len": ("cross-attention", args.architecture == "encoder_decoder" and not args.lstm),
+        "class_by_length": ("gcd or a modular operation", args.operation in ("gcd", "modular_add", "modular_mul")),
+        "first_class_size first_class_prob": ("--two_classes", args.two_classes),
+        "pca_layer": ("--pca_initial 0", not args.pca_initial),
         "gate_bias": ("--biased_gates", args.biased_gates),
         "act_bias": ("--act_biased", args.act_biased),
         "beam_size": ("--beam_eval", args.beam_eval or args.verb == "predict"),

@@ -1,5 +1,6 @@
 """Stored models, ours or Int2Int's, as weights with their settings and what training needs to go on."""
 
+import itertools
 import re
 import secrets
 from argparse import Namespace
@@ -14,10 +15,12 @@ from torch import Tensor, nn
 from common import checkpoints, config, flags
 from common.errors import InputError
 from common.gradients import Gradients
+from common.lines import read_lines
 from common.logs import log
 from common.run import Run
 from tasks.seq2seq import data, int2int_flags, int2int_folder, problem
 from tasks.seq2seq.encoding import Encoding
+from tasks.seq2seq.reading import ExampleFile
 from tasks.seq2seq.tally import Tally
 
 STACKS = "encoder", "decoder"
@@ -108,7 +111,8 @@ def _of_int2int(content: dict[str, Any], path: Path, parser: flags.Parser) -> St
     # It does not record whether its files had V tokens; they do, if they are still there.
     paths = [args.train_data, *data.eval_files(args).values()] if args.train_data else []
     example_file = next((each for each in paths if Path(each).is_file()), None)
-    encoding = data.settle_layout(args, example_file)
+    encoding = problem.encoding_of(args)
+    data.settle_layout(args, encoding, ExampleFile(example_file, encoding) if example_file else None)
     if paths and not example_file:
         args.input_layout = args.output_layout = None
     if size != len(encoding):
@@ -144,11 +148,17 @@ def inherit(args: Namespace, stored: Stored, names: Collection[str] | None = Non
     return names
 
 
+def _has_tokens(path: str) -> bool:
+    return any("\t" in line for line in itertools.islice(read_lines(path), 20))
+
+
 def inherit_for_reload(args: Namespace, stored: Stored, architecture: Sequence[str], whole: bool) -> list[str]:
     """A launch line that names its problem keeps its defaults; one that does not takes more from the model."""
     names: list[str] | None = [*architecture, *ENCODING, "base", *["optimizer", "seed"] * whole]
     if names and not args.given & {"operation", "data_types", "train_data"}:
         names = None if whole else [*names, *OPERANDS]
+    if names and args.train_data:  # it has a layout of its own
+        names = [name for name in names if not name.endswith("_layout") or not _has_tokens(args.train_data)]
     before = dict(vars(args))
     taken = inherit(args, stored, names)
     changed = [f"{name} {getattr(args, name)}" for name in taken if getattr(args, name) != before[name]]
@@ -230,7 +240,7 @@ def _progress(stored: Stored) -> dict[str, Any]:
     if "state" not in content:
         raise InputError(f"{stored.path}: holds weights only; give it as --reload_model, or name a checkpoint.pth")
     bests = {key: value for key, value in content["shelf"]["bests"].items() if not key.startswith("best.pth")}
-    return content["state"]["tally"] | {"bests": bests}
+    return content["state"]["tally"] | {"bests": bests, "last_line": ""}
 
 
 def _restore_optimizer(stored: Stored, model: nn.Module, gradients: Gradients, optimizer: str) -> None:

@@ -53,11 +53,10 @@ def misfit(example: Example, args: Namespace) -> str | None:
 
 
 def check_flags(args: Namespace) -> None:
+    bent = {args.operand_distribution, args.later_operand_distribution} - {"uniform", None}
     drawn_first = {args.outcome_distribution, args.later_outcome_distribution} - {"natural", None}
-    by_outcome, later = (
-        drawn_first or args.stratified_size,
-        args.later_operand_distribution or args.later_outcome_distribution,
-    )
+    by_outcome = drawn_first or args.stratified_size
+    later = args.later_operand_distribution or args.later_outcome_distribution
     for wrong, message in [
         (args.minint > args.maxint, f"--minint {args.minint} is above --maxint {args.maxint}"),
         (by_outcome and args.operation != "gcd", "--outcome_distribution and --stratified_size are for gcd"),
@@ -66,8 +65,8 @@ def check_flags(args: Namespace) -> None:
         (bool(later) != bool(args.switch_after), "--switch_after and the --later_ distributions need each other"),
         (by_outcome and args.max_outcome > args.maxint, "--max_outcome is above --maxint"),
         (args.stratified_size and args.max_outcome >= args.max_class, "--max_class must be above --max_outcome"),
-        (args.operand_distribution != "uniform" and args.minint < 1, "log-uniform operands need a --minint from 1"),
-        (args.operand_distribution != "uniform" and args.operation == "matrix_rank", "matrix entries are uniform"),
+        (bent and args.minint < 1, "log-uniform operands need a --minint from 1"),
+        (bent and args.operation == "matrix_rank", "matrix entries are uniform"),
         (max(args.dim1, args.dim2) > OPEN_DIMENSION, f"--dim1 and --dim2 are at most {OPEN_DIMENSION}"),
         (args.operation == "matrix_rank" and args.maxint < 1, "matrix_rank needs a --maxint of 1 or more"),
     ]:
@@ -112,7 +111,7 @@ class Generator:
         for reason, count in Counter(misfit(self._encode(values), self.args) for values in self._pilot).items():
             if reason and count >= NOTABLE_SHARE * PILOT:
                 log.warning("%d of %d generated examples have %s; such are redrawn", count, PILOT, reason)
-        self.training([0])
+        self.training([0, self.args.switch_after or 0])
         for outcome in range(self.args.max_outcome if any(stage.outcomes for stage in self._stages) else 0):
             operations.with_gcd(self._natural, outcome + 1)
 

@@ -80,10 +80,15 @@ def _row(line: str) -> list[int]:
 
 
 def _is_header(line: str) -> bool:
-    """Names only, none of them a token or a number."""
+    """Names only, none of them a token or a number; or the column numbers that pandas puts after an index."""
     names = [word for word in _SEPARATORS.split(line) if word]
-    spelled = all(name not in SPECIALS and re.match(r"[^\W\d]", name) for name in names)
-    return len(names) > 1 and spelled and not line.lstrip().startswith("{")
+    spelled = all(name not in SPECIALS and re.match(r"(?![Vv]\d+$)[^\W\d]", name) for name in names)
+    numbered = _has_index(line) and names == list(map(str, range(len(names))))
+    return bool(names) and (spelled or numbered) and not line.lstrip().startswith("{")
+
+
+def _has_index(header: str) -> bool:
+    return bool(re.match(r'("")?[,;\t]', header))  # an unnamed first column, as pandas and R write it
 
 
 def _without_count(line: str) -> str:
@@ -113,6 +118,17 @@ class ExampleFile:
             else:
                 self.skipped.note("no input and output around one tab", number)
 
+    def warn_of_smaller_base(self) -> None:
+        """Training would not mind, but plain integers and the classes of answers would be misread."""
+        digits = [int(each) for _, line in self._head for each in re.findall(r"(?<=\d )\d{1,7}\b", line)]
+        if len(digits) >= SNIFFED_LINES and max(digits) < self.encoding.base // 5:
+            log.warning(
+                "%s: its first lines have no digit above %d; is --base %d right?",
+                self.path,
+                max(digits),
+                self.encoding.base,
+            )
+
     def refuse_empty(self) -> NoReturn:
         reasons = "".join(f"; {count} line(s) with {reason}" for reason, (count, _) in self.skipped.items())
         raise InputError(f"{self.path}: holds no usable example{reasons}")
@@ -126,8 +142,14 @@ class ExampleFile:
                 self.skipped.note("a comment", number)
             elif line == header or (header is None and _is_header(line)):  # joined files repeat it
                 self.skipped.note("a header", number)
-                header, self._has_index = line, bool(re.match(r'("")?[,;\t]', line))  # as pandas and R write it
+                header, self._has_index = line, _has_index(line)
             else:
+                if (
+                    header is None
+                    and line.count(",") > 1
+                    and line.strip() == ",".join(map(str, range(line.count(",") + 1)))
+                ):
+                    log.warning("%s, line %d: is read as an example; remove it if it is a header", self.path, number)
                 header = header or ""
                 spare = header.rstrip().endswith((",", ";"))  # an unnamed, empty last column
                 yield number, _without_count(re.sub(r"[,;]\s*$", "", line) if spare else line)
@@ -191,7 +213,8 @@ def parse_input(line: str, encoding: Encoding) -> list[int]:
     if bare or _STRUCTURE.search(" ".join(words)):
         if not bare and words[0][0].isdigit():
             raise InputError("mixes plain integers and tokens; a sign goes against its number, or before each one")
-        if (layout := layout_of(words)) != encoding.source.layout and encoding.source.kind == "int":
+        layout = layout_of(words)
+        if encoding.source.layout not in (layout, "other") and encoding.source.kind == "int":
             # Never what the model saw in training, but it says the same.
             ids = encoding.ids(words)
             value = encoding.read(ids, encoding.source) if layout != "bare" else None
@@ -202,14 +225,15 @@ def parse_input(line: str, encoding: Encoding) -> list[int]:
 
 def read_inputs(path: str, encoding: Encoding) -> Iterator[tuple[int, list[int] | None]]:
     """(line number, ids), with None for a line that is blank, a comment or a header: results stay line for line."""
-    begun = False
+    begun = indexed = False
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip() or _COMMENT.match(line) or (not begun and _is_header(line)):
+            indexed |= not begun and _is_header(line) and _has_index(line)
             yield number, None
             continue
         begun = True
         try:
-            ids = parse_input(line, encoding)
+            ids = parse_input(re.sub(r"^[^,;\t]*[,;\t]", "", line) if indexed else line, encoding)
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from error
         yield number, ids

@@ -152,8 +152,8 @@ class Scorer:
         result = self._checker(inputs, answer, value)
         wanted = self.args.n_eval_metrics, self.args.n_error_metrics
         try:
-            right, evals, errors = result if isinstance(result, tuple) else (result, (), ())
-            if (len(evals), len(errors)) == wanted:
+            right, evals, errors = result if isinstance(result, tuple | list) else (result, (), ())
+            if (len(evals), len(errors)) == wanted and right in (True, False):
                 return [bool(right), *map(float, evals), *map(float, errors)]
         except (TypeError, ValueError):
             pass

@@ -83,12 +83,14 @@ def convert(args: Namespace) -> Iterator[str]:
     form = args.to or next((each for each in FORMS if each in suffixes), "tokens")
     if user_code.file_of(args.operation) and not args.data_types:
         problem.Generator(args, "--data_types")
-    encoding = problem.encoding_of(args)
+    command.check_stdin(args.input or "-")
+    encoding, wanted = problem.encoding_of(args), problem.encoding_of(args)
     file = ExampleFile(args.input or "-", encoding)
     if file.first_tokens:
         encoding.lay_out(*map(layout_of, file.first_tokens))
+    wanted.lay_out(args.input_layout or encoding.source.layout, args.output_layout or encoding.target.layout)
     for number, example in file:
-        if form == "tokens":
+        if form == "tokens" and (wanted.source, wanted.target) == (encoding.source, encoding.target):
             yield "\t".join(" ".join(encoding.words(side)) for side in example)
             continue
         values = []
@@ -99,7 +101,10 @@ def convert(args: Namespace) -> Iterator[str]:
                     raise InputError("plain integers would lose some of its tokens")
             except InputError as error:
                 raise InputError(f"{file.path}, line {number}: {error}") from error
-        if form == "jsonl":
+        if form == "tokens":
+            sides = wanted.encode(values[0], wanted.source), wanted.encode(values[1], wanted.target)
+            yield "\t".join(" ".join(wanted.words(side)) for side in sides)
+        elif form == "jsonl":
             yield f'{{"input": {_as_json(values[0])}, "output": {_as_json(values[1])}}}'
         else:
             yield ",".join(map(spell, flatten(values)))

@@ -52,7 +52,8 @@ def distance_to_gain(position: Position, power: int, candidates: np.ndarray) -> 
     distance = np.where(known.is_fleet[candidates], by_type[1], by_type[0])
     if position.builds[power] < 0:
         return -distance
-    return np.where(np.isin(kinds, (HOLD, MOVE, RETREAT)), distance, UNREACHABLE + 1 + (kinds != DISBAND))
+    unaided = np.isin(kinds, (HOLD, MOVE, RETREAT)) & ~known.by_convoy[candidates]  # its fleets never convoy
+    return np.where(unaided, distance, UNREACHABLE + 1 + (kinds != DISBAND))
 
 
 def steady_distance(position: Position, power: int, candidates: np.ndarray) -> np.ndarray:

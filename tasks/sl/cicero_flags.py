@@ -1,9 +1,10 @@
-"""Options of Cicero's trainer that have no counterpart here, or another form."""
+"""Options of Cicero's trainer that have no counterpart here or another form, and those that a setting leaves idle."""
 
 from argparse import Namespace
 
 from common.errors import InputError
 from common.flags import Ignored, Parser, Switch, amount
+from common.logs import log
 
 NAMES = "auto_mixed_precision", "teacher_force"
 IGNORED = {
@@ -33,3 +34,30 @@ def apply(args: Namespace) -> None:
         raise InputError("--teacher_force must be 1: training is always teacher-forced")
     if args.auto_mixed_precision is False and "precision" not in args.given:
         args.precision = "fp32"
+
+
+def warn_of_unused(args: Namespace) -> None:
+    """Only of typed flags: a config may hold them for other settings."""
+    lstm = "lstm_size lstm_layers lstm_dropout order_emb_size relfeat_output"
+    transformer = (
+        "inner_dim decoder_num_blocks decoder_num_heads decoder_ff_channels decoder_activation decoder_dropout "
+        "decoder_layerdrop extra_normalization featurize_input share_input_output_features explicit_location_input "
+        "positional_encoding"
+    )
+    value = (
+        "value_decoder_use_weighted_pool value_decoder_extract_from_encoder value_decoder_activation value_dropout "
+        "value_decoder_init_scale value_softmax value_loss_use_cross_entropy value_decoder_clip_grad_norm value_dir"
+    )
+    policy = f"{lstm} {transformer} decoder featurize_output tactics_size shuffle_locs"
+    other_schedule = "warmup_steps" if args.schedule == "epoch" else "warmup_epochs lr_decay"
+    for applies, names, reason in [
+        (True, other_schedule, f"--schedule is {args.schedule}"),
+        (args.has_policy, transformer if args.decoder == "lstm" else lstm, f"--decoder is {args.decoder}"),
+        (not args.has_policy, policy, "the model has no policy"),
+        (not args.has_value, value, "the model has no value head"),
+        (args.val_set_path or args.skip_validation, "val_set_pct", "no games are held out"),
+        (not args.data_dir, "train_set val_set", "there is no --data_dir"),
+        (args.data_dir or args.train_set_path, "demo_games", "real games are named"),
+    ]:  # fmt: skip
+        if applies and (idle := sorted(args.typed.intersection(names.split()))):
+            log.warning("no effect, since %s: --%s", reason, " --".join(idle))

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -51,11 +51,12 @@ class Skipped(NamedTuple):
 class Corpus:
     """Positions are read one at a time. The index in memory takes about 40 bytes for each."""
 
-    def __init__(self, paths: Sequence[str], cache_dir: Path, limit: int | None, workers: int | None) -> None:
-        files, self.other_files = reading.list_files(paths)
+    def __init__(
+        self, paths: Sequence[str], cache_dir: Path, limit: int | None, workers: int | None, ignored: Sequence[str]
+    ) -> None:
+        files, self.other_files = reading.list_files(paths, ignored)
         contents = [(reading.name_of(path), cache.digest(path, cache_dir)) for path in files]
         self.key = cache.key_of([VERSION, contents, limit])
-        self.digest = cache.key_of([digest for _, digest in contents])
         self._file = cache.cached(cache_dir, "sl", self.key, lambda file: _build(file, files, paths, limit, workers))
         self._records = self._file["records"]
         self._starts = np.append(0, self._file["size"][:].cumsum())
@@ -71,6 +72,31 @@ class Corpus:
 
     def __getitem__(self, index: int) -> Position:
         return Position.unpack(self._records[self._starts[index] : self._starts[index + 1]])
+
+    def trails(self, ids: Collection[str]) -> dict[int, list[int]]:
+        """For each game with one of these ids, a hash of how it had gone by each of its positions."""
+        found: dict[int, list[int]] = {}
+        for game in (game for game, names in enumerate(self.names) if names[0] in ids):
+            trail, found[game] = hash(self.names[game][0]), []
+            for index in range(*self.game.searchsorted([game, game + 1])):
+                trail = hash((trail, self._records[self._starts[index] : self._starts[index + 1]].tobytes()))
+                found[game].append(trail)
+        return found
+
+    def latest(self) -> np.ndarray:
+        """(games,) False for a game that is only the beginning of another: each save of a game appends a copy."""
+        trails = self.trails({name for name, count in Counter(each[0] for each in self.names).items() if count > 1})
+        went_on = {step for trail in trails.values() for step in trail[:-1]}
+        return np.array([game not in trails or trails[game][-1] not in went_on for game in range(len(self.names))])
+
+    def also_in(self, other: "Corpus") -> np.ndarray:
+        """(games,) True for those that the other has, whole or at another stage."""
+        ids = {each[0] for each in self.names} & {each[0] for each in other.names}
+        theirs, shared = other.trails(ids).values(), np.isin(self.fingerprint, other.fingerprint)
+        steps, ends = {step for trail in theirs for step in trail}, {trail[-1] for trail in theirs}
+        for game, trail in self.trails(ids).items():
+            shared[game] |= trail[-1] in steps or not ends.isdisjoint(trail)
+        return shared
 
     def report(self, title: str) -> None:
         log.info("%s: read %s games with %s positions", title, f"{len(self.names):,}", f"{len(self.game):,}")

@@ -16,12 +16,13 @@ from common.logs import log
 from tasks.sl import demo, metadata, reading
 from tasks.sl.board import LOCATIONS, PHASES_OF_A_YEAR, final_scores
 from tasks.sl.corpus import Corpus, listing
-from tasks.sl.orders import vocabulary
+from tasks.sl.orders import NO_ORDER, WAIVE, vocabulary
 from tasks.sl.positions import DISLODGED_TYPE, UNIT_TYPE, UNKNOWN_ORDER, Note, Position
 
 PATHS = "data_dir", "train_set_path", "val_set_path", "metadata_path", "value_dir"
 FINDING = "train_set", "val_set"
 RATING_FILTERS = "min_rating_percentile", "min_total_games"
+SHOWN_PATHS = 6
 KIND_OF_PHASE = np.array([name[1] for name in PHASES_OF_A_YEAR])
 
 
@@ -68,8 +69,11 @@ class Dataset:
             return (self.corpus.notes & int(note)) > 0
 
         many = self.corpus.steps >= (np.inf if args.exclude_n_holds is None else args.exclude_n_holds)
+        # Records omit unused builds, so silence is a waiver if the power did order in the movement before.
+        last_movement = np.maximum.accumulate(np.where(self.kind == "M", np.arange(len(self.kind)), 0))
+        waived_all = noted(Note.WAIVED) & ~noted(Note.SILENT)[last_movement] & args.waive_builds
         return {
-            "without orders": noted(Note.SILENT),
+            "without orders": noted(Note.SILENT) & ~waived_all,
             "with a missing order": noted(Note.MISSING) & (adjusting | (not self._fills)),
             "with an order too many": noted(Note.SURPLUS),
             "with an illegal order": noted(Note.ILLEGAL),
@@ -94,6 +98,9 @@ class Dataset:
             position = position.without_waivers()
         if self.kind[index] != "A":
             position = self._with_holds(position)
+        elif self._args.waive_builds:
+            silent = (position.builds[position.powers] > 0) & (position.targets == NO_ORDER)
+            position = position._replace(targets=np.where(silent, vocabulary().ids[WAIVE], position.targets))
         scores = None if self._values is None else self._values[index]
         if scores is None or np.isnan(scores[0, 0]):
             scores = final_scores(self.corpus.centres[game])
@@ -105,7 +112,9 @@ class Dataset:
     def _with_holds(self, position: Position) -> Position:
         """In a retreat, the order that a silent unit gets is to disband."""
         targets = position.targets.copy()
-        replaced = ((targets == 0) & self._fills) | ((targets == UNKNOWN_ORDER) & self._args.return_hold_for_invalid)
+        replaced = ((targets == NO_ORDER) & self._fills) | (
+            (targets == UNKNOWN_ORDER) & self._args.return_hold_for_invalid
+        )
         row, action = (UNIT_TYPE, "H") if position.name[-1] == "M" else (DISLODGED_TYPE, "D")
         for step in np.flatnonzero(replaced):
             place = position.locations[step]
@@ -133,18 +142,23 @@ def locate(args: Namespace) -> tuple[list[str], list[str]]:
 
 
 def _matching(args: Namespace, flag: str) -> list[str]:
-    patterns, names = getattr(args, flag), sorted(os.listdir(args.data_dir))
+    patterns, ignored = getattr(args, flag), _not_games(args)
+    names = [name for name in sorted(os.listdir(args.data_dir)) if os.path.join(args.data_dir, name) not in ignored]
     found = [name for pattern in patterns for name in names if fnmatch.fnmatch(name.lower(), pattern.lower())]
     if not found and flag in args.typed:
         raise InputError(f"{args.data_dir}: holds nothing named {' or '.join(patterns)} (--{flag})")
     return [os.path.join(args.data_dir, name) for name in found]
 
 
+def _not_games(args: Namespace) -> list[str]:
+    return [path for path in (args.cache_dir, args.value_dir, args.metadata_path) if path]
+
+
 def digests(args: Namespace, train: Sequence[str], valid: Sequence[str]) -> dict[str, str | None]:
     cache_dir = Path(args.cache_dir)
     named = {"train_set_path": train, "val_set_path": valid, "metadata_path": [args.metadata_path]}
     found: dict[str, str | None] = {
-        name: cache.key_of([cache.digest(path, cache_dir) for path in reading.list_files(paths)[0]])
+        name: cache.key_of([cache.digest(path, cache_dir) for path in reading.list_files(paths, _not_games(args))[0]])
         for name, paths in named.items()
         if any(paths)
     }
@@ -152,21 +166,24 @@ def digests(args: Namespace, train: Sequence[str], valid: Sequence[str]) -> dict
 
 
 def read(paths: Sequence[str], args: Namespace, title: str) -> Corpus:
-    corpus = Corpus(paths, Path(args.cache_dir), args.limit_n_games, args.num_dataloader_workers)
+    corpus = Corpus(paths, Path(args.cache_dir), args.limit_n_games, args.num_dataloader_workers, _not_games(args))
+    log.info("%s: %s", title, ", ".join(paths[:SHOWN_PATHS]) + ", ..." * (len(paths) > SHOWN_PATHS))
     corpus.report(title)
     return corpus
 
 
 def everything(corpus: Corpus) -> np.ndarray:
-    return np.ones(len(corpus.names), bool)
+    if earlier := int((~(games := corpus.latest())).sum()):
+        log.warning("leaving out %d earlier saves of games that go on in later ones", earlier)
+    return games
 
 
-def held_out(corpus: Corpus, share: float) -> np.ndarray:
+def held_out(corpus: Corpus, games: np.ndarray, share: float) -> np.ndarray:
     """The games' content decides, so that neither the seed nor the order of files does."""
-    if len(corpus.names) < 2:
+    ordered = np.sort(corpus.fingerprint[games])
+    if len(ordered) < 2:
         raise InputError("one game cannot be split; add games, --val_set_path or --skip_validation")
-    count = min(max(1, round(share * len(corpus.names))), len(corpus.names) - 1)
-    return corpus.fingerprint <= np.sort(corpus.fingerprint)[count - 1]
+    return games & (corpus.fingerprint <= ordered[min(max(1, round(share * len(ordered))), len(ordered) - 1) - 1])
 
 
 def prepare(args: Namespace, train: list[str], valid: list[str], world: World) -> tuple[Dataset, Dataset | None]:
@@ -174,27 +191,36 @@ def prepare(args: Namespace, train: list[str], valid: list[str], world: World) -
     if not args.metadata_path and (idle := [name for name in RATING_FILTERS if getattr(args, name)]):
         log.warning("without --metadata_path there are no ratings, so %s can filter nothing", " and ".join(idle))
     with world.main_first():
-        corpus = read(train, args, "train")
+        corpus = other = read(train, args, "train")
+        games = everything(corpus)
         if valid:
             other = read(valid, args, "valid")
-            chosen, apart = everything(other), np.isin(corpus.fingerprint, other.fingerprint)
+            chosen, apart = everything(other), games & corpus.also_in(other)
             if apart.any():
                 log.warning("train: leaving out %d games that are also validation games", apart.sum())
         else:
-            other = corpus
-            chosen = apart = ~everything(corpus) if args.skip_validation else held_out(corpus, args.val_set_pct)
-        training = Dataset(corpus, ~apart, args, "train", training=True)
+            chosen = apart = np.zeros_like(games) if args.skip_validation else held_out(corpus, games, args.val_set_pct)
+        training = Dataset(corpus, games & ~apart, args, "train", training=True)
         return training, None if args.skip_validation else Dataset(other, chosen, args, "valid", training=False)
 
 
-def evaluation_set(args: Namespace, paths: Sequence[str] | None) -> Dataset:
+def evaluation_set(args: Namespace, paths: Sequence[str] | None, trained_on: dict[str, str]) -> Dataset:
     """These games, or else the validation set of the run whose settings `args` has."""
+    args = Namespace(**vars(args) | {"value_dir": args.value_dir if os.path.isdir(args.value_dir or "") else None})
     train, valid = ([], list(paths)) if paths else locate(args)
-    if paths:
-        args = Namespace(
-            **vars(args) | {"limit_n_games": args.limit_n_games if "limit_n_games" in args.given else None}
-        )
+    if paths:  # what chose among the run's games says nothing about these
+        unset = {"limit_n_games": None, "metadata_path": None, **dict.fromkeys(RATING_FILTERS, 0)}
+        if args.metadata_path and "metadata_path" not in args.given:
+            log.warning("without --metadata_path, these games count as without press and their players as the best")
+        vars(args).update({name: value for name, value in unset.items() if name not in args.given})
     elif args.skip_validation and not valid:
         raise InputError("this run held no games out; name some with --input")
+    elif not valid:
+        changed = digests(args, train, [])["train_set_path"] != trained_on["train_set_path"]
+        if changed or args.given & {"limit_n_games", "val_set_pct"} or "val_set_path" in trained_on:
+            raise InputError(
+                "other games, --limit_n_games or --val_set_pct would change which were held out; name some with --input"
+            )
     corpus = read(valid or train, args, "valid")
-    return Dataset(corpus, everything(corpus) if valid else held_out(corpus, args.val_set_pct), args, "valid", False)
+    games = everything(corpus)
+    return Dataset(corpus, games if valid else held_out(corpus, games, args.val_set_pct), args, "valid", training=False)

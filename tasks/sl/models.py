@@ -1,6 +1,7 @@
 """Stored models: what they carry, and how their settings meet the user's."""
 
 import copy
+import os
 from argparse import Namespace
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from common import checkpoints, config
 from common.errors import InputError
+from common.logs import log
 from tasks.sl.orders import vocabulary
 
 NEVER_INHERITED = {"device", "precision", "micro_batch", "compile", "num_dataloader_workers", "init_from"}
@@ -34,8 +36,16 @@ def read(path: str | Path | None, script: str) -> dict[str, Any]:
 
 def settings_under(content: dict[str, Any], args: Namespace, not_inherited: Collection[str]) -> Namespace:
     """The model's own settings, overridden by those that the user gave."""
-    merged = copy.copy(args)
-    config.inherit(merged, content["config"], content["config"].keys() - NEVER_INHERITED - set(not_inherited))
+    merged, stored, own = copy.copy(args), content["config"], {*NEVER_INHERITED, *not_inherited}
+    if args.given & {"data_dir", "train_set_path"}:
+        own |= {"data_dir", "train_set_path", "val_set_path"}
+    if not os.access(stored["cache_dir"], os.W_OK):  # as on another machine
+        own.add("cache_dir")
+    config.inherit(merged, stored, stored.keys() - own)
+    if args.scoring == "dss" and stored["num_scoring_systems"] == 1:
+        log.warning("--scoring dss: this model learned sum-of-squares values only")
+    if args.press and not stored["metadata_path"]:
+        log.warning("--press: this model was trained without metadata, and so has never seen that input set")
     return merged
 
 

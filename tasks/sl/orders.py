@@ -25,6 +25,7 @@ class Vocabulary:
         self.ids = {name: index for index, name in enumerate(self.names) if name}
         parts = np.array([_parts(name) for name in self.names]).T
         self.location, self.is_fleet, self.kind, self.source, self.destination, inner_kind = parts
+        self.by_convoy = np.array([name.endswith(" VIA") for name in self.names])
         self.builds = np.array([name.count(";") + name.endswith(" B") for name in self.names])
 
         # (V, 5) the places of an order's ones among the static features; a build has none, and points past them.

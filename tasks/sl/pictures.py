@@ -47,7 +47,7 @@ def draw_provinces(sums: Sums, title: str, path: Path) -> None:
     figure.colorbar(scale, ax=axes, shrink=0.6, label="share of orders right (grey: no orders)")
     files.make_folder(path.parent)
     with files.atomic(path) as partial:
-        figure.savefig(partial, format="svg" if path.suffix.lower() == ".svg" else "png", dpi=100)
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)
 
 
 def _outline(text: str, shift: np.ndarray) -> Any:

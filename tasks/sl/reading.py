@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from common.errors import InputError
 from common.lines import read_lines
+from common.run_folder import is_run
 from tasks.sl import droidippy, saved_games
 from tasks.sl.engine import BadGame, Game
 
@@ -34,17 +35,22 @@ class Found(NamedTuple):
     name: str
 
 
-def list_files(paths: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The files named or under the folders named, and what else those folders hold."""
-    found, others = [], list[str]()
+def list_files(paths: Sequence[str], ignored: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """The files named or under the folders named, and what else those hold. Run folders are not searched."""
+    found, others, unwanted = [], list[str](), set(map(os.path.abspath, ignored))
+
+    def wanted(folder: str, names: list[str]) -> list[Path]:
+        visible = (Path(folder, name) for name in sorted(names) if name[0] != ".")
+        return [path for path in visible if os.path.abspath(path) not in unwanted]
+
     for path in paths:
         if not os.path.exists(path):
             raise InputError(f"{path}: no such file or folder")
         found += [] if os.path.isdir(path) else [path]
         for folder, folders, names in os.walk(path, followlinks=True):
-            folders[:] = sorted(name for name in folders if name[0] != "." and not _loops(Path(folder, name)))
-            for name in sorted(name for name in names if name[0] != "."):
-                (found if GAME_FILE.fullmatch(name) else others).append(os.path.join(folder, name))
+            folders[:] = [each.name for each in wanted(folder, folders) if not (_loops(each) or is_run(each))]
+            for file in wanted(folder, names):
+                (found if GAME_FILE.fullmatch(file.name) else others).append(str(file))
     return list(dict.fromkeys(found)), others
 
 
