@@ -32,6 +32,6 @@ lr: 6e-3
 weight_decay: 0.1
 schedule: linear
 warmup_steps: 50
-max_steps: 2500
+max_steps: 1700
 log_every: 50
 periodic_every: none
