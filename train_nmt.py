@@ -807,18 +807,14 @@ VERBS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
 
-    def work() -> None:
-        if not argv:
-            print(f"To see it work: {command.how_to_run(__file__, '--config', 'demo')}\nFor all flags, add --help.")
-            return
+    def work(argv: Sequence[str]) -> None:
         args = config.parse(make_parser(), argv, "nmt")
         neutron_flags.apply(args)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 
-    return command.exit_status(work)
+    return command.exit_status(work, __file__, argv)
 
 
 if __name__ == "__main__":

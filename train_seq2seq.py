@@ -845,7 +845,7 @@ def train(args: Namespace, world: World) -> None:
                 if epoch_ended or (limit_reached(args, run.step, tally, recipe) and tally.validated_step != run.step):
                     validate(run, model, sources, scorer, tally, epoch_ended)
                     if world.is_main and time.monotonic() - drawn_at > PICTURE_SECONDS:
-                        pictures.draw_classes(run.folder)
+                        run.draw("classes.png", pictures.draw_classes)
                         drawn_at = time.monotonic()
                 # If a signal cut the last validation short, the run is not finished yet.
                 limit = limit_reached(args, run.step, tally, recipe) if tally.validated_step == run.step else None
@@ -866,7 +866,7 @@ def train(args: Namespace, world: World) -> None:
 
             run.finish(limit)
         if world.is_main and run.step > run.step_at_launch:
-            pictures.draw_classes(run.folder)
+            run.draw("classes.png", pictures.draw_classes)
             if limit:
                 show_result(run, model, sources)
     return None
@@ -980,12 +980,8 @@ VERBS = {"train": train, "prepare": run_prepare, "eval": run_eval, "predict": ru
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
 
-    def work() -> None:
-        if not argv:
-            print(f"To see it work: {command.how_to_run(__file__, '--config', 'demo')}\nFor all flags, add --help.")
-            return
+    def work(argv: Sequence[str]) -> None:
         logs.restyle(int2int_folder.LogFormat())
         parser = make_parser()
         args = config.parse(parser, int2int_flags.expand_prefixes(argv, parser), "seq2seq")
@@ -993,7 +989,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 
-    return command.exit_status(work)
+    return command.exit_status(work, __file__, argv)
 
 
 if __name__ == "__main__":

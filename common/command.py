@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from common import distributed, errors, files, logs
@@ -16,12 +16,16 @@ from common.logs import log
 PATIENCE_SECONDS = 5
 
 
-def exit_status(work: Callable[[], None]) -> int:
-    """Do the work, and turn how it ended into one message and an exit status."""
+def exit_status(work: Callable[[Sequence[str]], None], script: str, argv: Sequence[str] | None) -> int:
+    """Do the work that the arguments ask for, and turn how it ended into one message and an exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv:
+        print(f"To see it work: {how_to_run(script, '--config', 'demo')}\nFor all flags, add --help.")
+        return 0
     main_process = distributed.placement()[0] == 0
     logs.to_stderr(main_process)
     try:
-        work()
+        work(argv)
         sys.stdout.flush()
     except (errors.Interrupted, KeyboardInterrupt):
         return errors.EXIT_INTERRUPTED

@@ -41,3 +41,9 @@ class StopSignals:
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(ORPHAN_GRACE_SECONDS)
         os._exit(EXIT_INTERRUPTED)
+
+
+def leave_to_parent(*_: object) -> None:
+    """For a worker. SLURM and a terminal signal every process, and its death would end the run before it saved."""
+    for name in (name for name in NAMES if hasattr(signal, name)):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import signal
 from argparse import Namespace
 from collections.abc import Generator as Stream
 from pathlib import Path
@@ -140,7 +139,7 @@ class Data:
             sampler=itertools.count(first_step),
             num_workers=min(workers, os.cpu_count() or 1),
             collate_fn=_unchanged,
-            worker_init_fn=_leave_signals_to_the_parent,
+            worker_init_fn=signals.leave_to_parent,
             multiprocessing_context="fork",
         )
         for result in loader:
@@ -162,9 +161,3 @@ class _Shares(Dataset):
 
 def _unchanged(result: Any) -> Any:
     return result
-
-
-def _leave_signals_to_the_parent(worker: int) -> None:
-    """SLURM and a terminal signal every process, and a worker that died of it would end the run before it saved."""
-    for name in signals.NAMES:
-        signal.signal(getattr(signal, name), signal.SIG_IGN)

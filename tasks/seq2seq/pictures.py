@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common import files, metrics
-from common.logs import log
 
 GREY = "#999999"
 MOST_LABELLED = 300
@@ -70,22 +69,19 @@ def write_page(points: Sequence[Point], title: str, path: Path) -> None:
     files.write_text(path, re.sub(r"@(TITLE|POINTS)@", lambda match: parts[match[1]], template))
 
 
-def draw_classes(folder: Path) -> None:
-    """classes.png: for each evaluation set, the accuracy of each class at each validation."""
-    try:
-        records = [each for each in metrics.read_records(folder / "metrics.jsonl") if each["kind"] == "dev"]
-        keys = dict.fromkeys(key for record in records for key in record)
-        found = [match for key in keys if (match := re.fullmatch(r"(\w+?)_arithmetic_acc_((?:(\d+)-)?(-?\d+))", key))]
-        if sets := list(dict.fromkeys(match[1] for match in found)):
-            figure = _figure(figsize=(1 + 5 * len(sets), 8))
-            for axes, name in zip(figure.subplots(1, len(sets), squeeze=False)[0], sets, strict=True):
-                rows = sorted((each for each in found if each[1] == name), key=lambda x: (int(x[3] or 0), int(x[4])))
-                mesh = _draw_set(axes, name, rows, records)
-            figure.colorbar(mesh, ax=figure.axes, label="accuracy, % (white: no example)", shrink=0.6)
-            with files.atomic(folder / "classes.png") as partial:
-                figure.savefig(partial, format="png", dpi=110)
-    except Exception as error:  # a picture is never worth a run
-        log.warning("classes.png could not be drawn: %s", error)
+def draw_classes(path: Path) -> None:
+    """From the metrics.jsonl beside `path`: for each evaluation set, the accuracy of each class at each validation."""
+    records = [each for each in metrics.read_records(path.with_name("metrics.jsonl")) if each["kind"] == "dev"]
+    keys = dict.fromkeys(key for record in records for key in record)
+    found = [match for key in keys if (match := re.fullmatch(r"(\w+?)_arithmetic_acc_((?:(\d+)-)?(-?\d+))", key))]
+    if sets := list(dict.fromkeys(match[1] for match in found)):
+        figure = _figure(figsize=(1 + 5 * len(sets), 8))
+        for axes, name in zip(figure.subplots(1, len(sets), squeeze=False)[0], sets, strict=True):
+            rows = sorted((each for each in found if each[1] == name), key=lambda x: (int(x[3] or 0), int(x[4])))
+            mesh = _draw_set(axes, name, rows, records)
+        figure.colorbar(mesh, ax=figure.axes, label="accuracy, % (white: no example)", shrink=0.6)
+        with files.atomic(path) as partial:
+            figure.savefig(partial, format="png", dpi=110)
 
 
 def _draw_set(axes: Any, name: str, rows: Sequence[re.Match], records: Sequence[dict[str, Any]]) -> Any:

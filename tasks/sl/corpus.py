@@ -5,7 +5,6 @@ import hashlib
 import json
 import multiprocessing
 import os
-import signal
 import sys
 import threading
 import time
@@ -225,8 +224,7 @@ def in_parallel(work: Callable[[T], R], tasks: Iterable[T], workers: int | None)
 
 def _serve_parent() -> None:
     """A worker leaves stop signals to its parent, and does not outlive it."""
-    for name in (name for name in signals.NAMES if hasattr(signal, name)):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signals.leave_to_parent()
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():
