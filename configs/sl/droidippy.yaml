@@ -1,4 +1,4 @@
-# A few thousand human games on two CPU cores. Results: docs/sl.md.
+# A few thousand human games on one or two CPU cores. Results: docs/sl.md.
 #   torchrun --standalone --nproc_per_node 2 train_sl.py --config droidippy --data_dir games
 train_set: [train*, extra*]
 missing_orders: hold
