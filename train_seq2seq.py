@@ -802,7 +802,8 @@ def train(args: Namespace, world: World) -> None:
     int2int_flags.name_folder(args, world)
     if args.eval_only or args.eval_from_exp:
         return run_eval_only(args, world)
-    with int2int_folder.requeueing(world), Run(args, world, __file__, "seq2seq", foreign=models.is_int2int) as run:
+    run = Run(args, world, __file__, "seq2seq", foreign=models.is_int2int, reloads=args.reload_checkpoint)
+    with int2int_folder.requeueing(world), run:
         int2int_folder.log_other_ranks(run.folder, world)
         start, whole, inherited = models.starting_point(run, ARCHITECTURE, make_parser())
         recipe, tally = Recipe(complete(args, world.device).optimizer), Tally(args, world.device)

@@ -368,6 +368,11 @@ class Encoder(nn.Module):
         near = -torch.linspace(3, 0, args.num_heads)[:, None] * torch.tensor([0, *range(FARTHEST), 1.0])
         self.distance_bias = nn.Parameter(near.repeat(args.num_blocks, 1, 1)) if args.distance_bias else None
 
+    def attention_bias(self, layer: int) -> Tensor | None:
+        if self.distance_bias is None:
+            return None
+        return (self.distance_bias[layer] @ self.distances).view(1, -1, self.length, self.length)  # (1, H, L, L)
+
     def add_orders(self, tokens: Tensor, orders: Orders, linear: nn.Linear) -> Tensor:
         """Each order enters at the location of its unit."""
         x = self.order_embedding(orders.ids)
@@ -383,10 +388,7 @@ class Encoder(nn.Module):
         for number, layer in enumerate(self.layers):
             if self.training and random.random() < self.args.encoder_layerdrop:
                 continue
-            by_distance = None if self.distance_bias is None else self.distance_bias[number]
-            x = layer(
-                x, None if by_distance is None else (by_distance @ self.distances).view(1, -1, *[self.length] * 2)
-            )
+            x = layer(x, self.attention_bias(number))
         return self.norm(x)  # (B, L, D)
 
 
@@ -615,9 +617,8 @@ def training_loss(model: Model, batch: Batch, weighted_steps: int) -> tuple[Tens
         policy, policy_weight = (losses * weights).sum(), weights.sum()
     if model.value:  # a position's n rows would each have the weight 1 / n
         value, value_weight = value_losses(model.value(encoded), batch, args).sum(), value_weight + len(batch.views)
-    loss = (1 - args.value_loss_weight) * policy / max(
-        1, weighted_steps
-    ) + args.value_loss_weight * value / args.batch_size
+    value_share = args.value_loss_weight
+    loss = (1 - value_share) * policy / max(1, weighted_steps) + value_share * value / args.batch_size
     return loss, torch.stack([policy, policy_weight, value, value_weight]).detach().view(2, 2)
 
 

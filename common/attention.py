@@ -171,6 +171,7 @@ def attend(queries: Tensor, memory: Memory, drop: float = 0.0, causal: bool = Tr
     if mask is None:
         scores = (queries * scale) @ keys.mT  # (B, H, queries, keys)
     else:
-        bias, scores = mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf), queries @ keys.mT
+        bias = mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
+        scores = queries @ keys.mT
         scores = torch.add(bias.to(scores.dtype), scores, alpha=scale)
     return dropout(scores.softmax(-1), drop) @ values

@@ -35,8 +35,16 @@ class Run:
     """`with Run(...) as run`: `check`, `start`, then a loop that counts `step` and asks `must_stop`, then `finish`."""
 
     def __init__(
-        self, args: Namespace, world: World, script: str, task: str, foreign: Callable[[Any], bool] | None = None
+        self,
+        args: Namespace,
+        world: World,
+        script: str,
+        task: str,
+        foreign: Callable[[Any], bool] | None = None,
+        reloads: str | None = None,
     ) -> None:
+        """`reloads` is a model that the script may start from besides `init_from`; neither is ever moved aside."""
+        self._starting_models = [path for path in (args.init_from, reloads) if path]
         self.args, self.world, self.script, self._foreign = args, world, Path(script), foreign
         self.folder = run_folder.path_of(args, script)
         self.step = 0
@@ -81,9 +89,7 @@ class Run:
             self._lock.release()
 
     def _open(self) -> dict[str, Any] | None:
-        named = [value for name, value in vars(self.args).items() if name != "run_dir" and isinstance(value, str)]
-        models = [self.args.init_from, *(value for value in named if value.endswith(".pth"))]
-        self._lock = run_folder.take(self.folder, self.args.resume == "restart", [each for each in models if each])
+        self._lock = run_folder.take(self.folder, self.args.resume == "restart", self._starting_models)
         logs.to_file(self.folder / "train.log")
         saved, self._checkpoint_is_good = run_folder.last_checkpoint(self.folder, self._foreign)
         if not saved:

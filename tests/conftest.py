@@ -14,6 +14,12 @@ settings.load_profile("quick")
 SEED_WITH_RETREATS = 0
 
 
+def data_or_skip(folder, what):
+    if not folder.is_dir():
+        pytest.skip(f"{what} are absent; set PENTATRAIN_DATA")
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -21,18 +27,12 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def golden():
-    folder = DATA / "nmt" / "golden"
-    if not folder.is_dir():
-        pytest.skip("Neutron's reference outputs are absent; set PENTATRAIN_DATA")
-    return folder
+    return data_or_skip(DATA / "nmt" / "golden", "Neutron's reference outputs")
 
 
 @pytest.fixture(scope="session")
 def int2int():
-    folder = DATA / "seq2seq"
-    if not folder.is_dir():
-        pytest.skip("Int2Int's reference outputs are absent; set PENTATRAIN_DATA")
-    return folder
+    return data_or_skip(DATA / "seq2seq", "Int2Int's reference outputs")
 
 
 @pytest.fixture(scope="session")
@@ -46,10 +46,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def recorded():
-    folder = DATA / "sl"
-    if not folder.is_dir():
-        pytest.skip("the recorded Diplomacy games are absent; set PENTATRAIN_DATA")
-    return folder
+    return data_or_skip(DATA / "sl", "the recorded Diplomacy games")
 
 
 @pytest.fixture(scope="session")

@@ -157,8 +157,8 @@ def inherit_for_reload(args: Namespace, stored: Stored, architecture: Sequence[s
     names: list[str] | None = [*architecture, *ENCODING, "base", *["optimizer", "seed"] * whole]
     if names and not args.given & {"operation", "data_types", "train_data"}:
         names = None if whole else [*names, *OPERANDS]
-    if names and args.train_data:  # it has a layout of its own
-        names = [name for name in names if not name.endswith("_layout") or not _has_tokens(args.train_data)]
+    if names and args.train_data and _has_tokens(args.train_data):  # it has a layout of its own
+        names = [name for name in names if not name.endswith("_layout")]
     before = dict(vars(args))
     taken = inherit(args, stored, names)
     changed = [f"{name} {getattr(args, name)}" for name in taken if getattr(args, name) != before[name]]
