@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import re
 import sys
@@ -142,6 +143,9 @@ def first_host(node_list: str) -> str:
 
 
 def _join(rank: int, size: int, device: torch.device) -> dist.Store:
+    # Optimisers import this module later. Its default arguments would then hold on to the group, whose threads would
+    # outlive `destroy_process_group` and now and then abort the exit of a run that had finished.
+    importlib.import_module("torch.distributed.nn.functional")
     env = os.environ
     if "RANK" not in env:  # srun names no meeting point
         step = int(env["SLURM_JOB_ID"]) * 31 + int(env.get("SLURM_STEP_ID", 0))

@@ -278,3 +278,18 @@ def test_two_processes_predict_as_one_and_report_bad_input_once(trained):
     Path("bad").write_bytes(b"\xff\n")
     result = launch(TINY, "--train_src bad --train_tgt bad --run_dir run", processes=2)
     assert result.err.count("bad, line 1") == 1 and "bad, line 1" in status()["reason"]
+
+
+def test_no_thread_of_the_process_group_outlives_a_launch():
+    """One that did would now and then abort the exit of a finished run."""
+    code = """
+import pathlib, torch
+from common import distributed
+with distributed.launch("cpu") as world:
+    torch.optim.Adam([torch.nn.Parameter(torch.zeros(1))])
+    world.sum(torch.zeros(1))
+print("threads:", *(path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+    Path("threads.py").write_text(code)
+    result = launch(script=Path("threads.py"), processes=2)
+    assert result.status == 0 and result.out.count("threads:") == 2 and "gloo" not in result.out
