@@ -66,6 +66,10 @@ class Packed:
             for part in _Pad.apply(x.reshape(-1, size), to_padded, to_packed)
         )
 
+    def padded(self, x: Tensor) -> Tensor:
+        """(N, width) -> (B, T, width), with padding as in `split_heads`."""
+        return self.split_heads(x, 1)[0][:, 0]
+
     def merge_heads(self, x: Tensor) -> Tensor:
         """(B, H, T, E) -> (N, H * E)."""
         _, heads, _, size = x.shape

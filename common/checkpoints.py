@@ -33,15 +33,16 @@ def save(path: Path, content: dict[str, Any], keep_old_as: Path | None = None) -
         raise RunError(f"{path}: could not be written ({cause}); files saved earlier are intact") from error
 
 
-def read(path: Path) -> Any:
-    """Any file of tensors and plain values that `torch.save` wrote."""
+def read(path: Path, old_format: bool = False) -> Any:
+    """Any file of tensors and plain values that `torch.save` wrote; with `old_format`, also before it wrote zips."""
     try:
         file = path.open("rb")
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     with file:
         try:
-            if damaged := zipfile.ZipFile(file).testzip():  # torch.load takes a changed byte in silence
+            checked = not old_format or zipfile.is_zipfile(file)
+            if checked and (damaged := zipfile.ZipFile(file).testzip()):  # torch.load takes a changed byte in silence
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,12 +35,11 @@ def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = Tr
 
 
 def _check_output(args: argparse.Namespace) -> None:
-    output = Path(getattr(args, "output", "-"))
-    for name in ("input", "reference", "model"):
-        value = getattr(args, name, None) or []
+    for written, name in itertools.product(("output", "predictions", "html", "dot"), ("input", "reference", "model")):
+        output, value = Path(getattr(args, written, None) or "-"), getattr(args, name, None) or []
         for path in map(Path, [value] if isinstance(value, str) else value):
             if output.is_file() and path.is_file() and output.samefile(path):
-                raise InputError(f"--output {output} would overwrite the --{name}")
+                raise InputError(f"--{written} {output} would overwrite the --{name}")
 
 
 def as_argv(settings: dict[str, Any]) -> list[str]:
@@ -93,7 +93,7 @@ def _read_config(parser: Parser, path: Path) -> dict[str, Any]:
     spellings = {name.lower(): name for name in flags}
     values: dict[str, Any] = {}
     set_on: dict[str, int] = {}
-    for line, key, value in _entries(path):
+    for line, key, value in _entries(path, parser.takes_pairs):
         try:
             name = spellings.get(key.lower().lstrip("-").replace("-", "_"))
             if name is None:
@@ -113,7 +113,7 @@ def _read_config(parser: Parser, path: Path) -> dict[str, Any]:
     return values
 
 
-def _entries(path: Path) -> Iterator[tuple[int, str, str | list[str] | None]]:
+def _entries(path: Path, takes_pairs: set[str]) -> Iterator[tuple[int, str, str | list[str] | None]]:
     """(line, key, value). Values stay text for the flag's own type to read: YAML makes `no` false and `1e-3` text."""
     lines, size = [], 0
     for line in read_lines(path):
@@ -132,6 +132,8 @@ def _entries(path: Path) -> Iterator[tuple[int, str, str | list[str] | None]]:
     for key, node in root.value if root else ():
         number = key.start_mark.line + 1
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if isinstance(key, yaml.ScalarNode) and key.value.lower() in takes_pairs:
+            items = list(map(_joined, items))
         if not all(isinstance(each, yaml.ScalarNode) for each in (key, *items)):
             raise InputError(
                 f"{path}, line {number}: a config is flat: each value is a word, a number or a list of them"
@@ -140,3 +142,9 @@ def _entries(path: Path) -> Iterator[tuple[int, str, str | list[str] | None]]:
             yield number, key.value, [item.value for item in items] or None
         else:
             yield number, key.value, None if not node.style and node.value.lower() in NONE_WORDS else node.value
+
+
+def _joined(node: yaml.Node) -> yaml.Node:
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(each, yaml.ScalarNode) for each in node.value):
+        return yaml.ScalarNode(node.tag, ",".join(each.value for each in node.value))
+    return node

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 LEVELS = 1 << 16  # the rate is rounded to a multiple of 1 / LEVELS
 
@@ -16,6 +16,11 @@ def dropout(x: Tensor, rate: float, training: bool = True, add_to: Tensor | None
             return x * mask if add_to is None else torch.addcmul(add_to, x, mask)
         x = F.dropout(x, rate)
     return x if add_to is None else add_to + x
+
+
+class Dropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return dropout(x, self.p, self.training)
 
 
 def _scaled_mask(x: Tensor, rate: float) -> Tensor:

@@ -22,13 +22,14 @@ class Interrupted(BaseException):
     """A signal stopped the launch, and nothing unsaved is left."""
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str, extra: str, package: str | None = None) -> ModuleType:
     """Import an optional library, or say how to install it."""
+    package = package or module
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f'{module} is needed ({error}). Run: pip install {module}   (or, in a clone: pip install ".[{extra}]")'
+            f'{package} is needed ({error}). Run: pip install {package}   (or, in a clone: pip install ".[{extra}]")'
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from common.errors import InputError
@@ -56,6 +56,18 @@ def unset_if_negative(text: str) -> int | None:
     return None if value is None or value < 0 else value
 
 
+def starting_with(args: argparse.Namespace, *prefixes: str) -> list[str]:
+    return [name for name in vars(args) if name.startswith(prefixes)]
+
+
+def warn_of_idle(args: argparse.Namespace, rules: Iterable[tuple[object, str | Iterable[str], str]]) -> None:
+    """For each (applies, flags, reason), warn of those flags that were typed. A config may hold them for other uses."""
+    for applies, names, reason in rules:
+        idle = args.typed.intersection(names.split() if isinstance(names, str) else names) if applies else ()
+        for name in sorted(idle):
+            log.warning("--%s has no effect: %s", name, reason)
+
+
 class Switch(argparse.Action):
     """`--flag`, `--flag true` or `--flag false`."""
 
@@ -97,6 +109,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("verb", nargs="?", choices=verbs, default=verbs[0], help="what to do")
         self.add_argument("--config", help="flat YAML file of these flags, or the short name of a bundled one")
         self.verbs_of: dict[str, list[str]] = {}
+        self.takes_pairs: set[str] = set()  # keys whose config value may be a list of lists, each read as `a,b`
 
     def group(self, title: str, verbs: str) -> Callable[..., argparse.Action]:
         """Start a group of flags, and return its `add_argument`."""

@@ -23,12 +23,16 @@ def share_of_peak(shape: str, update: int, warmup: int, total: int | None = None
     return {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[shape]
 
 
-def fix_end(args: Namespace, saved: dict[str, Any] | None) -> None:
-    """Set `decay_steps` once, at the start of a run, so that changing `max_steps` later cannot bend its schedule."""
+def fix_end(args: Namespace, saved: dict[str, Any] | None, updates: int | None = None) -> None:
+    """Set `decay_steps` once, at the start of a run, so that changing `max_steps` later cannot bend its schedule.
+
+    `updates` is the length of a run that epochs limit.
+    """
     if args.schedule not in ("linear", "cosine"):
         if args.decay_steps:
             raise InputError(f"--decay_steps has no meaning for --schedule {args.schedule}")
         return
-    args.decay_steps = args.decay_steps or (saved and saved["config"].get("decay_steps")) or args.max_steps
+    end = min(filter(None, (args.max_steps, updates)), default=args.max_steps)
+    args.decay_steps = args.decay_steps or (saved and saved["config"].get("decay_steps")) or end
     if args.decay_steps is None:
         raise InputError(f"--schedule {args.schedule} needs --max_steps or --decay_steps")

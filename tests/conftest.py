@@ -50,6 +50,16 @@ def recorded():
 
 
 @pytest.fixture(scope="session")
+def flickr():
+    return data_or_skip(DATA / "caption", "the captions and their reference scores")
+
+
+@pytest.fixture(scope="session")
+def banks():
+    return data_or_skip(DATA / "mrp", "the graph banks and mtool's scores")
+
+
+@pytest.fixture(scope="session")
 def games(tmp_path_factory):
     """Four short games with every kind of phase. In the first three, England now and then leaves an order out."""
     from tasks.sl import bots, play

@@ -156,7 +156,7 @@ def test_limits_fine_tuning_and_refusals(games, trained):
     train(games, "--init_from run --lr 0", run="tuned")
     torch.testing.assert_close(stored("tuned")["model"], stored()["model"])
     assert call(tiny(games), "--run_dir tuned --init_from run").refused("different experiment", "lr was 0")
-    assert call("eval --model", trained).refused("is no Diplomacy model")
+    assert call("eval --model", trained).refused("is no model of train_sl.py")
     for flags, phrase in [
         ("--all_powers_add_single_chances 1", "need --all_powers"),
         ("--has_value false --value_loss_weight 1", "without a loss"),

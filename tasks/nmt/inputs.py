@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from common.errors import InputError
+from common.flags import warn_of_idle
 from common.logs import log
 from tasks.nmt import demo, neutron, text, vocabulary
 from tasks.nmt.vocabulary import Vocabulary
@@ -64,7 +65,7 @@ def _find_in_folder(args: Namespace, named: dict[str, str]) -> dict[str, str]:
 def warn_of_unused(args: Namespace, files: dict[str, str]) -> None:
     """Typed flags that these inputs leave without effect. A config may hold them for other inputs."""
     supplied = args.init_from or args.src_vocab or args.tgt_vocab or args.spm_model or "train_data" in files
-    for applies, names, reason in [
+    warn_of_idle(args, [
         (supplied, LEARNING, "no vocabulary is learned"),
         (args.tokenizer in ("bpe", "pieces", "words"), LEARNING[1:], "no SentencePiece model is learned"),
         ("train_data" in files, (*BATCHING, *CLEANING), "Neutron data keeps its batches"),
@@ -73,9 +74,7 @@ def warn_of_unused(args: Namespace, files: dict[str, str]) -> None:
         (args.data_dir or args.train_src or args.train_data, ["demo_pairs"], "real data is named"),
         (not args.lipschitz_initialization, ["lipschitz_scale"], "the initialisation is Glorot's"),
         (not (args.src_emb or args.tgt_emb), ["scale_down_emb"], "there are no pretrained embeddings"),
-    ]:
-        for name in sorted(args.typed.intersection(names)) if applies else ():
-            log.warning("--%s has no effect: %s", name, reason)
+    ])  # fmt: skip
 
 
 def given_vocabularies(args: Namespace) -> list[Vocabulary | None]:

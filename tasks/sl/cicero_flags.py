@@ -3,8 +3,7 @@
 from argparse import Namespace
 
 from common.errors import InputError
-from common.flags import Ignored, Parser, Switch, amount
-from common.logs import log
+from common.flags import Ignored, Parser, Switch, amount, warn_of_idle
 
 NAMES = "auto_mixed_precision", "teacher_force"
 IGNORED = {
@@ -50,7 +49,7 @@ def warn_of_unused(args: Namespace) -> None:
     )
     policy = f"{lstm} {transformer} decoder featurize_output tactics_size shuffle_locs"
     other_schedule = "warmup_steps" if args.schedule == "epoch" else "warmup_epochs lr_decay"
-    for applies, names, reason in [
+    warn_of_idle(args, [
         (True, other_schedule, f"--schedule is {args.schedule}"),
         (args.has_policy, transformer if args.decoder == "lstm" else lstm, f"--decoder is {args.decoder}"),
         (not args.has_policy, policy, "the model has no policy"),
@@ -58,6 +57,4 @@ def warn_of_unused(args: Namespace) -> None:
         (args.val_set_path or args.skip_validation, "val_set_pct", "no games are held out"),
         (not args.data_dir, "train_set val_set", "there is no --data_dir"),
         (args.data_dir or args.train_set_path, "demo_games", "real games are named"),
-    ]:  # fmt: skip
-        if applies and (idle := sorted(args.typed.intersection(names.split()))):
-            log.warning("no effect, since %s: --%s", reason, " --".join(idle))
+    ])  # fmt: skip

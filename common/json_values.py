@@ -1,0 +1,55 @@
+"""JSON files and JSON lines, with the line that each value starts on."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError
+
+LARGEST_DOCUMENT = 1 << 30  # characters
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_CONTENT = re.compile(r"\S")
+
+
+def json_values(lines: Iterable[str], path: str | Path) -> Iterator[tuple[int, Any]]:
+    """(line, value). While each line is a whole value, only that line is held; else the rest is read at once."""
+    numbered = enumerate(lines, 1)
+    for number, line in numbered:
+        if not line.strip():
+            continue
+        try:
+            yield from list(_values(line, number, path))
+        except InputError as error:
+            cause = error.__cause__
+            if not isinstance(cause, json.JSONDecodeError) or cause.pos < len(line.rstrip()):
+                raise
+            rest, size = [line], len(line)  # the value goes on below
+            for _, more in numbered:
+                rest.append(more)
+                if (size := size + len(more)) > LARGEST_DOCUMENT:
+                    raise InputError(f"{path}: one JSON value may have {LARGEST_DOCUMENT:,} characters") from None
+            yield from _values("\n".join(rest), number, path)
+
+
+def _values(text: str, line: int, path: str | Path) -> Iterator[tuple[int, Any]]:
+    decoder, counted, end = json.JSONDecoder(), 0, 0
+    while content := _CONTENT.search(text, end):
+        start = content.start()
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+            if _SURROGATE.search(text, start, end):
+                json.dumps(value, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            at = line + text.count("\n", start, error.pos)
+            begun = f", in the value that starts on line {line}" if at != line else ""
+            raise InputError(f"{path}, line {at}: not valid JSON: {error.msg} (column {error.colno}){begun}") from error
+        except UnicodeError as error:
+            raise InputError(
+                f"{path}, line {line}: holds half of a \\u surrogate pair, which is no character"
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"{path}, line {line}: JSON that is nested too deeply or has too long a number") from error
+        yield line, value

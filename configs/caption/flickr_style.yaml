@@ -1,0 +1,29 @@
+# Flickr8k with FlickrStyle's humorous and romantic captions, one model for three styles, on two CPU cores.
+# Give --data_dir, or --images and --captions. Results: docs/caption.md.
+rm_punc: true
+max_length: 22
+word_count_threshold: 4
+
+input_encoding_size: 256
+rnn_size: 256
+att_hid_size: 128
+use_bn: true
+frequency_bias: true
+word_gate: false
+drop_prob_lm: 0.3
+
+batch_size: 48
+seq_per_img: none
+optim: adamw
+optim_beta: 0.98
+weight_decay: 0.05
+learning_rate: 0.003
+learning_rate_decay_start: 1
+learning_rate_decay_every: 1
+learning_rate_decay_rate: 0.5
+
+self_critical_after: 4
+max_epochs: 5
+baseline: mean
+rl_learning_rate: 0.0002
+losses_log_every: 50

@@ -1,0 +1,104 @@
+"""The frozen network that turns a photo into features: one vector for the whole, and one for each cell of a grid."""
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import cache, pretrained
+from common.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+PIXELS = "pixels"  # no network: a cell is its 8 x 8 pixels and its place, the whole the colours of its quarters
+PIXELS_PER_CELL = 8
+IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+BATCH_ON_GPU = 64
+
+
+def fetch(name: str, grid: int) -> dict[str, Any]:
+    """All that makes up a backbone, as plain values and tensors: what a checkpoint carries."""
+    if name == PIXELS:
+        return {"name": name, "grid": grid, "size": grid * PIXELS_PER_CELL, "key": f"{PIXELS}-{grid}"}
+    with pretrained.fetching("--backbone", name, "caption") as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = getattr(config, "vision_config", None) or config  # of CLIP and its kin, the image tower alone
+        network, report = transformers.AutoModel.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+        about_input = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+    if network.main_input_name != "pixel_values":
+        raise InputError(f"--backbone {name}: is a {config.model_type} model, which takes no pictures")
+    if lacking := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise InputError(f"--backbone {name}: its file has no weights for {lacking[0]}")
+    size = about_input.get("crop_size") or about_input.get("size") or 224
+    stored = {
+        "grid": grid,
+        "size": size if isinstance(size, int) else min(filter(None, size.values())),
+        "mean": about_input.get("image_mean", IMAGENET_MEAN),
+        "std": about_input.get("image_std", IMAGENET_STD),
+        "pooled": not report["missing_keys"],  # a classifier's file may lack the pooler
+    }
+    # Half precision halves every checkpoint. Extraction uses the rounded weights, so prediction sees the same.
+    weights = {key: _halved(value) for key, value in network.state_dict().items() if key not in report["missing_keys"]}
+    content = hashlib.sha256()
+    for key in sorted(weights):
+        content.update(weights[key].numpy().tobytes())
+    key = cache.key_of([stored, content.hexdigest()])
+    return stored | {"name": name, "key": key, "config": json.loads(config.to_json_string(False)), "weights": weights}
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    return tensor.half() if tensor.ndim > 1 and tensor.is_floating_point() else tensor
+
+
+class Backbone:
+    def __init__(self, stored: dict[str, Any], device: torch.device) -> None:
+        self.stored, self.device = stored, device
+        # One at a time, a photo's features never depend on which others were extracted with it.
+        self.batch_size = 1 if device.type == "cpu" else BATCH_ON_GPU
+
+    @functools.cached_property
+    def network(self) -> nn.Module:
+        network = pretrained.rebuild(self.stored["config"], "caption")
+        lacking = network.load_state_dict(self.stored["weights"], strict=False).missing_keys
+        if any("pooler" not in key for key in lacking):
+            raise InputError(f"the stored backbone does not fit this version of transformers: it lacks {lacking[0]}")
+        return network.to(self.device).eval()
+
+    def pixels(self, image: "Image") -> np.ndarray:
+        """(size, size, 3). The whole photo is squeezed in, since a crop would hide what its captions may mention."""
+        from PIL.Image import Resampling
+
+        return np.asarray(image.resize((self.stored["size"],) * 2, Resampling.BICUBIC, reducing_gap=3.0))
+
+    @torch.no_grad()
+    def features(self, pixels: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """(B, width) and (B, cells, width), in float16."""
+        x, grid = torch.from_numpy(np.stack(pixels)).to(self.device) / 255, self.stored["grid"]
+        if self.stored["name"] == PIXELS:
+            ink = 1 - x.permute(0, 3, 1, 2)
+            patches = F.unfold(ink, PIXELS_PER_CELL, stride=PIXELS_PER_CELL).mT
+            cells = torch.cat([patches, torch.eye(grid**2, device=x.device).expand(len(x), -1, -1)], 2)
+            whole = F.adaptive_avg_pool2d(ink, 2).flatten(1)
+        else:
+            x = (x - x.new_tensor(self.stored["mean"])) / x.new_tensor(self.stored["std"])
+            output = self.network(pixel_values=x.permute(0, 3, 1, 2))
+            maps = output.last_hidden_state
+            if maps.ndim == 3:  # a transformer's class and register tokens come before the square of patches
+                side = math.isqrt(maps.size(1))
+                maps = maps[:, -(side**2) :].mT.unflatten(2, (side, side))
+            cells = F.adaptive_avg_pool2d(maps, grid).flatten(2).mT
+            pooled = getattr(output, "pooler_output", None) if self.stored["pooled"] else None
+            whole = maps.mean((2, 3)) if pooled is None else pooled.flatten(1)
+        limit = torch.finfo(torch.float16).max
+        whole, cells = (each.clamp(-limit, limit).half().cpu() for each in (whole, cells))
+        return whole.numpy(), cells.numpy()

@@ -1,0 +1,125 @@
+"""Features that were extracted elsewhere, one array for each id, gathered into one HDF5 file."""
+
+import io
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+
+from common import cache, checkpoints
+from common.errors import InputError, require
+from common.logs import progress
+from tasks.caption import photos
+
+VERSION = 1
+LARGEST = float(np.finfo(np.float16).max)
+
+
+class FeatureFiles:
+    """Like a `FeatureStore`, but indexed by id, and with any number of regions."""
+
+    def __init__(self, ids: Sequence[str], fc_source: str | None, att_source: str, cache_dir: Path) -> None:
+        self.ids, self.cache_dir = list(dict.fromkeys(ids)), cache_dir
+        self.fc, self.att = (source and Path(source) for source in (fc_source, att_source))
+        self.digest = cache.key_of([self.ids, [self._digests(each) for each in (self.fc, self.att) if each]])
+        self.unreadable: dict[str, str] = {}
+
+    def _digests(self, source: Path) -> Any:
+        if not source.exists():
+            raise InputError(f"{source}: no such folder or file of features")
+        if not source.is_dir() or (source / "data.mdb").exists():
+            return cache.digest(source / "data.mdb" if source.is_dir() else source, self.cache_dir)
+        return photos.digests([photos.Photo(source, _file_of(source, each).name) for each in self.ids], self.cache_dir)
+
+    def fill(self) -> None:
+        self.file = cache.cached(self.cache_dir, "caption-feature-files", [VERSION, self.digest], self._gather)
+        self.unreadable = json.loads(self.file["unreadable"][()])
+        ends = self.file["ends"][:].tolist()
+        self.places = dict(zip(self.ids, zip(range(len(ends)), [0, *ends], ends, strict=False), strict=True))
+
+    def __getitem__(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        row, start, end = self.places[name]
+        return self.file["whole"][row], self.file["cells"][start:end]
+
+    def _gather(self, file: h5py.File) -> None:
+        assert self.att
+        read_att, read_fc = _reader(self.att), self.fc and _reader(self.fc)
+        ends, unreadable, end = [], {}, 0
+        for row, name in enumerate(progress(self.ids, "reading features", "photos")):
+            try:
+                whole = np.ravel(read_fc(name)) if read_fc else None
+                cells = regions(read_att(name), None if whole is None else len(whole))
+                whole = cells.mean(0) if whole is None else whole
+                if not all(abs(each).max() <= LARGEST for each in (whole, cells)):
+                    raise ValueError("it holds values that are not finite in float16")
+            except Exception as error:  # a damaged array shows as almost any exception
+                unreadable[name] = f"{getattr(error, 'filename', '') or ''} {getattr(error, 'strerror', error)}".strip()
+                ends.append(end)
+                continue
+            if "cells" not in file:
+                width = cells.shape[1]
+                file.create_dataset("whole", (len(self.ids), len(whole)), np.float16)
+                file.create_dataset("cells", (0, width), np.float16, maxshape=(None, width), chunks=(16, width))
+            if (widths := (len(whole), cells.shape[1])) != (known := (file["whole"].shape[1], file["cells"].shape[1])):
+                raise InputError(f"{self.att}: the features of {name} have the widths {widths}, earlier ones {known}")
+            end += len(cells)
+            file["cells"].resize(end, axis=0)
+            file["whole"][row], file["cells"][end - len(cells) :] = whole.astype(np.float16), cells.astype(np.float16)
+            ends.append(end)
+        file["ends"], file["unreadable"] = np.array(ends, np.int64), json.dumps(unreadable)
+
+
+def regions(array: np.ndarray, width: int | None) -> np.ndarray:
+    """(regions, width), from a list of regions or a grid with its channels first or last."""
+    array = np.atleast_2d(array.squeeze())
+    if array.ndim > 3 or not array.size:
+        raise ValueError(f"the shape {array.shape} is neither a grid nor a list of regions")
+    square_last = array.ndim == 3 and array.shape[0] != array.shape[1] == array.shape[2]
+    if square_last or array.shape[0] == width != array.shape[-1]:
+        array = np.moveaxis(array, 0, -1)
+    return array.reshape(-1, array.shape[-1])
+
+
+def _file_of(folder: Path, name: str) -> Path:
+    base = Path(name).name
+    paths = [folder / f"{stem}{suffix}" for stem in (base, Path(base).stem) for suffix in (".npy", ".npz")]
+    return next((path for path in paths if path.exists()), paths[0])
+
+
+def _decode(content: Any) -> np.ndarray:
+    if content is None:
+        raise ValueError("no entry has this id")
+    if isinstance(content, bytes):
+        content = np.load(io.BytesIO(content), allow_pickle=False)
+    if isinstance(content, np.lib.npyio.NpzFile):
+        content = content["feat" if "feat" in content else "z"]
+    return content.float().numpy() if isinstance(content, torch.Tensor) else np.asarray(content, np.float32)
+
+
+def _reader(source: Path) -> Callable[[str], np.ndarray]:
+    if source.suffix.lower() == ".lmdb" or (source / "data.mdb").exists():
+        lmdb = require("lmdb", "lmdb")
+        try:
+            transaction = lmdb.open(str(source), subdir=source.is_dir(), readonly=True, lock=False).begin()
+        except lmdb.Error as error:
+            raise InputError(f"{source}: cannot be read as LMDB: {error}") from error
+        return lambda name: _decode(transaction.get(name.encode()))
+    if source.is_dir():
+        return lambda name: _decode(_file_of(source, name).read_bytes())
+    entries = h5py.File(source, "r", locking=False) if h5py.is_hdf5(source) else _dictionary(source)
+    return lambda name: _decode(entries.get(name))
+
+
+def _dictionary(path: Path) -> dict[str, Any]:
+    rebuild = np.zeros(0).__reduce__()[0]
+    arrays: list[Any] = [np.ndarray, np.dtype, *(type(np.dtype(kind)) for kind in "efd")]
+    arrays += [(rebuild, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
+    with torch.serialization.safe_globals(arrays):
+        content = checkpoints.read(path, old_format=True)
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: expected a dict of id -> features")
+    return {str(name): value for name, value in content.items()}

@@ -1,0 +1,113 @@
+"""The cache of photo features: for each backbone a folder of small HDF5 shards, indexed by the photos' content.
+
+A shard is published as soon as it is full, so an interruption loses one at most, and new photos cost only their own.
+Processes and launches share the work by claiming shards, outside any collective.
+"""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from common import cache, files
+from common.lines import windows
+from common.lock import BusyError, Lock
+from common.logs import log, progress
+from tasks.caption.backbone import Backbone
+from tasks.caption.photos import Photo, UnreadableError
+
+SHARD = 128  # photos
+LOG_SECONDS = 60
+
+
+class _Array(NamedTuple):
+    """Where a shard keeps an array. Rows are read without HDF5, so that no shard has to stay open."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+
+    def row(self, index: int) -> np.ndarray:
+        size = int(np.prod(self.shape))
+        return np.fromfile(self.path, "<f2", size, offset=self.offset + 2 * size * index).reshape(self.shape)
+
+
+class FeatureStore:
+    def __init__(self, cache_dir: Path, backbone: Backbone) -> None:
+        self.backbone, self.folder = backbone, cache_dir / f"caption-features-{backbone.stored['key']}"
+        self.places: dict[str, tuple[_Array, _Array, int]] = {}
+        self.unreadable: dict[str, str] = {}  # digest -> cause
+        self._indexed: set[Path] = set()
+
+    def __getitem__(self, digest: str) -> tuple[np.ndarray, np.ndarray]:
+        whole, cells, row = self.places[digest]
+        return whole.row(row), cells.row(row)
+
+    def fill(self, photos: dict[str, Photo]) -> None:
+        """Extract whichever of these photos, given by digest, the store lacks."""
+        files.make_folder(self.folder)
+        began = logged = time.monotonic()
+        self._refresh()
+        if not (lacking := len(self._lacking(list(photos)))):
+            return
+        log.info("extracting the features of %s photos with %s", f"{lacking:,}", self.backbone.stored["name"])
+        with progress(None, "extracting", "photos", total=lacking) as bar:
+            while groups := [group for group in windows(photos, SHARD) if self._lacking(group)]:
+                for group in groups:
+                    self._claim_and_extract(group, photos)
+                    done = lacking - len(self._lacking(list(photos)))
+                    bar.update(done - bar.n)
+                    if bar.disable and time.monotonic() - logged > LOG_SECONDS:
+                        logged = time.monotonic()
+                        log.info("extracted %s of %s photos", f"{done:,}", f"{lacking:,}")
+                time.sleep(cache.WAIT_SECONDS)
+        log.info("extraction took %.1f min", (time.monotonic() - began) / 60)
+
+    def _lacking(self, digests: Sequence[str]) -> list[str]:
+        return [each for each in digests if each not in self.places and each not in self.unreadable]
+
+    def _claim_and_extract(self, group: list[str], photos: dict[str, Photo]) -> None:
+        try:
+            lock = Lock(self.folder / f".lock-{cache.key_of(group)}")
+        except BusyError:
+            self._refresh()
+            return
+        try:
+            self._refresh()
+            if lacking := self._lacking(group):
+                self._extract({digest: photos[digest] for digest in lacking})
+                self._refresh()
+        finally:
+            lock.release()
+
+    def _extract(self, photos: dict[str, Photo]) -> None:
+        pixels = {}
+        for digest, photo in photos.items():
+            try:
+                pixels[digest] = self.backbone.pixels(photo.open())
+            except UnreadableError as error:
+                self.unreadable[digest] = str(error)
+        if not pixels:
+            return
+        parts = [self.backbone.features(some) for some in windows(pixels.values(), self.backbone.batch_size)]
+        path = self.folder / f"{cache.key_of(list(pixels))}.h5"
+        with files.atomic(path) as partial, h5py.File(partial, "w", locking=False) as file:
+            file["digests"] = np.array(list(pixels), "S")
+            for name, arrays in zip(("whole", "cells"), zip(*parts, strict=True), strict=True):
+                file[name] = np.concatenate(arrays).astype("<f2")
+
+    def _refresh(self) -> None:
+        for path in sorted(set(self.folder.glob("[0-9a-f]*.h5")) - self._indexed):
+            try:
+                with h5py.File(path, "r", locking=False) as file:
+                    whole, cells = (
+                        _Array(path, file[x].id.get_offset(), file[x].shape[1:]) for x in ("whole", "cells")
+                    )
+                    found = {each.decode(): (whole, cells, row) for row, each in enumerate(file["digests"][:])}
+            except (OSError, KeyError):  # cut short; its photos are extracted again
+                continue
+            self.places.update(found)
+            self._indexed.add(path)

@@ -1,0 +1,81 @@
+"""One self-contained HTML page of photos and their captions. It has no script, and all the user's text is escaped."""
+
+import base64
+import html
+import io
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tasks.caption.requests import Request
+
+THUMBNAIL = 360  # pixels
+HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>Captions</title>
+<style>
+body { font: 15px/1.4 system-ui, sans-serif; margin: 1.5em; background: #f3f3f3; color: #222;
+       display: grid; gap: 1.2em; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); align-items: start }
+figure { margin: 0; padding: .8em; background: white; border-radius: 8px; overflow-wrap: anywhere }
+.photo { aspect-ratio: 4 / 3; background: var(--photo) center / contain no-repeat }
+.name { color: #666; font-size: 12px; margin-top: .4em }
+.error { color: #b00020 }
+p { margin: .5em 0 } b { color: #1f4fd4; margin-right: .5em }
+.maps { display: flex; flex-wrap: wrap; gap: 4px; font-size: 12px; text-align: center }
+.maps span { width: 70px }
+.maps img { display: block; width: 70px; height: 70px; background: var(--photo) center / 100% 100% }
+</style>"""
+
+
+def page(entries: Iterable[tuple[Request, Sequence[dict[str, Any]]]]) -> Iterator[str]:
+    yield HEAD
+    for request, results in entries:
+        name = _text(request.record.image)
+        if request.photo is None or "error" in results[0]:
+            yield "<figure>"
+        else:
+            image = request.open()
+            image.thumbnail((THUMBNAIL, THUMBNAIL))
+            yield f'<figure style="--photo: url({_data(image, "jpeg")})">'
+            yield f'<div class="photo" role="img" aria-label="{name}"></div>'
+        yield f'<figcaption><div class="name">{name}</div>'
+        for result in results:
+            yield from _result(result)
+        yield "</figcaption></figure>"
+
+
+def _result(result: dict[str, Any]) -> Iterator[str]:
+    style = f"<b>{_text(result['style'])}</b>" if result["style"] else ""
+    if "error" in result:
+        yield f'<p class="error">{style}{_text(result["error"])}</p>'
+        return
+    yield from (f"<p>{style}{_text(each)}</p>" for each in (result["caption"], *result.get("alternatives", ())))
+    maps = [(each["word"], _veil(each["weights"])) for each in result.get("attention", ())]
+    if shown := [f'<span><img alt="" src="{veil}">{_text(word)}</span>' for word, veil in maps if veil]:
+        yield f'<div class="maps">{"".join(shown)}</div>'
+
+
+def _veil(weights: Sequence[float]) -> str | None:
+    """Black, and the clearer the more a cell is looked at. None for regions that form no grid."""
+    from PIL import Image
+
+    side = math.isqrt(len(weights))
+    if side**2 != len(weights):
+        return None
+    opacity = 220 * (1 - np.reshape(weights, (side, side)) / max(weights))
+    return _data(Image.fromarray(np.dstack([0 * opacity, opacity]).astype(np.uint8)), "png")
+
+
+def _text(value: str) -> str:
+    return html.escape(value.encode(errors="replace").decode())  # a file's name may hold any bytes
+
+
+def _data(image: Any, kind: str) -> str:
+    content = io.BytesIO()
+    image.save(content, kind)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,194 @@
+"""Photos in folders and zip files: finding them by name, telling them apart by content, and decoding them."""
+
+import hashlib
+import io
+import itertools
+import json
+import os
+import time
+import unicodedata
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from common import cache, files
+from common.errors import InputError, require
+from common.logs import progress
+from common.skipped import Skipped
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic"})
+FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF"  # Pillow hands some others to outside programs
+LARGEST_FILE = 1 << 28  # bytes
+MOST_PIXELS = 170_000_000
+
+
+class UnreadableError(Exception):
+    """Why a photo cannot be decoded."""
+
+
+@dataclass(frozen=True)
+class Photo:
+    source: Path  # what the user named: a folder, a zip file, or the photo itself
+    name: str  # its path inside a folder or zip file
+    archive: zipfile.ZipFile | None = field(default=None, compare=False)
+
+    @property
+    def path(self) -> Path:
+        return self.source / self.name if self.archive or self.source.is_dir() else self.source
+
+    def stamp(self) -> list[int] | None:
+        """What changes whenever the content does. None for a file so new that it could change unnoticed."""
+        if self.archive:
+            entry = self.archive.getinfo(self.name)
+            return [entry.file_size, entry.CRC]
+        stat = self.path.stat()
+        settled = time.time() - stat.st_mtime > cache.SETTLED_SECONDS
+        return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] if settled else None
+
+    def read(self) -> bytes:
+        try:
+            size = self.archive.getinfo(self.name).file_size if self.archive else self.path.stat().st_size
+            if size > LARGEST_FILE:
+                raise UnreadableError(f"larger than the limit of {LARGEST_FILE >> 20} MiB")
+            return self.archive.read(self.name) if self.archive else self.path.read_bytes()
+        except Exception as error:  # a damaged or encrypted zip entry shows as almost any exception
+            raise UnreadableError(getattr(error, "strerror", None) or str(error)) from error
+
+    def open(self) -> "Image":
+        pillow = require("PIL.Image", "caption", "pillow")
+        pillow.init()
+        content = self.read()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of odd metadata, and of sizes that are checked here
+                image = pillow.open(io.BytesIO(content), formats=[each for each in FORMATS if each in pillow.OPEN])
+                if image.width * image.height > MOST_PIXELS:
+                    raise UnreadableError(f"more than the limit of {MOST_PIXELS:,} pixels")
+                return upright_rgb(image)
+        except pillow.UnidentifiedImageError as error:
+            raise UnreadableError(f"not a picture in one of the formats {', '.join(FORMATS)}") from error
+        except Exception as error:  # and so does a damaged picture
+            raise UnreadableError(str(error)) from error
+
+
+def upright_rgb(image: "Image") -> "Image":
+    """As a viewer shows it: turned as its EXIF data says, in 8-bit RGB, and white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def list_photos(sources: Iterable[str | Path], skipped: Skipped | None = None) -> list[Photo]:
+    """Source by source, and sorted within each. Hidden files and folders are left out, and other files counted."""
+    found = []
+    for source in map(Path, sources):
+        for each in sorted(_files_of(source), key=lambda each: each.name):
+            if each.path == source or PurePosixPath(each.name).suffix.lower() in SUFFIXES:
+                found.append(each)
+            elif skipped:
+                skipped.note("file(s) that are no photos by their name were skipped", str(each.path))
+    return found
+
+
+def _files_of(source: Path) -> Iterator[Photo]:
+    if not source.exists():
+        raise InputError(f"{source}: no such photo, folder or zip file")
+    if source.is_dir():
+        seen = set()
+        for folder, inner, names in os.walk(source, followlinks=True):
+            seen.add(os.path.realpath(folder))
+            inner[:] = sorted(x for x in inner if _shown(x) and os.path.realpath(Path(folder, x)) not in seen)
+            inside = Path(folder).relative_to(source)
+            yield from (Photo(source, (inside / name).as_posix()) for name in names if _shown(name))
+    elif source.suffix.lower() == ".zip":
+        try:
+            archive = zipfile.ZipFile(source)
+        except (OSError, zipfile.BadZipFile) as error:
+            raise InputError(f"{source}: cannot be read as a zip file: {error}") from error
+        yield from (Photo(source, name, archive) for name in archive.namelist() if name[-1:] != "/" and _shown(name))
+    else:
+        yield Photo(source, source.name)
+
+
+def _shown(name: str) -> bool:
+    return not any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(name).parts)
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in unicodedata.normalize("NFC", name).replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+class Album:
+    """Finds the photo that a caption file means, whatever its folder, letter case or missing suffix."""
+
+    def __init__(self, sources: Iterable[str | Path]) -> None:
+        self.by_name: dict[str, list[Photo]] = {}
+        for photo in list_photos(sources):
+            name = PurePosixPath(_parts(photo.name)[-1].casefold())
+            for key in (name.name, name.stem):
+                self.by_name.setdefault(key, []).append(photo)
+
+    def find(self, name: str) -> Photo | None:
+        wanted = _parts(name)
+        found = self.by_name.get(wanted[-1].casefold(), []) if wanted else []
+        if len(found) < 2:
+            return found[0] if found else None
+
+        def likeness(photo: Photo) -> tuple[int, bool, bool]:
+            own = _parts(photo.path.as_posix())
+            same = (one.casefold() == other.casefold() for one, other in zip(own[-2::-1], wanted[-2::-1], strict=False))
+            shared = len(list(itertools.takewhile(bool, same)))  # folders, counted from the innermost
+            return shared, _parts(photo.name) == wanted, own[-1] == wanted[-1]
+
+        best = max(map(likeness, found))
+        first, *others = (photo for photo in found if likeness(photo) == best)
+        for other in others:
+            if _digest(other) != _digest(first):
+                raise InputError(f"{name} could be {first.path} or {other.path}; give its folder and suffix too")
+        return first
+
+
+def digests(photos: Sequence[Photo], cache_dir: Path) -> list[str]:
+    """A hash of each photo's content, remembered for as long as its stamp stays the same."""
+    memos = {
+        source: cache_dir / "digests" / f"photos-{cache.key_of(str(source.resolve()))}"
+        for source in {photo.source for photo in photos}
+    }
+    known: dict[Path, dict[str, Any]] = {
+        source: json.loads(path.read_bytes()) if path.exists() else {} for source, path in memos.items()
+    }
+    found, changed = [], set()
+    for photo in progress(photos, "checking photos", "photos"):
+        try:
+            stamp = photo.stamp()
+        except OSError:  # a broken link, which extraction will report
+            stamp = None
+        if stamp is None or known[photo.source].get(photo.name, [None])[0] != stamp:
+            known[photo.source][photo.name] = [stamp, _digest(photo)]
+            changed.add(photo.source)
+        found.append(known[photo.source][photo.name][1])
+    for source in changed:
+        files.make_folder(memos[source].parent)
+        files.write_text(memos[source], json.dumps(known[source]))
+    return found
+
+
+def _digest(photo: Photo) -> str:
+    try:
+        content = photo.read()
+    except UnreadableError as error:
+        content = f"unreadable: {error}".encode(errors="replace")
+    return hashlib.sha256(content).hexdigest()[:24]

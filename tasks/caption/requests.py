@@ -1,0 +1,117 @@
+"""What `predict` is asked to caption: photos, folders and zip files, or lists of photos; and the features of each."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import InputError
+from common.lines import COMPRESSORS, read_lines, windows
+from common.skipped import Skipped
+from tasks.caption import data, layouts, photos
+from tasks.caption.backbone import Backbone
+from tasks.caption.batch import Item
+from tasks.caption.feature_files import FeatureFiles
+from tasks.caption.layouts import Record
+
+LISTS = frozenset({".json", ".jsonl", ".csv", ".tsv", ".txt", *COMPRESSORS})
+
+
+@dataclass
+class Request:
+    record: Record
+    photo: Any = None  # a `Photo`, or a Pillow image
+    stored: tuple[FeatureFiles, str] | None = None  # or where its features are
+    error: str | None = None
+    styles: list[str | None] = field(default_factory=list)
+
+    def identity(self, style: str | None) -> dict[str, Any]:
+        return replace(self.record, style=style).identity()
+
+    def open(self) -> Any:
+        return self.photo.open() if isinstance(self.photo, photos.Photo) else photos.upright_rgb(self.photo)
+
+
+def requests_of(inputs: Sequence[Any], args: Namespace, setting: data.Setting) -> list[Request]:
+    """An input is a path, `-` for paths on standard input, a Pillow image, or a dict like a line of a caption file."""
+    skipped = Skipped()
+    requests = [request for number, each in enumerate(inputs) for request in _of_input(each, number, args, skipped)]
+    if not requests:
+        raise InputError(f"no photos in {', '.join(map(str, inputs)) or 'the input'}")
+    data.add_dense([request.record for request in requests], args, skipped)
+    skipped.report()
+    asked = (
+        [] if args.style is None else setting.styles if [each.lower() for each in args.style] == ["all"] else args.style
+    )
+    if asked and not setting.styles:
+        raise InputError("--style: this model was trained without styles")
+    for request in requests:
+        own = [request.record.style] if request.record.style and args.style is None else []
+        place = "--style" if asked else request.record.place
+        names = (asked or own or setting.styles) if setting.styles else []
+        request.styles = [setting.styles[setting.style_id(name, place)] for name in names] or [None]
+    if args.input_att_dir:
+        _add_feature_files(requests, args, setting)
+    elif setting.backbone is None:
+        raise InputError("this model was trained on features from elsewhere; list ids, and give --input_att_dir")
+    return requests
+
+
+def _of_input(given: Any, number: int, args: Namespace, skipped: Skipped) -> Iterator[Request]:
+    if isinstance(given, dict):
+        for request in _of_input(given["image"], number, args, skipped):
+            request.record.style = given.get("style")
+            request.record.dense = layouts.texts_of(given.get("dense_captions"), request.record.place)
+            yield request
+    elif not isinstance(given, str | Path):
+        yield Request(Record(str(number), f"item {number}"), given)
+    elif given == "-":
+        for name in filter(str.strip, read_lines("-")):
+            yield Request(Record(name, "standard input"), photos.Photo(Path(name), name))
+    elif Path(given).suffix.lower() in LISTS and not Path(given).is_dir():
+        album = photos.Album(args.images or [Path(given).parent]) if not args.input_att_dir else None
+        for record in layouts.merged(layouts.read_records([given], skipped)):
+            if args.split in (None, record.split):
+                photo = album.find(record.image) if album else None
+                yield Request(record, photo, error="not found among the photos" if album and not photo else None)
+    else:
+        yield from (Request(Record(str(each.path), str(given)), each) for each in photos.list_photos([given], skipped))
+
+
+def _add_feature_files(requests: Sequence[Request], args: Namespace, setting: data.Setting) -> None:
+    ids = [str(each.record.image if each.record.id is None else each.record.id) for each in requests]
+    store = FeatureFiles(ids, args.input_fc_dir, args.input_att_dir, Path(args.cache_dir))
+    store.fill()
+    for request, name in zip(requests, ids, strict=True):
+        request.error = store.unreadable.get(name)
+        if not request.error and (widths := data.widths_of(store, name)) != setting.widths:
+            raise InputError(f"these features have the widths {widths}, but the model takes {setting.widths}")
+        request.stored = None if request.error else (store, name)
+
+
+def items_of(
+    requests: Sequence[tuple[int, Request]], setting: data.Setting, backbone: Backbone | None, args: Namespace
+) -> tuple[list[Item], dict[str, tuple[np.ndarray, np.ndarray]]]:
+    """An item for each style of each numbered request, and their features. Those that have none get an `error`."""
+    features, pixels = {}, {}
+    for number, request in requests:
+        if request.stored:
+            features[str(number)] = request.stored[0][request.stored[1]]
+        elif backbone and not request.error:
+            try:
+                pixels[str(number)] = backbone.pixels(request.open())
+            except photos.UnreadableError as error:
+                request.error = str(error)
+    for keys in windows(pixels, backbone.batch_size) if backbone else ():
+        assert backbone
+        features |= dict(zip(keys, zip(*backbone.features([pixels[key] for key in keys]), strict=True), strict=True))
+    items = [
+        Item(number, str(number), setting.style_id(style, ""), setting.dense_ids(each.record.dense, args.rm_punc), [])
+        for number, each in requests
+        for style in each.styles
+        if not each.error
+    ]
+    return items, features

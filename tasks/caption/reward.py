@@ -1,0 +1,53 @@
+"""The reward of a caption: CIDEr-D and BLEU-4 on ids, end token included, with frequencies from the training set."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from common import cache
+from common.logs import log
+from tasks.caption import ngrams
+from tasks.caption.text import END, UNK, Vocabulary
+
+VERSION = 1
+
+
+def reference_ids(references: Iterable[Sequence[Sequence[str]]], vocabulary: Vocabulary) -> list[list[list[int]]]:
+    """Uncut, and with ids of their own for rare words: writing `UNK` must earn nothing."""
+    ids: dict[str, int] = defaultdict(lambda: len(ids) + 1, vocabulary.ids)
+    ids[UNK] = -1
+    return [[[*(ids[word] for word in each), END] for each in own] for own in references]
+
+
+class Reward:
+    def __init__(
+        self,
+        references: Sequence[Sequence[Sequence[str]]],
+        vocabulary: Vocabulary,
+        cache_dir: Path,
+        cider_weight: float,
+        bleu_weight: float,
+    ) -> None:
+        """`references` has the words of each caption of each training record."""
+
+        def build(file: h5py.File) -> None:
+            log.info("counting the n-grams of %s records for the reward", f"{len(references):,}")
+            file.update(ngrams.tabulate(reference_ids(references, vocabulary)))
+
+        # Mapped, so that the processes of a node share one copy, and only what is looked up is read.
+        with cache.cached(cache_dir, "caption-ngrams", [VERSION, references, vocabulary.words], build) as file:
+            self.table = {
+                name: np.asarray(np.memmap(file.filename, array.dtype, "r", array.id.get_offset(), array.shape))
+                for name, array in file.items()
+            }
+        self.cider_weight, self.bleu_weight = cider_weight, bleu_weight
+
+    def __call__(self, captions: Sequence[Sequence[int]], records: Sequence[int]) -> np.ndarray:
+        matches = ngrams.Matches(self.table, captions, records)
+        rewards = self.cider_weight * matches.cider()
+        if self.bleu_weight:
+            rewards += self.bleu_weight * ngrams.bleu(matches.bleu_statistics())[:, -1]
+        return rewards

@@ -1,0 +1,82 @@
+"""BLEU, ROUGE-L and CIDEr-D as pycocoevalcap 1.2 computes them, under its keys."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from common.logs import log
+from tasks.caption import ngrams, ptb
+from tasks.caption.layouts import Record
+from tasks.caption.text import FUNCTION_WORDS
+
+KEYS = "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"
+BETA = 1.2
+Words = Sequence[str]
+
+
+def common_subsequence(one: Words, other: Words) -> int:
+    """Its greatest length, a row of the table at a time in the bits of one integer (Allison and Dix 1986)."""
+    places: dict[str, int] = {}
+    for index, word in enumerate(one):
+        places[word] = places.get(word, 0) | 1 << index
+    row = 0
+    for word in other:
+        either = row | places.get(word, 0)
+        row = either & ~(either - (row << 1 | 1))
+    return row.bit_count()
+
+
+def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
+    candidate, references = candidate or [""], [each or [""] for each in references]  # empty text is one token
+    shared = [common_subsequence(candidate, each) for each in references]
+    precision = max(shared) / len(candidate)
+    recall = max(length / len(each) for length, each in zip(shared, references, strict=True))
+    return (1 + BETA**2) * precision * recall / (recall + BETA**2 * precision) if precision else 0.0
+
+
+def matches(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> ngrams.Matches:
+    ids: dict[str, int] = defaultdict(lambda: len(ids))
+    table = ngrams.tabulate([[[ids[word] for word in each] for each in own] for own in references])
+    return ngrams.Matches(table, [[ids[word] for word in each] for each in candidates], range(len(candidates)))
+
+
+def of_words(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> tuple[dict[str, float], np.ndarray]:
+    """The corpus scores, and (items, KEYS) those of each item."""
+    found = matches(candidates, references)
+    statistics = found.bleu_statistics()
+    rouge = [rouge_l(*pair) for pair in zip(candidates, references, strict=True)]
+    items = np.column_stack([ngrams.bleu(statistics), rouge, found.cider()])
+    corpus = [*ngrams.bleu(statistics.sum(0)).tolist(), *items[:, -2:].mean(0).tolist()]
+    written = [word for each in candidates for word in each]
+    habits = {
+        "bad_count_rate": sum(bool(each) and each[-1] in FUNCTION_WORDS for each in candidates) / len(candidates),
+        "distinct_words": len(set(written)) / max(1, len(written)),
+        "mean_length": len(written) / len(candidates),
+        "items": len(candidates),
+    }
+    return dict(zip(KEYS, corpus, strict=True)) | habits, items
+
+
+def score(
+    captions: Sequence[str], records: Sequence[Record], tokens: Callable[[str], Words] = ptb.tokens
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The metrics, overall and with each style as a corpus of its own; and each caption with its own scores."""
+    candidates = [tokens(each) for each in captions]
+    references = [[tokens(each) for each in record.captions] for record in records]
+    if len(records) == 1:
+        log.warning("CIDEr is 0 for a single item: it weighs n-grams by how rare they are among the items scored")
+    overall, items = of_words(candidates, references)
+    places = defaultdict(list)
+    for index, record in enumerate(records):
+        places[record.style].append(index)
+    by_style = {
+        style: of_words([candidates[each] for each in places[style]], [references[each] for each in places[style]])[0]
+        for style in sorted(filter(None, places))
+    }
+    details = [
+        record.identity() | {"caption": caption} | dict(zip(KEYS, own, strict=True))
+        for record, caption, own in zip(records, captions, items.tolist(), strict=True)
+    ]
+    return overall | {"by_style": by_style}, details
