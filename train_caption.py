@@ -168,6 +168,7 @@ def make_parser() -> flags.Parser:
          help="the greedy caption's reward; that, scaled to the samples' level; or the other samples' mean")
     flag("--adaptive_scale", type=amount, default=0.8, help="further factor on the adaptive baseline")
     flag("--train_sample_n", type=optional(count), help="samples for each record [5 for the mean baseline, else 1]")
+    flag("--rl_temperature", type=positive, default=1.0, help="of the policy; below 1 it stays near the greedy caption")
     flag("--cider_reward_weight", type=amount, default=1.0, help="of CIDEr-D in the reward")
     flag("--bleu_reward_weight", type=amount, default=0.0, help="of BLEU-4")
     flag("--ppo", action=Switch, help="PPO instead of SCST")
@@ -246,10 +247,10 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         if broken:
             raise InputError(message)
     named = functools.partial(flags.starting_with, args)
-    reinforcing = "rl_learning_rate baseline adaptive_scale train_sample_n cider_reward_weight bleu_reward_weight ppo"
+    reinforcing = named("rl_", "baseline", "adaptive_", "train_sample_n", "cider_", "bleu_")
     other_schedule = args.noamopt or args.reduce_on_plateau
     flags.warn_of_idle(args, [
-        (args.self_critical_after is None, reinforcing, "there is no --self_critical_after"),
+        (args.self_critical_after is None, [*reinforcing, "ppo"], "there is no --self_critical_after"),
         (not args.ppo, named("ppo_"), "there is no --ppo"),
         (args.baseline != "adaptive", "adaptive_scale", f"--baseline is {args.baseline}"),
         (args.scheduled_sampling_start is None, named("scheduled_sampling_i", "scheduled_sampling_m"), "it is off"),
@@ -531,9 +532,8 @@ def draw(chances: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(totals, uniform[:, None] * totals[:, -1:])[:, 0].clamp(max=chances.size(1) - 1)
 
 
-def narrowed(log_probs: Tensor, method: str, temperature: float) -> Tensor:
+def narrowed(chances: Tensor, method: str) -> Tensor:
     """The chances to draw from. Gumbel-max draws from the same distribution as `sample`."""
-    chances = log_probs.exp() if temperature == 1 else (log_probs / temperature).softmax(1)
     if not method.startswith("top"):
         return chances
     top, (ranked, words) = float(method[3:]), chances.sort(dim=1, descending=True, stable=True)
@@ -551,8 +551,8 @@ def sample(
     going = torch.arange(len(draws), device=model.device)
     for time_step in range(draws.size(1)):
         state, logits = model.next_logits(encoded, rows, written[going, :time_step], state)
-        log_probs, own = logits.log_softmax(1), draws[going, time_step]
-        words = draw(narrowed(log_probs, method, temperature), own) if uniform.any() else None
+        log_probs, own = (logits / temperature).log_softmax(1), draws[going, time_step]
+        words = draw(narrowed(log_probs.exp(), method), own) if uniform.any() else None
         if words is None or not uniform.all():
             words = logits.argmax(1) if words is None else torch.where(own > 0, words, logits.argmax(1))
         written[going, time_step] = words
@@ -657,9 +657,10 @@ def mixed(model: Captioner, sums: Tensor, items: Sequence[Item]) -> Tensor:
 
 
 def caption_log_probs(model: Captioner, batch: Batch, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
-    """(captions,) under the constraints that they were sampled with."""
+    """(captions,) under the temperature and constraints that they were sampled with."""
     encoded, targets = model.encode(batch), Targets(batch, captions)
     logits = model.logits(encoded, model(encoded, targets)[0], targets.rows.photo[targets.row])
+    logits = logits / model.args.rl_temperature
     forbidden = [model.constraints.forbidden(targets.words[:size, :time]) for time, size in enumerate(targets.sizes)]
     tokens = -F.cross_entropy(logits.masked_fill_(torch.cat(forbidden), NEVER), targets.gold, reduction="none")
     return tokens.new_zeros(len(targets.words)).index_add(0, targets.caption, tokens)
@@ -840,11 +841,9 @@ def roll_out(model: Captioner, batch: Batch, reward: Reward, step: int) -> Rollo
     uniform = np.zeros((size, draws + 1, args.max_length))
     for index, item in enumerate(batch.items):
         uniform[index, :draws] = 1 - keyed_rng(args.seed, "sample", step, item.number).random((draws, args.max_length))
-    item_of_row = np.arange(size).repeat(draws + 1)
+    rows, uniform = batch.rows(np.arange(size).repeat(draws + 1)), uniform.reshape(-1, args.max_length)
     with precision.autocast(args.precision, model.device):
-        captions, log_probs = sample(
-            model, model.encode(batch), batch.rows(item_of_row), uniform.reshape(-1, args.max_length)
-        )
+        captions, log_probs = sample(model, model.encode(batch), rows, uniform, temperature=args.rl_temperature)
     rewards = reward(captions, [item.number for item in batch.items for _ in range(draws + 1)]).reshape(size, -1)
     samples = [own[:draws] for own in windows(captions, draws + 1)]
     return Rollout(batch, samples, log_probs.view(size, -1)[:, :draws].flatten(), rewards)

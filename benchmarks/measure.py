@@ -1,6 +1,8 @@
 """What the benchmarks share. Importing it loads no torch: Linux starts a child's peak memory at its parent's."""
 
+import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -43,3 +45,9 @@ def matmul_gflops(threads: int) -> float:
 
 def environment(threads: int) -> dict[str, str]:
     return os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+
+
+def logged_rate(run_dir: Path, key: str, after_step: int) -> float:
+    """Over the training records after that step, each of as many updates."""
+    records = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return statistics.harmonic_mean([each[key] for each in records if key in each and each["step"] > after_step])

@@ -20,3 +20,11 @@ def run_nmt() -> int:
 
 def run_sl() -> int:
     return importlib.import_module("pentatrain.train_sl").main()
+
+
+def run_caption() -> int:
+    return importlib.import_module("pentatrain.train_caption").main()
+
+
+def run_mrp() -> int:
+    return importlib.import_module("pentatrain.train_mrp").main()

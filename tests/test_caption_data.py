@@ -44,6 +44,7 @@ LAYOUTS = {
     "lines": "\n".join(json.dumps({"image": x[0], "captions": x[3]}) for x in WANTED),
     "list": json.dumps([{"File Name": image, "Caption": caption} for image, caption in PAIRS], indent=1),
     "csv": table([("Caption", "Image"), *(pair[::-1] for pair in PAIRS)]),
+    "pandas": table([("", "image", "captions", "comment"), *((0, x[0], x[3], "checked") for x in WANTED)]),
     "headless": table(PAIRS, delimiter=";"),
     "wide": table([("image", "caption", "caption"), *((x[0], *x[3]) for x in WANTED)], delimiter="\t"),
     "flickr8k": "\n".join(f"{image}#{number}\t{caption}" for number, (image, caption) in enumerate(PAIRS)),
@@ -98,6 +99,7 @@ def test_damage_is_read_or_refused_by_name(text, at, size, filler):
     [
         (["image,caption", "a.jpg,a dog, a cat"], ["line 2", "3 fields"]),
         (["image,caption", 'a.jpg,"a dog', "b.jpg,a cat"], ["line 2", "not closed"]),
+        (["id\timage\tcaption", '1\ta\t"a dog', "2\tb\ta cat"], ["line 2", "not closed"]),
         (["picture,words", "a.jpg,a dog"], ["line 1", "header"]),
         (['{"image": "a.jpg", "caption": "x"}', '{"image": "b.jpg", "caption": 3}'], ["line 2", "must be text"]),
         (['{"image": "a.jpg", "caption": "x"}', '{"image": "b.jpg",'], ["line 2", "not valid JSON"]),
@@ -171,10 +173,11 @@ def test_finding_photos_by_name():
     with zipfile.ZipFile("more.zip", "w") as archive:
         archive.write("all/val/photo1.jpg", "inner/Other.JPG")
         archive.writestr("__MACOSX/inner/other.jpg", "junk")
-    album = Album(["all", "more.zip"])
+    album = Album(["all", "more.zip"], Skipped())
     names = "val\\photo1.jpg", "other", "photo0.jpg"
     assert [album.find(each).name for each in names] == ["val/photo1.jpg", "inner/Other.JPG", "train/photo0.jpg"]
-    assert album.find("photo0.jpg.1") is None
+    assert album.find("photo0.jpg.1") is album.find("train/other.jpg") is None and not album.skipped.lines()
+    assert album.find("elsewhere/other.jpg") and "in another folder" in album.skipped.lines()[0]
     with pytest.raises(InputError, match="could be"):
         album.find("photo1.jpg")
 
@@ -207,6 +210,19 @@ def test_an_interrupted_extraction_keeps_its_work_and_new_photos_cost_only_their
     os.truncate(max(Path("cache").glob("*/*.h5"), key=os.path.getsize), 100)
     fill(6)
     assert len(done) == 9
+
+
+def test_files_that_spell_a_photo_differently_agree_on_its_split():
+    names = photos("data/inner")
+    write(
+        "data/captions.csv",
+        ["image,caption,split", *(f"inner/{x},a photo,{'val' if '0' in x else 'train'}" for x in names)],
+    )
+    write("data/captions.csv.bak", ["not read"])
+    write("data/captions.fun.csv", ["image,caption,style", *(f"{x.upper()},ha ha,fun" for x in names)])
+    assert "valid: 2 records of 1 photos" in train("prepare", TINY, "--data_dir data").err
+    other = write("other.csv", ["photo1.jpg,a photo"])
+    assert "valid: 1 records" in train("prepare", TINY, "--data_dir data --val_captions", other).err
 
 
 def test_whatever_is_left_out_is_named_and_counted():

@@ -116,7 +116,10 @@ def test_greedy_and_sampled_captions_keep_the_constraints_and_know_their_probabi
 
 
 def test_the_ppo_ratio_is_1_before_the_first_update():
-    model, (items, features) = random_model("--ppo --drop_prob_lm 0.5 --train_sample_n 3"), random_items()
+    model, (items, features) = (
+        random_model("--ppo --drop_prob_lm 0.5 --train_sample_n 3 --rl_temperature 0.6"),
+        random_items(),
+    )
     rollout = train_caption.roll_out(model, batch_of(items, features), lambda x, _: np.ones(len(x)), step=0)
     log_probs = train_caption.caption_log_probs(model, rollout.batch, rollout.samples)
     _, ratio = train_caption.policy_loss(log_probs, rollout.log_probs, torch.ones(12), model.args)
@@ -158,17 +161,17 @@ def test_diverse_groups_start_differently_and_no_item_depends_on_its_batch():
 
 
 @pytest.mark.parametrize(
-    ("method", "temperature", "wanted"),
+    ("method", "wanted"),
     [
-        ("sample", 1, [0.1, 0.5, 0.0, 0.4]),
-        ("gumbel", 0.5, [1 / 42, 25 / 42, 0, 16 / 42]),
-        ("top2", 1, [0, 5 / 9, 0, 4 / 9]),
-        ("top0.45", 1, [0, 1, 0, 0]),
-        ("top0.6", 1, [0, 5 / 9, 0, 4 / 9]),
+        ("sample", [0.1, 0.5, 0.0, 0.4]),
+        ("gumbel", [0.1, 0.5, 0.0, 0.4]),
+        ("top2", [0, 5 / 9, 0, 4 / 9]),
+        ("top0.45", [0, 1, 0, 0]),
+        ("top0.6", [0, 5 / 9, 0, 4 / 9]),
     ],
 )
-def test_sampling_distributions(method, temperature, wanted):
-    chances = train_caption.narrowed(torch.tensor([[0.1, 0.5, 0.0, 0.4]]).log().expand(1000, -1), method, temperature)
+def test_sampling_distributions(method, wanted):
+    chances = train_caption.narrowed(torch.tensor([[0.1, 0.5, 0.0, 0.4]]).expand(1000, -1), method)
     drawn = train_caption.draw(chances, torch.arange(1, 1001) / 1000)
     assert (drawn.bincount(minlength=4) / 1000).tolist() == pytest.approx(wanted, abs=0.002)
 

@@ -75,6 +75,12 @@ def test_predict_and_its_gallery_keep_names_as_text(learned):
     page.handle_data, page.handle_starttag = texts.append, lambda _, own: attributes.update(dict(own))
     page.feed(Path("page.html").read_text())
     assert f"photos/{name}" in texts and found[0]["caption"] in texts and "onerror" not in attributes
+    listed = call("predict --style factual --model", learned, "--input", write("list.txt", ["photos/photo0.jpg"]))
+    assert json.loads(listed.lines[0])["caption"] == found[-1]["caption"]
+    references = write("references.csv", ["image,style,caption", "photo0.jpg,factual,a", "photo0.jpg,romantic,b"])
+    assert (
+        call("score --style romantic --input", write("p", result.lines), "--reference", references).json["items"] == 1
+    )
     assert call("predict --input photos --style grim --model", learned).refused("grim", "factual, humorous, romantic")
     assert call("predict --input photos/broken.jpg --model", learned).refused("broken.jpg")
 
@@ -171,6 +177,11 @@ def test_starting_from_a_model_keeps_it_until_something_is_better():
     train(DEMO)
     train("--demo_scenes 20 --init_from run --run_dir tuned --self_critical_after 0 --max_steps 1 --rl_learning_rate 0")
     torch.testing.assert_close(stored("tuned", "best-xe.pth")["model"], stored(name="best.pth")["model"])
+
+
+def test_a_starting_model_without_styles_does_not_drop_them_in_silence():
+    train(DEMO, "--max_steps 1 --use_styles false")
+    assert call(DEMO, "--init_from run --run_dir tuned --use_styles true").refused("--use_styles false")
 
 
 def test_changed_captions_or_photos_are_refused():

@@ -48,6 +48,14 @@ def test_the_installed_command_runs_the_demo(origin):
     assert (
         "train-sl predict" in run("train-sl", "--config", "demo", "--demo_games", 2, "--max_steps", 2, env=env).stderr
     )
+    assert (
+        "train-caption predict"
+        in run("train-caption", "--config=demo", "--demo_scenes=20", "--max_steps=2", env=env).stderr
+    )
+    assert (
+        "| train-mrp predict"
+        in run("train-mrp", "--config=demo", "--demo_sentences=20", "--max_steps=2", env=env).stderr
+    )
     notebook = "from pentatrain import train_nmt as t; print(t.predict(t.load('runs/train_nmt/demo'), ['', ' ']))"
     assert run("env/bin/python", "-c", notebook).stdout == "['', '']\n"
 

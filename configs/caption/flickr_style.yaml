@@ -25,5 +25,7 @@ learning_rate_decay_rate: 0.5
 self_critical_after: 4
 max_epochs: 5
 baseline: mean
-rl_learning_rate: 0.0002
+train_sample_n: 4
+rl_temperature: 0.25 # at 1, an epoch only sharpens the samples, and the styles grow alike
+rl_learning_rate: 0.0001
 losses_log_every: 50

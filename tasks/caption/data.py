@@ -14,7 +14,7 @@ import torch
 from common import cache
 from common.batches import keyed_rng
 from common.errors import InputError
-from common.lines import windows
+from common.lines import COMPRESSORS, windows
 from common.logs import log
 from common.skipped import Skipped
 from tasks.caption import backbone, demo, layouts, photos, prepared
@@ -82,28 +82,70 @@ def locate(args: Namespace) -> Namespace:
     if folder and not folder.is_dir():
         raise InputError(f"--data_dir {folder}: no such folder")
     if folder and not (args.captions or args.input_json):
-        groups = ([str(path) for each in group for path in sorted(folder.glob(each))] for group in KNOWN_FILES)
+        groups = (
+            [str(path) for each in group for path in sorted(folder.glob(each)) if _is_data(path)]
+            for group in KNOWN_FILES
+        )
         found.captions = next(filter(None, groups), None)
         if not found.captions:
             raise InputError(f"{folder}: holds no caption file that is known by its name; give it as --captions")
+        log.info("captions: %s", ", ".join(found.captions))
     if folder and not (args.images or args.input_att_dir):
         found.images = [str(folder), *map(str, sorted(folder.glob("*.zip")))]
     return found
 
 
-def read(args: Namespace, skipped: Skipped) -> tuple[list[Record], list[str] | None]:
+def _is_data(path: Path) -> bool:
+    """Not a backup or an archive."""
+    name = path.with_suffix("") if path.suffix in COMPRESSORS else path
+    return name.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".txt")
+
+
+def album_of(args: Namespace, skipped: Skipped) -> photos.Album | None:
+    if not (args.images or args.input_att_dir):
+        raise InputError("name the photos with --images, or their features with --input_att_dir")
+    return None if args.input_att_dir else photos.Album(args.images, skipped)
+
+
+def read(args: Namespace, album: photos.Album | None, skipped: Skipped) -> tuple[list[Record], list[str] | None]:
     """All records that have captions, and the words of a prepared vocabulary."""
     records, words = prepared.read(args) if args.input_json else (layouts.read_records(args.captions, skipped), None)
-    records = layouts.merged(records + layouts.read_records(args.val_captions or [], skipped, "val"))
+    for record in (each for each in records if each.split == "val" and args.val_captions):
+        record.split = "val, replaced by --val_captions"
+    records += layouts.read_records(args.val_captions or [], skipped, "val")
+    names: dict[photos.Photo, str] = {}
+    for record in records:  # files may spell one photo differently
+        if album and (photo := album.find(record.image)):
+            record.image = names.setdefault(photo, record.image)
+    records = layouts.merged(records)
     add_dense(records, args, skipped)
     for record in (each for each in records if not each.captions or each.words == []):
         skipped.note("record(s) without a caption were skipped", record.place)
     return [each for each in records if each.captions and each.words != []], words
 
 
+def note_lack_of_dense(records: Sequence[Record], setting: Setting, skipped: Skipped) -> None:
+    for name in dict.fromkeys(record.image for record in records if setting.has_dense and not record.dense):
+        skipped.note("photo(s) have no dense captions, so the model's text branch reads nothing", name)
+
+
+def of_known_styles(records: Sequence[Record], setting: Setting, skipped: Skipped) -> list[Record]:
+    """A rare style may occur in the validation set alone."""
+    known, kept = {each.casefold() for each in setting.styles}, []
+    for record in records:
+        if known and (record.style or layouts.PLAIN_STYLE).casefold() not in known:
+            reason = f"record(s) were skipped, as their style is none of {', '.join(setting.styles)}"
+            skipped.note(reason, f"{record.place} ({record.style})")
+        else:
+            kept.append(record)
+    return kept
+
+
 def add_dense(records: Sequence[Record], args: Namespace, skipped: Skipped) -> None:
     """Dense captions belong to a photo, and must not give away its references."""
     given = args.densecap_dir and not prepared.is_encoded(args.densecap_dir)
+    if args.densecap_dir and not given and not args.input_json:
+        raise InputError(f"--densecap_dir {args.densecap_dir}: ids need their --input_json; else give JSON of texts")
     dense = layouts.read_dense(args.densecap_dir) if given else {}
     for record in records:
         name = Path(record.image)
@@ -121,7 +163,7 @@ def add_dense(records: Sequence[Record], args: Namespace, skipped: Skipped) -> N
 def hold_out(records: Sequence[Record], args: Namespace) -> None:
     """If nothing is for validation, make it so for some photos, chosen by name alone."""
     names = {record.image for record in records if record.split == "train"}
-    if len(names) > 1 and not any(record.split == "val" for record in records):
+    if args.val_share and len(names) > 1 and not any(record.split == "val" for record in records):
         held = set(sorted(names, key=cache.key_of)[: min(len(names) - 1, max(2, round(args.val_share * len(names))))])
         for record in records:
             record.split = "val" if record.split == "train" and record.image in held else record.split
@@ -131,17 +173,16 @@ def hold_out(records: Sequence[Record], args: Namespace) -> None:
 class Sources:
     """Where the features of these records come from. Making one is quick; `fill` does the work."""
 
-    def __init__(self, records: Sequence[Record], args: Namespace, skipped: Skipped) -> None:
+    def __init__(
+        self, records: Sequence[Record], args: Namespace, album: photos.Album | None, skipped: Skipped
+    ) -> None:
         self.args, self.skipped, self.files = args, skipped, None
         names = list(dict.fromkeys(record.image for record in records))
-        if args.input_att_dir:
+        if album is None:
             ids = {record.image: str(record.image if record.id is None else record.id) for record in records}
             self.files = FeatureFiles(list(ids.values()), args.input_fc_dir, args.input_att_dir, Path(args.cache_dir))
             self.key_of, self.digest = ids, self.files.digest
             return
-        if not args.images:
-            raise InputError("name the photos with --images, or their features with --input_att_dir")
-        album = photos.Album(args.images)
         self.photos = {name: photo for name in names if (photo := album.find(name))}
         for name in (each for each in names if each not in self.photos):
             skipped.note(f"photo(s) are not in {', '.join(args.images[:2])}{'...' * (len(args.images) > 2)}", name)
@@ -233,7 +274,8 @@ class Corpus:
 
     def __init__(self, args: Namespace) -> None:
         self.args, self.skipped = locate(args), Skipped()
-        records, self.words = read(self.args, self.skipped)
+        album = album_of(self.args, self.skipped)
+        records, self.words = read(self.args, album, self.skipped)
         hold_out(records, args)
         self.train = [record for record in records if record.split == "train"]
         self.valid = [record for record in records if record.split == "val"][: args.val_images_use]
@@ -242,7 +284,7 @@ class Corpus:
             raise InputError(
                 f"no record is for training ({'; '.join([splits or 'none at all', *self.skipped.lines()])})"
             )
-        self.sources = Sources(self.train + self.valid, self.args, self.skipped)
+        self.sources = Sources(self.train + self.valid, self.args, album, self.skipped)
         self.digests: dict[str, str | None] = {
             "captions": cache.key_of([self.words, *map(_content, self.train)]),
             "validation captions": cache.key_of(list(map(_content, self.valid))),
@@ -264,21 +306,27 @@ class Corpus:
         if not (usable := [record for record in self.train if record.image in key_of]):
             raise InputError(f"no training photo is left: {'; '.join(self.skipped.lines())}")
         setting = Setting.of(origin | {"backbone": stored}) if origin else self._learn(usable, features, stored)
-        known, trained_on = {each.casefold() for each in setting.styles}, {each.image for each in usable}
-        valid = []
-        for record in self.valid:
-            if known and (record.style or layouts.PLAIN_STYLE).casefold() not in known:
-                reason = f"validation record(s) skipped, as their style is none of {', '.join(setting.styles)}"
-                self.skipped.note(reason, f"{record.place} ({record.style})")
-                continue
-            valid.append(record)
-            if record.image in trained_on:
-                self.skipped.note("validation record(s) are of photos that are also trained on", record.place)
+        if origin:
+            self._check_fit(usable, setting)
+        valid, trained_on = of_known_styles(self.valid, setting, self.skipped), {each.image for each in usable}
+        for record in (each for each in valid if each.image in trained_on):
+            self.skipped.note("validation record(s) are of photos that are also trained on", record.place)
+        if args.data_dir or args.captions or args.input_json:  # the demo has such photos on purpose
+            note_lack_of_dense(usable + valid, setting, self.skipped)
         self.skipped.report()
         sets = [Dataset(records, self.sources, features, setting, args) for records in (usable, valid)]
         for name, dataset in zip(("train", "valid"), sets, strict=True):
             log.info("%s: %s", name, dataset.describe(setting.vocabulary))
         return setting, sets[0], sets[1]
+
+    def _check_fit(self, records: Sequence[Record], setting: Setting) -> None:
+        """A model that is gone on from cannot gain or lose a part."""
+        for flag, in_model, in_data in (
+            ("use_styles", bool(setting.styles), any(record.style for record in records)),
+            ("use_dense_captions", setting.has_dense, any(record.dense for record in records)),
+        ):
+            if in_model != (wanted := getattr(self.args, flag)) and (in_data or not wanted):
+                raise InputError(f"the starting model was trained as with --{flag} {str(in_model).lower()}; give that")
 
     def _learn(self, records: Sequence[Record], features: Features, stored: dict[str, Any] | None) -> Setting:
         args = self.args
@@ -305,7 +353,8 @@ def evaluation_set(args: Namespace, setting: Setting, device: torch.device) -> D
     if args.input:
         args = Namespace(**vars(args) | {"captions": args.input, "val_captions": None, "input_json": None})
     args = locate(args)
-    records, _ = read(args, skipped)
+    album = album_of(args, skipped)
+    records, _ = read(args, album, skipped)
     if not args.input:
         hold_out(records, args)
     splits = sorted({str(record.split) for record in records})
@@ -314,7 +363,10 @@ def evaluation_set(args: Namespace, setting: Setting, device: torch.device) -> D
     if not split and len(splits) > 1:
         log.warning("evaluating the splits %s together; choose one with --split", ", ".join(splits))
     records = records[: args.val_images_use] if split == "val" or "val_images_use" in args.given else records
-    sources = Sources(records, args, skipped)
+    if not (args.input or args.style) and not (records := of_known_styles(records, setting, skipped)):
+        raise InputError(f"no record to evaluate: {'; '.join(skipped.lines())}")
+    note_lack_of_dense(records, setting, skipped)
+    sources = Sources(records, args, album, skipped)
     dataset = Dataset(records, sources, sources.fill(setting.backbone, device), setting, args)
     skipped.report()
     return dataset

@@ -2,6 +2,7 @@
 
 import io
 import json
+import posixpath
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,11 @@ class FeatureFiles:
             raise InputError(f"{source}: no such folder or file of features")
         if not source.is_dir() or (source / "data.mdb").exists():
             return cache.digest(source / "data.mdb" if source.is_dir() else source, self.cache_dir)
-        return photos.digests([photos.Photo(source, _file_of(source, each).name) for each in self.ids], self.cache_dir)
+        owners: dict[Path, str] = {}
+        for name in self.ids:
+            if (first := owners.setdefault(path := _file_of(source, name), name)) != name:
+                raise InputError(f"{path} could be the features of {first} or of {name}")
+        return photos.digests([photos.Photo(source, str(each.relative_to(source))) for each in owners], self.cache_dir)
 
     def fill(self) -> None:
         self.file = cache.cached(self.cache_dir, "caption-feature-files", [VERSION, self.digest], self._gather)
@@ -85,8 +90,8 @@ def regions(array: np.ndarray, width: int | None) -> np.ndarray:
 
 
 def _file_of(folder: Path, name: str) -> Path:
-    base = Path(name).name
-    paths = [folder / f"{stem}{suffix}" for stem in (base, Path(base).stem) for suffix in (".npy", ".npz")]
+    stems = name.lstrip("/"), posixpath.splitext(name.lstrip("/"))[0], Path(name).name, Path(name).stem
+    paths = [folder / f"{stem}{suffix}" for stem in dict.fromkeys(stems) for suffix in (".npy", ".npz")]
     return next((path for path in paths if path.exists()), paths[0])
 
 

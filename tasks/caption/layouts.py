@@ -1,10 +1,13 @@
 """Caption files in every layout that we read, as records: one for each photo and style."""
 
+import ast
+import contextlib
 import csv
 import io
 import itertools
 import pickle
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +24,10 @@ PLAIN_STYLE = "factual"  # of captions without a style, among others that have o
 # The names of each field, the preferred first. Lower case, and without blanks or hyphens.
 IMAGE = ("image", "file_name", "filename", "image_hash", "image_name", "image_path", "file_path", "photo", "file",
          "path", "img", "image_id", "id")  # fmt: skip
-CAPTION = re.compile(r"(captions?|comments?|additional_comments|sentences?|references?|text|description)_?\d*")
+CAPTIONS = [
+    re.compile(rf"({each})_?\d*")
+    for each in ("captions?|references?", "comments?|additional_comments", "sentences?", "text", "description")
+]
 STYLE = "style", "personality"
 DENSE = re.compile(r"dense(_?captions?)?_?\d*")
 SPLITS = {
@@ -31,6 +37,7 @@ SPLITS = {
 }  # fmt: skip
 FAILED_COMMENTS = "[DISCONNECT]", "[TIMEOUT]", "[RETURNED]"  # PERSONALITY-CAPTIONS' marks
 FLICKR_STYLES = {"funny_train.txt": "humorous", "romantic_train.txt": "romantic"}
+_END = "\ufffe"  # follows a table's last line; inside a cell, it shows that a quotation never ended
 _NUMBERED = re.compile(r"#\d+$")
 _JSON_START = re.compile(r'\s*(\{\s*("|\}|$)|\[\s*([\[{"\]]|$))')
 
@@ -193,11 +200,14 @@ def _record(entry: dict[str, Any], place: str, skipped: Skipped) -> Record:
         raise InputError(f"{place}: a style must be a name, not {str(style)[:40]}")
     style = "Earnest (Enthusiastic)" if entry.get("personality") == "Earnest" else str(style).strip()
     record = Record(image, place, style=style or None, split=split_named(entry.get("split"), place))
+    kind = next((each for each in CAPTIONS if any(map(each.fullmatch, entry))), CAPTIONS[0])
     for key, value in entry.items():
-        if CAPTION.fullmatch(key):
+        if kind.fullmatch(key):
             record.captions += texts_of(value, place)
         elif DENSE.fullmatch(key):
             record.dense += texts_of(value, place)
+        elif value and (key.endswith(("_caption", "_captions")) or any(each.fullmatch(key) for each in CAPTIONS)):
+            skipped.note(f"value(s) of the field `{key[:40]}` were not taken as captions", place)
     for caption in [each for each in record.captions if any(mark in each for mark in FAILED_COMMENTS)]:
         record.captions.remove(caption)
         skipped.note("comment(s) marked as not given were skipped", place)
@@ -215,31 +225,40 @@ def _rows(lines: Iterable[str], first: str, path: Path) -> Iterator[tuple[str, d
     delimiter = min(("\t", ",", ";", "|"), key=lambda each: first.find(each) if each in first else len(first))
     first_cell = first.split(delimiter)[0].strip(' "')
     quoting: Any = csv.QUOTE_NONE if _NUMBERED.search(first_cell) and delimiter == "\t" else csv.QUOTE_MINIMAL
-    reader = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    ended = (f"{line}\n" for line in itertools.chain(lines, [_END]))
+    reader = csv.reader(ended, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
     header: list[str] = []
     named, line = False, 1
     try:
         for row in reader:
-            place, spans, line = f"{path}, line {line}", reader.line_num > line, reader.line_num + 1
-            if not any(cell.strip() for cell in row) or list(map(_key, row)) == header:  # joined files repeat it
+            place, line = f"{path}, line {line}", reader.line_num + 1
+            if row == [_END] or not any(map(str.strip, row)) or list(map(_key, row)) == header:  # as in joined files
                 continue
+            inner = (each for cell in row for text in cell.split("\n")[1:] for each in text.split(delimiter))
+            if any(each == _END or _is_photo(each) for each in inner):
+                raise InputError(f"{place}: a quotation mark is not closed, and takes in the lines below")
             if not header:
                 header, named = _header(row, place)
                 if named:
                     continue
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise InputError(
-                    f"{place}: has {len(row)} fields, not {len(header)}; quote text that holds {delimiter!r}"
-                )
-            if spans and any(Path(each.split(delimiter)[0]).suffix.lower() in SUFFIXES for each in _inner_lines(row)):
-                raise InputError(f"{place}: a quotation mark is not closed, and takes in the lines below")
-            yield place, dict(zip(header, row, strict=False))
+            if any(map(str.strip, row[len(header) :])):
+                raise InputError(f"{place}: has {len(row)} fields, not {len(header)}; quote text with a {delimiter!r}")
+            yield place, dict(zip(header, map(_cell, row), strict=False))
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: not a valid table: {error}") from error
 
 
-def _inner_lines(row: list[str]) -> list[str]:
-    return [_NUMBERED.sub("", line) for cell in row for line in cell.split("\n")[1:]]
+def _cell(text: str) -> Any:
+    """pandas writes a list of captions as Python does."""
+    if re.fullmatch(r"""\[\s*(['"].*['"])?\s*\]""", text, re.DOTALL):
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.literal_eval(text)
+    return text
+
+
+def _is_photo(name: str) -> bool:
+    return bool(set(Path(_NUMBERED.sub("", name.strip()).lower()).suffixes) & SUFFIXES)
 
 
 def _header(row: list[str], place: str) -> tuple[list[str], bool]:
@@ -247,12 +266,13 @@ def _header(row: list[str], place: str) -> tuple[list[str], bool]:
     keys = list(map(_key, row))
     if set(keys) & set(IMAGE):
         repeated = (
-            key in keys[:index] and (CAPTION.fullmatch(key) or DENSE.fullmatch(key)) for index, key in enumerate(keys)
+            key in keys[:index] and any(each.fullmatch(key) for each in (*CAPTIONS, DENSE))
+            for index, key in enumerate(keys)
         )
         return [
             f"{key}{index}" if again else key for index, (key, again) in enumerate(zip(keys, repeated, strict=True))
         ], True
-    if not set(map(str.lower, Path(_NUMBERED.sub("", row[0].strip())).suffixes)) & SUFFIXES or len(row) > 2:
+    if not _is_photo(row[0]) or len(row) > 2:
         raise InputError(
             f"{place}: expected a header row such as `image,caption,style`, or just a photo and its caption"
         )

@@ -1,5 +1,6 @@
 """Photos in folders and zip files: finding them by name, telling them apart by content, and decoding them."""
 
+import functools
 import hashlib
 import io
 import itertools
@@ -40,7 +41,7 @@ class Photo:
     name: str  # its path inside a folder or zip file
     archive: zipfile.ZipFile | None = field(default=None, compare=False)
 
-    @property
+    @functools.cached_property
     def path(self) -> Path:
         return self.source / self.name if self.archive or self.source.is_dir() else self.source
 
@@ -132,32 +133,31 @@ def _parts(name: str) -> list[str]:
 
 
 class Album:
-    """Finds the photo that a caption file means, whatever its folder, letter case or missing suffix."""
+    """Finds the photo that a caption file means, whatever its letter case, missing suffix or outer folders."""
 
-    def __init__(self, sources: Iterable[str | Path]) -> None:
-        self.by_name: dict[str, list[Photo]] = {}
+    def __init__(self, sources: Iterable[str | Path], skipped: Skipped) -> None:
+        self.skipped, self.folders = skipped, set[str]()
+        self.by_ending: dict[tuple[str, ...], list[Photo]] = {}
+        self.find = functools.cache(self._find)
         for photo in list_photos(sources):
-            name = PurePosixPath(_parts(photo.name)[-1].casefold())
-            for key in (name.name, name.stem):
-                self.by_name.setdefault(key, []).append(photo)
+            *folders, name = _parts(photo.path.absolute().as_posix().casefold())
+            self.folders.update(folders[-1:])
+            for start, last in itertools.product(range(len(folders) + 1), {name, PurePosixPath(name).stem}):
+                self.by_ending.setdefault((*folders[start:], last), []).append(photo)
 
-    def find(self, name: str) -> Photo | None:
-        wanted = _parts(name)
-        found = self.by_name.get(wanted[-1].casefold(), []) if wanted else []
-        if len(found) < 2:
-            return found[0] if found else None
-
-        def likeness(photo: Photo) -> tuple[int, bool, bool]:
-            own = _parts(photo.path.as_posix())
-            same = (one.casefold() == other.casefold() for one, other in zip(own[-2::-1], wanted[-2::-1], strict=False))
-            shared = len(list(itertools.takewhile(bool, same)))  # folders, counted from the innermost
-            return shared, _parts(photo.name) == wanted, own[-1] == wanted[-1]
-
-        best = max(map(likeness, found))
-        first, *others = (photo for photo in found if likeness(photo) == best)
+    def _find(self, name: str) -> Photo | None:
+        wanted = _parts(name.casefold())
+        ending = next(filter(self.by_ending.__contains__, (tuple(wanted[at:]) for at in range(len(wanted)))), None)
+        if ending is None or (len(ending) == 1 < len(wanted) and wanted[-2] in self.folders):
+            return None  # its folder is there, so a photo of that name elsewhere is another one
+        found = self.by_ending[ending]
+        exact = [each for each in found if _parts(each.name) == _parts(name)]
+        first, *others = exact or [each for each in found if _parts(each.name)[-1] == _parts(name)[-1]] or found
         for other in others:
             if _digest(other) != _digest(first):
                 raise InputError(f"{name} could be {first.path} or {other.path}; give its folder and suffix too")
+        if len(ending) == 1 < len(wanted):
+            self.skipped.note("photo(s) were found by their name alone, in another folder", f"{name} as {first.path}")
         return first
 
 

@@ -44,7 +44,9 @@ def paired(
                 (by_name if rank else by_id).setdefault(key, []).append(record)
 
     found: dict[int, tuple[str, Record, str]] = {}
-    for place, entry in (each for path in paths for each in layouts.entries_of(path)):
+    entries = [each for path in paths for each in layouts.entries_of(path)]
+    of_style = [each for each in entries if style and str(each[1].get("style")).casefold() == style.casefold()]
+    for place, entry in of_style or entries:
         if "error" in entry and "caption" not in entry:
             skipped.note("photo(s) had no prediction, for an error", place)
             continue
@@ -52,7 +54,7 @@ def paired(
         if not names or not isinstance(entry.get("caption"), str):
             raise InputError(f"{place}: a prediction needs `image_id` and, as text, `caption`")
         caption = " ".join(layouts.texts_of(entry["caption"], place))
-        names += [PurePosixPath(name).name for name in names]
+        names = ["/".join(parts[at:]) for parts in (x.split("/") for x in names) for at in range(len(parts))]
         own = next(filter(None, (by_id.get(name) or by_name.get(name) for name in names)), [])
         if entry.get("style") and not style:
             own = [each for each in own if not each.style or each.style.casefold() == str(entry["style"]).casefold()]

@@ -1,5 +1,6 @@
 """What `predict` is asked to caption: photos, folders and zip files, or lists of photos; and the features of each."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,7 @@ def requests_of(inputs: Sequence[Any], args: Namespace, setting: data.Setting) -
     if not requests:
         raise InputError(f"no photos in {', '.join(map(str, inputs)) or 'the input'}")
     data.add_dense([request.record for request in requests], args, skipped)
+    data.note_lack_of_dense([request.record for request in requests], setting, skipped)
     skipped.report()
     asked = (
         [] if args.style is None else setting.styles if [each.lower() for each in args.style] == ["all"] else args.style
@@ -72,11 +74,13 @@ def _of_input(given: Any, number: int, args: Namespace, skipped: Skipped) -> Ite
         for name in filter(str.strip, read_lines("-")):
             yield Request(Record(name, "standard input"), photos.Photo(Path(name), name))
     elif Path(given).suffix.lower() in LISTS and not Path(given).is_dir():
-        album = photos.Album(args.images or [Path(given).parent]) if not args.input_att_dir else None
-        for record in layouts.merged(layouts.read_records([given], skipped)):
-            if args.split in (None, record.split):
-                photo = album.find(record.image) if album else None
-                yield Request(record, photo, error="not found among the photos" if album and not photo else None)
+        album = photos.Album(args.images, skipped) if args.images else None
+        for record in (
+            x for x in layouts.merged(layouts.read_records([given], skipped)) if args.split in (None, x.split)
+        ):
+            paths = (each for each in (Path(given).parent / record.image, Path(record.image)) if os.path.isfile(each))
+            photo = album.find(record.image) if album else next((photos.Photo(x, x.name) for x in paths), None)
+            yield Request(record, photo, error=None if photo else "not found; name its folder with --images")
     else:
         yield from (Request(Record(str(each.path), str(given)), each) for each in photos.list_photos([given], skipped))
 

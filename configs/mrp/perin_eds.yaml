@@ -1,0 +1,3 @@
+# PERIN's published base settings for EDS, for a GPU and the MRP 2020 data as --data_dir; the rest are the defaults.
+# Its large model: --encoder FacebookAI/xlm-roberta-large --batch_size 8 --accumulation_steps 4
+frameworks: [eds:eng]

@@ -1,0 +1,1 @@
+"""Meaning graphs: file formats, the frameworks' conventions, label rules, decoding, and the MRP metric."""

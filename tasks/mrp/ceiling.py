@@ -1,0 +1,63 @@
+"""What a perfect model would give: gold graphs taken through preparation and decoding."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+import numpy as np
+
+from common.skipped import Skipped
+from tasks.mrp import data, examples
+from tasks.mrp.decoding import Draft, Guess, joined
+from tasks.mrp.examples import CLASSES, FLAG, TOP
+from tasks.mrp.frameworks import target_of
+from tasks.mrp.graphs import Graph
+from tasks.mrp.tokens import Companion
+
+
+def restored(gold: Graph, setting: data.Setting, args: Namespace, companion: Companion) -> Graph:
+    """Decoded from probabilities of 0 and 1. Limits on tokens and queries do not apply; unseen labels are lost."""
+    tokens, inventory = companion.tokens(gold), setting.inventories[setting.pairs.index(gold.pair)]
+    if not tokens or not gold.nodes:
+        return joined(gold, [])
+    example = examples.with_target(
+        setting.example(gold.pair, tokens), target_of(gold, tokens, args.normalize), inventory
+    )
+    size, framework = len(example.nodes), inventory.framework
+
+    def marked(rows: np.ndarray, *shape: int) -> np.ndarray:
+        table = np.zeros(shape)
+        table[tuple(rows.T)] = 1
+        return table
+
+    def of_pairs(rows: np.ndarray, classes: int) -> np.ndarray:
+        return marked(np.column_stack([example.edges[rows[:, 0]], rows[:, 1]]), size, size, classes)
+
+    token, rules = np.zeros(size, int), [np.zeros(0, int)] * size
+    for node, at, rule in example.rules:
+        token[node], rules[node] = max(0, at), np.array([rule])
+    guess = Guess(
+        token=token,
+        rules=rules,
+        anchors=marked(example.anchors, size, len(tokens)) if framework.anchors else None,
+        flags=example.nodes[:, FLAG] if framework.has_flags else None,
+        tops=example.nodes[:, TOP] if framework.tops else None,
+        classes=[
+            np.eye(len(x))[example.nodes[:, at].clip(min=0)] for at, x in enumerate(inventory.classes.values(), CLASSES)
+        ],
+        presence=marked(example.edges, size, size),
+        attributes=of_pairs(example.attributes, len(inventory.attributes)) if inventory.attributes else None,
+    )
+    draft = Draft(guess, tokens, gold.input or "", inventory)
+    return draft.graph(gold, of_pairs(example.edge_labels, len(inventory.edge_labels))[tuple(draft.pairs.T)])
+
+
+def pairs(args: Namespace, setting: data.Setting) -> Sequence[tuple[Graph, Graph]]:
+    """Each graph of `input`, or else of the dev set, with what is restored of it."""
+    skipped = Skipped()
+    golds, companion = (
+        data.evaluation_graphs(args, setting, args.input, skipped),
+        Companion(args.companion, skipped),
+    )
+    found = [(gold, restored(gold, setting, args, companion)) for gold in golds]
+    skipped.report()
+    return found

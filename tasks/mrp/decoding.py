@@ -1,0 +1,263 @@
+"""From the heads' probabilities to a well-formed graph of the framework. Shapes: n nodes, T tokens, L edge labels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tasks.mrp import notation
+from tasks.mrp.frameworks import FRAME, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
+from tasks.mrp.graphs import Edge, Graph, Node
+from tasks.mrp.inventory import Inventory
+from tasks.mrp.rules import MOST_JOINED
+from tasks.mrp.tokens import Token, merged_spans
+
+
+class Guess(NamedTuple):
+    """The queries that are not blank. A head that the framework lacks gives None."""
+
+    token: np.ndarray  # (n,) whose query each one is
+    rules: Sequence[np.ndarray] | np.ndarray  # (n, a few) its likeliest classes, in order
+    anchors: np.ndarray | None  # (n, T)
+    flags: np.ndarray | None  # (n,)
+    tops: np.ndarray | None  # (n,) logits
+    classes: Sequence[np.ndarray]  # (n, values) for each property
+    presence: np.ndarray  # (n, n)
+    attributes: np.ndarray | None  # (n, n, attributes)
+
+
+def likely(chances: np.ndarray) -> np.ndarray:
+    """Those of at least a half; if there is none, the likeliest."""
+    found = np.flatnonzero(chances >= 0.5)
+    return found if len(found) else np.array([chances.argmax()])
+
+
+class _Components:
+    def __init__(self, size: int) -> None:
+        self.leader, self.count = list(range(size)), size
+
+    def join(self, one: int, other: int) -> bool:
+        """Whether they were apart."""
+        one, other = self._find(one), self._find(other)
+        self.leader[one], self.count = other, self.count - (one != other)
+        return one != other
+
+    def _find(self, node: int) -> int:
+        while self.leader[node] != node:
+            self.leader[node] = node = self.leader[self.leader[node]]
+        return node
+
+
+def _falling(chances: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> list[tuple[int, int]]:
+    """The pairs of distinct nodes, likeliest first."""
+    rows, columns = np.unravel_index(
+        (-chances[np.ix_(sources, targets)]).argsort(None, kind="stable"), (len(sources), len(targets))
+    )
+    pairs = np.column_stack([sources[rows], targets[columns]])
+    return list(map(tuple, pairs[pairs[:, 0] != pairs[:, 1]].tolist()))
+
+
+class Draft:
+    """The nodes of one sentence and the `pairs` that get an edge. `graph` completes it, given those edges' labels."""
+
+    def __init__(self, guess: Guess, tokens: Sequence[Token], text: str, inventory: Inventory) -> None:
+        self.guess, self.tokens, self.text, self.inventory = guess, tokens, text, inventory
+        self.framework, size = inventory.framework, len(guess.token)
+        flags = np.zeros(size) if guess.flags is None else guess.flags
+        self.flagged = flags > (max(0.5, flags.min()) if self.framework.properties == "nodes" else 0.5)
+        self.nodes = [self._node(index) for index in range(size)]
+        self.kept = np.flatnonzero(~self.flagged) if self.framework.properties == "nodes" else np.arange(size)
+        if self.framework.anchors == "token":  # in surface order, and one to a token
+            first = {self.nodes[index].anchors[0]: index for index in self.kept[::-1]}
+            self.kept = np.array([first[span] for span in sorted(first)])
+        self.owners: dict[int, int] = {}  # the node whose property each flagged one is
+        if self.framework.properties == "nodes":
+            flagged = np.flatnonzero(self.flagged).tolist()
+            self.owners = {each: int(self.kept[guess.presence[self.kept, each].argmax()]) for each in flagged}
+        self.remote: set[tuple[int, int]] = set()
+        self.links = self._tree() if self.framework.name == "ucca" else self._links()
+        self.pairs = np.array([*self.links, *((owner, each) for each, owner in self.owners.items())], int).reshape(
+            -1, 2
+        )
+
+    def _node(self, index: int) -> Node:
+        guess, kind, start = self.guess, self.framework.anchors, self.guess.token[index]
+        own = list(self.tokens[start : start + MOST_JOINED])
+        if guess.anchors is not None:
+            chosen = likely(guess.anchors[index])
+            own = list(
+                self.tokens[chosen[0] : chosen[-1] + 1]
+                if kind in ("span", "token")
+                else (self.tokens[x] for x in chosen)
+            )
+        words, rules = (
+            words_of(own, self.framework),
+            (self.inventory.rule_set.rules[each - 1] for each in guess.rules[index]),
+        )
+        made = ((label, rule) for rule in rules if (label := rule.apply(words)))
+        label, rule = next(made, (words[0][0], None))
+        if guess.anchors is None:
+            own = own[: max(1, rule.tokens if rule else 1)]
+        node = Node(self._spelled(label, own, bool(self.flagged[index])), anchors=merged_spans(own))
+        if kind in ("span", "token", None):
+            node.anchors = [(own[0].start, own[-1].end)]
+        elif kind == "any" and guess.anchors is not None and (guess.anchors[index].max() < 0.5 or label == UNLABELLED):
+            node.anchors = []
+        for (name, values), chances in zip(self.inventory.classes.items(), guess.classes, strict=True):
+            listed = self.inventory.frames.get(label, {}) if name == "frame" else {}
+            for choice in (-chances[index]).argsort(kind="stable"):
+                # The part of a valency frame counts only if the lemma has such a frame.
+                parts = [each for each in values[choice] if self.inventory.frames and FRAME.fullmatch(f"w0{each}")]
+                if name != "frame" or all(each in listed for each in parts):
+                    node.properties += [(name, listed.get(each) or each) for each in values[choice]]
+                    break
+        return node
+
+    def _spelled(self, label: str, own: Sequence[Token], flagged: bool) -> str:
+        source = self.text[own[0].start : own[-1].end]
+        at = source.lower().find(label) if self.inventory.copies_case[flagged] and (flagged or own[0].start) else -1
+        as_written = source[at : at + len(label)] if at >= 0 else ""
+        return self.inventory.spellings[flagged].get(label) or (as_written if as_written.lower() == label else label)
+
+    def _links(self) -> list[tuple[int, int]]:
+        """All likely edges; and, unless the graph may fall apart, the likeliest ones that hold it together."""
+        presence, components, links = self.guess.presence, _Components(len(self.nodes)), []
+        whole = len(self.nodes) - (0 if self.framework.anchors == "token" else len(self.kept) - 1)
+        for pair in _falling(presence, self.kept, self.kept):
+            if presence[pair] < 0.5 and components.count <= whole:
+                break
+            if components.join(*pair) or presence[pair] >= 0.5:
+                links.append(pair)
+        return links
+
+    def _tree(self) -> list[tuple[int, int]]:
+        """UCCA: one primary parent for each unit but the root, and remote edges that close no cycle."""
+        presence, attributes = self.guess.presence, self.inventory.attributes
+        is_inner = np.array([node.label == INNER for node in self.nodes])
+        leaves = {tuple(node.anchors): index for index, node in enumerate(self.nodes) if node.label != INNER}
+        self.kept = np.array(sorted([*leaves.values(), *np.flatnonzero(is_inner)]))
+        remote = np.zeros_like(presence)
+        if self.guess.attributes is not None and ["remote", "true"] in attributes:
+            remote = self.guess.attributes[:, :, attributes.index(["remote", "true"])]
+        parents: dict[int, int] = {}
+        components = _Components(len(self.nodes))
+        for source, target in _falling(presence * (1 - remote), np.flatnonzero(is_inner), self.kept):
+            if len(parents) == len(self.kept) - 1:
+                break
+            if target not in parents and components.join(source, target):
+                parents[target] = source
+        above: dict[int, set[int]] = {}  # for each unit with a word below it, those from which it can be reached
+        for leaf in leaves.values():
+            path = [leaf]
+            while path[-1] in parents:
+                path.append(parents[path[-1]])
+            above |= {unit: set(path[at:]) for at, unit in enumerate(path)}
+        if not leaves:  # then the whole is one word
+            self.nodes[self.kept[0]].label, above, parents = LEAF, {int(self.kept[0]): set()}, {}
+        self.kept = np.array(sorted(above))
+        links = [(parents[unit], unit) for unit in sorted(above) if unit in parents]
+        for source, target in _falling(presence * (remote >= 0.5), self.kept[is_inner[self.kept]], self.kept):
+            if min(presence[source, target], remote[source, target]) < 0.5:
+                break
+            if target not in above[source] and parents.get(target, source) != source:
+                self.remote.add((source, target))
+                links.append((source, target))
+                for reaching in (each for each in above.values() if target in each):
+                    reaching |= above[source]
+        return links
+
+    def _labels(self, chances: np.ndarray, kind: str) -> list[str]:
+        """Several make parallel edges."""
+        (known,) = (self.inventory.edge_kinds == kind).nonzero()
+        return (
+            [self.inventory.edge_labels[each][len(kind) :] for each in known[likely(chances[known])]]
+            if len(known)
+            else [""]
+        )
+
+    def graph(self, request: Graph, label_chances: np.ndarray, keep_anchors: bool = False) -> Graph:
+        """`label_chances` is (pairs, L). With `keep_anchors`, AMR and DRG nodes keep the words that they came from."""
+        guess, name, place = self.guess, self.framework.name, {int(old): new for new, old in enumerate(self.kept)}
+        nodes, edges = [self.nodes[index] for index in self.kept], list[Edge]()
+        for (each, owner), chances in zip(self.owners.items(), label_chances[len(self.links) :], strict=True):
+            (known,) = (self.inventory.edge_kinds == PROPERTY).nonzero()
+            if len(known) and self.nodes[each].label != UNLABELLED:
+                label = self.inventory.edge_labels[known[chances[known].argmax()]][len(PROPERTY) :]
+                if (found := (label, str(self.nodes[each].label))) not in self.nodes[owner].properties:
+                    self.nodes[owner].properties.append(found)
+                    self.nodes[owner].anchors += self.nodes[each].anchors if self.framework.anchors is None else []
+        for (source, target), chances in zip(self.links, label_chances, strict=False):
+            if name == "drg":
+                self._add_drg_edge(place[source], place[target], chances, nodes, edges)
+                continue
+            marks = np.flatnonzero([] if guess.attributes is None else guess.attributes[source, target] >= 0.5)
+            attributes = [(x, y) for x, y in (self.inventory.attributes[each] for each in marks)]
+            if name == "ucca":
+                attributes = [("remote", "true")] * ((source, target) in self.remote)
+            edges += [
+                Edge(place[source], place[target], each or None, None, attributes) for each in self._labels(chances, "")
+            ]
+        tops = self._tops(nodes, edges)
+        for index, node in enumerate(nodes):
+            label = str(node.label)
+            node.anchors = sorted(set(node.anchors)) if self.framework.anchors or keep_anchors else []
+            node.anchors = [] if label == INNER or (label == UNLABELLED and name == "drg") else node.anchors
+            node.label = None if label in (UNLABELLED, LEAF, INNER) else label.removeprefix(ROLE)
+            if node.label and name == "drg" and index < len(self.kept) and self.flagged[index] and node.label == label:
+                node.label = f'"{label}"'
+            elif node.label and name == "ptg":
+                node.label = label.replace("/", "\\/")
+            if self.framework.properties == "nodes":
+                node.properties.sort(key=lambda each: (len(each[0]), each[0]))  # op9 before op10
+        return replace(request, nodes=nodes, edges=edges, tops=tops)
+
+    def _add_drg_edge(
+        self, source: int, target: int, chances: np.ndarray, nodes: list[Node], edges: list[Edge]
+    ) -> None:
+        labels = str(nodes[source].label), str(nodes[target].label)
+        if labels[0] == UNLABELLED:
+            relations = self._labels(chances, "") if labels[1] == UNLABELLED else [IN]
+            edges += [Edge(source, target, each or IN) for each in relations]
+            return
+        for role in [""] if any(each.startswith(ROLE) for each in labels) else self._labels(chances, ROLE):
+            edges += [Edge(source, len(nodes)), Edge(len(nodes), target)] if role else [Edge(source, target)]
+            nodes += [Node(ROLE + role)] if role else []
+
+    def _tops(self, nodes: list[Node], edges: list[Edge]) -> list[int]:
+        if self.guess.tops is not None:
+            logits = self.guess.tops[self.kept]
+            return np.flatnonzero(logits > 0).tolist() if self.framework.tops == "any" else [int(logits.argmax())]
+        if self.framework.name == "ptg":
+            return [next((index for index, node in enumerate(nodes) if node.label == UNLABELLED), 0)]
+        children = {edge.target for edge in edges}
+        roots = [index for index in range(len(nodes)) if index not in children]
+        if nodes[roots[0]].label == INNER:
+            return roots
+        edges += [Edge(len(nodes), root, "H") for root in roots]  # only words were found
+        nodes.append(Node(INNER))
+        return [len(nodes) - 1]
+
+
+def joined(request: Graph, parts: Sequence[Graph]) -> Graph:
+    """One graph from those of the windows of an over-long input; an empty one if there are none."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = replace(request, nodes=[], edges=[], tops=[])
+    for part in parts:
+        first = len(whole.nodes)
+        whole.nodes += part.nodes
+        whole.edges += [replace(each, source=first + each.source, target=first + each.target) for each in part.edges]
+        whole.tops += [first + top for top in part.tops]
+    if not parts or request.framework in ("dm", "psd"):
+        return whole
+    if request.framework in ("amr", "ucca"):
+        is_amr, root = request.framework == "amr", len(whole.nodes)
+        whole.nodes.append(Node(notation.SEVERAL if is_amr else None))
+        whole.edges += [Edge(root, top, f"snt{number}" if is_amr else "H") for number, top in enumerate(whole.tops, 1)]
+        whole.tops = [root]
+    elif request.framework == "drg":
+        whole.edges += [
+            Edge(one, other, "CONTINUATION") for one, other in zip(whole.tops, whole.tops[1:], strict=False)
+        ]
+    return replace(whole, tops=whole.tops[:1])

@@ -1,0 +1,175 @@
+"""A graph, and its MRP form: one JSON object."""
+
+from dataclasses import dataclass, field, replace
+from datetime import date
+from typing import Any
+
+from common.errors import InputError
+
+MOST_NODES = 5_000
+LONGEST_INPUT = 200_000  # characters
+FLAVORS = {"dm": 0, "psd": 0, "pas": 0, "ccd": 0, "ud": 0, "eds": 1, "ptg": 1, "ucca": 1, "amr": 2, "drg": 2}
+DEFAULT_LANGUAGE = "eng"
+_FALSE_BY_DEFAULT = "remote", "effective", "member"
+Span = tuple[int, int]
+
+
+@dataclass
+class Node:
+    label: str | None = None
+    properties: list[tuple[str, str]] = field(default_factory=list)
+    anchors: list[Span] = field(default_factory=list)
+
+
+@dataclass
+class Edge:
+    source: int  # a place in the graph's nodes, whatever ids the file had
+    target: int
+    label: str | None = None
+    normal: str | None = None  # the label of the reversed edge, if this one is written backwards
+    attributes: list[tuple[str, str]] = field(default_factory=list)
+
+    def normalized(self) -> "Edge":
+        """Pointing the way that the metric reads it."""
+        label, normal = self.label or "", self.normal
+        if normal is None and label == "mod":
+            normal = "domain"
+        elif normal is None and label.endswith("-of") and (label.endswith("-of-of") or not label.startswith("prep-")):
+            normal = label[:-3]
+        return Edge(self.target, self.source, normal, None, self.attributes) if normal else replace(self, normal=None)
+
+    def marked(self) -> list[tuple[str, str]]:
+        """Its attributes in lower case, less those that only state the default."""
+        pairs = ((name.lower(), value.lower()) for name, value in self.attributes)
+        return [(name, value) for name, value in pairs if value != "false" or name not in _FALSE_BY_DEFAULT]
+
+
+@dataclass
+class Graph:
+    id: str
+    input: str | None = None
+    framework: str | None = None
+    language: str | None = None
+    nodes: list[Node] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+    tops: list[int] = field(default_factory=list)
+    targets: list[str] | None = None  # of parser input: the frameworks wanted
+    place: str = field(default="", compare=False)  # where it was read, for messages
+
+    @property
+    def pair(self) -> str:
+        return f"{self.framework}:{self.language or DEFAULT_LANGUAGE}"
+
+    def checked(self) -> "Graph":
+        if len(self.nodes) > MOST_NODES or len(self.edges) > 10 * MOST_NODES or len(self.input or "") > LONGEST_INPUT:
+            limits = f"{MOST_NODES:,} nodes, {10 * MOST_NODES:,} edges and {LONGEST_INPUT:,} characters"
+            raise InputError(f"{self.place}: is beyond the limits of {limits} for one graph")
+        length = LONGEST_INPUT if self.input is None else len(self.input)
+        for start, end in (span for node in self.nodes for span in node.anchors):
+            if not 0 <= start <= end <= length:
+                raise InputError(f"{self.place}: the anchor {start}:{end} leaves its input of {length} characters")
+        return self
+
+
+def from_json(entry: Any, place: str) -> Graph:
+    if not isinstance(entry, dict) or not isinstance(entry.get("id"), str | int):
+        raise InputError(f"{place}: expected an MRP graph, an object with an `id`")
+    place = f"{place} (id {str(entry['id'])[:60]})"
+    try:
+        places = {node["id"]: index for index, node in enumerate(_list(entry, "nodes"))}
+        if len(places) < len(_list(entry, "nodes")):
+            raise InputError(f"{place}: two nodes have the same id")
+
+        def node_at(name: Any) -> int:
+            if name not in places:
+                raise InputError(f"{place}: an edge or top names the node {str(name)[:40]}, which it does not have")
+            return places[name]
+
+        nodes = [
+            Node(_text(each.get("label")), _pairs(each, "properties"), list(map(_span, _list(each, "anchors"))))
+            for each in _list(entry, "nodes")
+        ]
+        edges = [
+            Edge(
+                node_at(each["source"]),
+                node_at(each["target"]),
+                _text(each.get("label")),
+                _text(each.get("normal")),
+                _pairs(each, "attributes"),
+            )
+            for each in _list(entry, "edges")
+        ]
+        framework, language = (
+            (_text(entry.get(key)) or "").strip().lower() or None for key in ("framework", "language")
+        )
+        tops = list(dict.fromkeys(map(node_at, _list(entry, "tops"))))
+        targets = [str(each).lower() for each in _list(entry, "targets")] if "targets" in entry else None
+        text = _text(entry.get("input"))
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"{place}: a node, edge or anchor lacks its {error}") from error
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{place}: is no well-formed MRP graph: {error}") from error
+    return Graph(str(entry["id"]), text, framework, language, nodes, edges, tops, targets, place).checked()
+
+
+def _list(entry: dict[str, Any], key: str) -> list[Any]:
+    if not isinstance(value := entry.get(key) or [], list):
+        raise TypeError(f"`{key}` must be a list")
+    return value
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, dict | list):
+        raise TypeError(f"{str(value)[:40]} stands where text should")
+    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _pairs(entry: dict[str, Any], key: str) -> list[tuple[str, str]]:
+    names, values = _list(entry, key), _list(entry, "values")
+    if len(names) != len(values):
+        raise ValueError(f"{len(names)} `{key}` have {len(values)} `values`")
+    return [(str(_text(name)), str(_text(value))) for name, value in zip(names, values, strict=True)]
+
+
+def _span(anchor: dict[str, Any]) -> Span:
+    if not all(isinstance(anchor[key], int) for key in ("from", "to")):
+        raise TypeError("an anchor's `from` and `to` must be whole numbers")
+    return anchor["from"], anchor["to"]
+
+
+def to_json(graph: Graph) -> dict[str, Any]:
+    """With today's date as `time`, without which mtool skips a line."""
+
+    def present(fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if value not in (None, [])}
+
+    def parallel(key: str, pairs: list[tuple[str, str]]) -> dict[str, Any]:
+        return {key: [name for name, _ in pairs], "values": [value for _, value in pairs]}
+
+    nodes = [
+        {"id": index, "label": node.label}
+        | parallel("properties", node.properties)
+        | {"anchors": [{"from": start, "to": end} for start, end in node.anchors]}
+        for index, node in enumerate(graph.nodes)
+    ]
+    edges = [
+        {"source": edge.source, "target": edge.target, "label": edge.label, "normal": edge.normal}
+        | parallel("attributes", edge.attributes)
+        for edge in graph.edges
+    ]
+    header = {
+        "id": graph.id,
+        "flavor": FLAVORS.get(graph.framework or ""),
+        "framework": graph.framework,
+        "language": graph.language,
+        "version": 1.1,
+        "time": date.today().isoformat(),
+        "input": graph.input,
+    }
+    return present(header) | {
+        "tops": graph.tops,
+        "nodes": list(map(present, nodes)),
+        "edges": list(map(present, edges)),
+    }

@@ -1,0 +1,117 @@
+"""What the heads of one framework and language choose from, learned from its training graphs."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from common.errors import InputError
+from common.lines import read_lines
+from tasks.mrp import rules
+from tasks.mrp.frameworks import FRAME, INNER, LEAF, PROPERTY, ROLE, Framework, Target, framework_of
+from tasks.mrp.graphs import Graph
+from tasks.mrp.rules import Rule, RuleSet
+
+
+@dataclass
+class Inventory:
+    """Plain values only, since every checkpoint carries it."""
+
+    pair: str
+    rules: list[list[Any]]
+    edge_labels: list[str]
+    attributes: list[list[str]]  # (name, value)
+    classes: dict[str, list[list[str]]]  # for each property its values; the first is none at all
+    spellings: list[dict[str, str]]  # of labels with capitals; for nodes, and for flagged ones
+    copies_case: list[bool]  # whether other labels are spelled as in the sentence; likewise
+    frames: dict[str, dict[str, str]]  # lemma -> the predicted part of a valency frame -> the whole
+    has_lemmas: bool
+    counts: dict[str, Any] = field(default_factory=dict)  # in the training set, for the heads' first biases
+
+    @functools.cached_property
+    def framework(self) -> Framework:
+        return framework_of(self.pair)
+
+    @functools.cached_property
+    def rule_set(self) -> RuleSet:
+        return RuleSet([Rule(*each) for each in self.rules], self.framework.anchors is not None)
+
+    @functools.cached_property
+    def edge_ids(self) -> dict[str, int]:
+        return {label.lower(): index for index, label in enumerate(self.edge_labels)}
+
+    @functools.cached_property
+    def edge_kinds(self) -> np.ndarray:
+        return np.array([next((x for x in (ROLE, PROPERTY) if each.startswith(x)), "") for each in self.edge_labels])
+
+    def carried(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _usual_spellings(spellings: Iterable[str]) -> dict[str, str]:
+    counts = Counter(spellings)
+    return {each.lower(): each for each in sorted(counts, key=lambda each: (counts[each], each))}
+
+
+def learn(
+    pair: str, targets: Sequence[Target], graphs: Iterable[Graph], lexicon: Sequence[tuple[str, str]], min_overlap: int
+) -> tuple[Inventory, bool]:
+    """The inventory, and whether its rule set is proven minimal. A framework's languages share their edge labels."""
+    framework, own = framework_of(pair), [target for target in targets if target.pair == pair]
+    kin = [target for target in targets if framework_of(target.pair).name == framework.name]
+    has_lemmas = any(token.lemma != token.form for target in own for token in target.tokens)
+    kinds = ("form", "lemma") if has_lemmas else ("form",)
+    thousands = "_" if framework.name == "ptg" else ""
+    options = rules.Options(framework.anchors is not None, framework.separators, kinds, thousands, min_overlap)
+    cases = [target.case(point) for target in own for point in target.points]
+    cases += [rules.Case(label, ()) for label in (LEAF, INNER) if framework.name == "ucca"]
+    chosen, proven = rules.minimal_set(cases, options)
+
+    values: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    labels: list[list[str]] = [[], []]
+    votes = [0, 0]  # for capitals that the sentence has, less those against
+    for target in own:
+        capitalised = {token.form.lower() for token in target.tokens[1:] if token.form != token.form.lower()}
+        for point in target.points:
+            labels[point.flagged].append(point.label)
+            votes[point.flagged] += (point.label.lower() in capitalised) * (-1 if point.label.islower() else 1)
+            for name, value in point.classes.items():
+                values[name].add(value)
+    frames: dict[str, dict[str, str]] = defaultdict(dict)
+    seen = [
+        (node.label or "", value)
+        for graph in graphs
+        if graph.pair == pair and framework.properties == "classes"
+        for node in graph.nodes
+        for name, value in node.properties
+        if name == "frame"
+    ]
+    for lemma, frame in (*lexicon, *seen) if "frame" in values else ():
+        if part := FRAME.fullmatch(frame):
+            frames[lemma.lower()][part[1]] = frame
+    edges = [edge for target in kin for edge in target.edges]
+    return Inventory(
+        pair=pair,
+        rules=list(map(list, chosen)),
+        edge_labels=sorted(_usual_spellings(edge.label for edge in edges if edge.label is not None).values()) or [""],
+        attributes=sorted(map(list, {each for edge in edges for each in edge.attributes})),
+        classes={name: [[], *sorted(map(list, values[name]))] for name in sorted(values)},
+        spellings=[{low: usual for low, usual in sorted(_usual_spellings(x).items()) if low != usual} for x in labels],
+        copies_case=[each > 0 for each in votes],
+        frames=dict(frames),
+        has_lemmas=has_lemmas,
+    ), proven
+
+
+def read_lexicon(path: str | None) -> list[tuple[str, str]]:
+    """Lines of a lemma and its frames, apart by blanks."""
+    entries = []
+    for number, line in enumerate(read_lines(path) if path else (), 1):
+        lemma, *frames = line.split() or [""]
+        if lemma and not (frames and all(map(FRAME.fullmatch, frames))):
+            raise InputError(f"{path}, line {number}: expected a lemma and its frames, as in `be en-v#ev-w218f2`")
+        entries += [(lemma, frame) for frame in frames]
+    return entries

@@ -1,0 +1,112 @@
+import itertools
+import json
+from dataclasses import replace
+
+import pytest
+from helpers import write
+from hypothesis import given
+from hypothesis import strategies as st
+from mrp_helpers import call, f1, made_up, shuffled, write_graphs
+
+from tasks.mrp import correspondence, metric
+from tasks.mrp.graphs import Edge, Graph, Node
+
+NAMES = "dm", "psd", "ptg", "eds", "amr", "amr_large", "drg", "ucca", "ucca_large"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_scores_equal_mtools(banks, name):
+    folder = banks / "scorer"
+    ours = call("score --reference", folder / f"{name}.gold.mrp.gz", "--input", folder / f"{name}.system.mrp.gz").json
+    mtool = json.loads((folder / f"{name}.mtool.json").read_text())
+    assert (
+        list(ours) == [key for key in mtool if key not in ("time", "cpu")] and ours["exact"] == ours["n"] == mtool["n"]
+    )
+    assert all(ours[kind][key] == mtool[kind][key] for kind in metric.KINDS for key in "gs")
+    if mtool["exact"] == mtool["n"]:
+        assert ours["all"] == pytest.approx(mtool["all"])
+    else:  # where its search was cut short, mtool can only have missed something
+        optimum = {"amr_large": 826, "drg": 1987, "ucca": 1336, "ucca_large": 1092}[name]
+        assert mtool["all"]["c"] <= ours["all"]["c"] <= optimum
+        assert name.startswith("ucca") == (ours["all"]["c"] < optimum)
+
+
+@st.composite
+def small_graphs(draw, framework):
+    size = draw(st.integers(0, 4))
+    nodes = [
+        Node(draw(st.sampled_from(["a", "B", "b", None])), draw(st.sampled_from([[], [("p", "1")]])))
+        for _ in range(size)
+    ]
+    ends = st.integers(0, max(0, size - 1))
+    edge = st.builds(
+        Edge, ends, ends, st.sampled_from(["x", "y", "x-of"]), st.none(), st.sampled_from([[], [("m", "true")]])
+    )
+    return Graph("1", "text", framework, None, nodes, draw(st.lists(edge, max_size=7 * bool(size))), [0] * bool(size))
+
+
+@pytest.mark.parametrize("rounds", [1, 40], ids=["integer program", "relaxation"])
+@pytest.mark.parametrize("framework", ["amr", "dm"])
+@given(data=st.data())
+def test_the_search_equals_trying_every_correspondence(framework, rounds, data):
+    gold, system = data.draw(small_graphs(framework)), data.draw(small_graphs(framework))
+    ours, theirs = metric.Tuples(gold, "text"), metric.Tuples(system, "text")
+    best, others = 0, theirs.renamed(range(theirs.size))
+    for names in itertools.permutations([*range(theirs.size), *range(-ours.size, 0)], ours.size):
+        mapped = [each for each in names if each >= 0]
+        if framework == "amr" or mapped == sorted(mapped):
+            best = max(best, len(ours.renamed(names) & others))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(correspondence, "ROUNDS", rounds)
+        result = metric.summary([metric.compare(gold, system)])
+    assert (result["all"]["c"], result["exact"]) == (best, 1)
+
+
+@pytest.mark.parametrize("framework", ["amr", "drg", "eds", "ptg", "ucca"])
+def test_a_graph_scores_1_against_itself_in_any_order_and_with_repeats(framework):
+    golds = [made_up(framework, number) for number in range(5)]
+    assert f1(golds, [replace(x := shuffled(each, 1), edges=x.edges * 2) for each in golds]) == 1
+
+
+def test_normalisation():
+    def graph(label, source, anchors, marks=()):
+        return Graph(
+            "1",
+            "Hi, you there!",
+            "eds",
+            None,
+            [Node("A", [], anchors), Node("b")],
+            [Edge(source, 1 - source, label, None, list(marks))],
+        )
+
+    gold = graph("domain", 0, [(0, 7)])
+    assert f1([gold], [graph("mod", 1, [(0, 4), (4, 8)], [("remote", "false")])]) == 1
+    assert f1([gold], [graph("DOMAIN-of", 1, [(0, 3), (3, 7)])]) == 1
+    assert f1([gold], [graph("domain", 0, [(0, 3), (4, 7)])]) < 1  # apart, the first loses its comma
+    assert f1([graph("prep-on", 0, [])], [graph("prep-on-of", 1, [])]) < 1
+
+
+def test_ucca_pairs_leaves_with_leaves():
+    def graph(*edges):
+        nodes = [Node(), Node(anchors=[(0, 1)]), Node(anchors=[(2, 3)])]
+        return Graph("1", "a b", "ucca", None, nodes, [Edge(*each, "A") for each in edges], [0])
+
+    gold, system = graph((0, 1), (0, 2)), graph((0, 1), (1, 2))
+    assert metric.compare(gold, system)["anchors/c"] == 1
+    assert metric.compare(replace(gold, framework="eds"), system)["anchors/c"] == 2
+
+
+def test_pairing_and_limits(monkeypatch):
+    golds = [made_up("amr", number) for number in range(3)]
+    write_graphs("gold", [*golds, made_up("drg", 0)])
+    result = call("score --reference gold --input", write_graphs("system", [golds[0], golds[0], made_up("amr", 7)]))
+    assert (result.json["n"], result.json["null"], result.json["all"]["p"]) == (4, 3, 1)
+    assert list(result.json["by_framework"]) == ["amr:eng", "drg:eng"]
+    assert all(
+        each in result.err for each in ("1 system graph(s) repeat", "1 system graph(s) have no", "3 gold graph(s)")
+    )
+    assert call("score --reference gold --input", write("other", ["(a / b)"])).refused("no system graph has")
+
+    monkeypatch.setattr(metric, "MOST_LINKS", 5)
+    result = call("score --reference gold --input gold")
+    assert result.json["exact"] < 4 and "hit its limit" in result.err
