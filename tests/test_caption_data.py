@@ -45,6 +45,7 @@ LAYOUTS = {
     "list": json.dumps([{"File Name": image, "Caption": caption} for image, caption in PAIRS], indent=1),
     "csv": table([("Caption", "Image"), *(pair[::-1] for pair in PAIRS)]),
     "pandas": table([("", "image", "captions", "comment"), *((0, x[0], x[3], "checked") for x in WANTED)]),
+    "excel": "sep=;\n" + table([("image", "text"), *PAIRS], delimiter=";"),
     "headless": table(PAIRS, delimiter=";"),
     "wide": table([("image", "caption", "caption"), *((x[0], *x[3]) for x in WANTED)], delimiter="\t"),
     "flickr8k": "\n".join(f"{image}#{number}\t{caption}" for number, (image, caption) in enumerate(PAIRS)),

@@ -132,6 +132,7 @@ def test_tokens_cover_the_text_and_subwords_find_their_tokens(text):
 
 
 def test_tokens_leave_tags_out_and_inherit_lemmas():
+    assert tokenize("cafe\u0301") == [(0, 5, "café", "café")]
     tokens = tokenize("<i>Ras</i> can't 3rd", [(11, 13, "can"), (13, 16, "not"), (17, 20, "3RD")])
     assert [(x.form, x.lemma) for x in tokens] == [
         ("Ras", "Ras"),

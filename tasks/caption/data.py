@@ -1,6 +1,7 @@
 """From flags to data sets: finding the files, joining records to features, and the order of training."""
 
 import functools
+import unicodedata
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
@@ -61,7 +62,7 @@ class Setting:
         if not self.styles:
             return 0
         known = [each.casefold() for each in self.styles]
-        if (wanted := (name or layouts.PLAIN_STYLE).strip().casefold()) not in known:
+        if (wanted := unicodedata.normalize("NFKC", name or layouts.PLAIN_STYLE).strip().casefold()) not in known:
             problem = f"unknown style {name!r}" if name else "no style is named"
             raise InputError(f"{place}: {problem}; the model knows {', '.join(self.styles)}")
         return known.index(wanted)
@@ -317,6 +318,13 @@ class Corpus:
         sets = [Dataset(records, self.sources, features, setting, args) for records in (usable, valid)]
         for name, dataset in zip(("train", "valid"), sets, strict=True):
             log.info("%s: %s", name, dataset.describe(setting.vocabulary))
+        if setting.styles:
+            log.info(
+                "%d styles: %s%s",
+                len(setting.styles),
+                ", ".join(setting.styles[:10]),
+                ", ..." * (len(setting.styles) > 10),
+            )
         return setting, sets[0], sets[1]
 
     def _check_fit(self, records: Sequence[Record], setting: Setting) -> None:

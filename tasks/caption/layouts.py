@@ -7,6 +7,7 @@ import io
 import itertools
 import pickle
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -74,7 +75,7 @@ def merged(records: Iterable[Record]) -> list[Record]:
     spellings: dict[str, str] = {}
     found: dict[tuple[str, str | None, str], Record] = {}
     for record in records:
-        style = record.style or PLAIN_STYLE
+        style = unicodedata.normalize("NFKC", record.style or PLAIN_STYLE)
         record.style = spellings.setdefault(style.casefold(), style) if styled else None
         record.split = record.split or split_of.get(record.image, "train")
         first = found.setdefault((record.image, record.style, record.split), record)
@@ -135,8 +136,8 @@ def _records_of(path: Path, skipped: Skipped) -> Iterator[Record]:
         return
     lines, start = read_lines(path, LARGEST_DOCUMENT), []
     for line in lines:
-        start.append(line)
-        if line.strip():
+        start.append("" if re.fullmatch("sep=.", line) else line)  # Excel's hint
+        if start[-1].strip():
             break
     else:
         raise InputError(f"{path}: is empty")

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,8 @@ def tokenize(text: str, companion: Lemmas | None = None) -> list[Token]:
     for whole_start, whole_end in spans:
         edges = [whole_start, *(at for at in range(whole_start + 1, whole_end) if at in cuts), whole_end]
         for start, end in itertools.pairwise(edges):
-            tokens.append(Token(start, end, text[start:end], lemma_at.get(start, text[start:end])))
+            form = unicodedata.normalize("NFC", text[start:end])
+            tokens.append(Token(start, end, form, lemma_at.get(start, form)))
     return tokens
 
 
