@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow test-cluster lint
 
 setup: $(READY)
 
@@ -18,10 +18,13 @@ demo: $(READY)
 		| $(BIN)/python train_nmt.py predict --model runs/train_nmt/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not slow and not cluster"
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -n 2 -m slow
+
+test-cluster: $(READY)
+	$(BIN)/python -m pytest -rs -m cluster
 
 lint: $(READY)
 	$(BIN)/ruff check .

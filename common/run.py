@@ -249,6 +249,8 @@ class Run:
             "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
         }
         status = {"state": state, "step": self.step, "reason": reason, "launch": launch, "last_seen": _now()}
+        if copy := os.environ.get("PENTATRAIN_STATUS_COPY"):  # for a wrapper, which does not know the run folder
+            files.write_text(Path(copy), json.dumps(status | {"run_dir": str(self.folder)}))
         files.write_text(self.folder / "status.json", json.dumps(status, indent=1) + "\n")
 
     def draw(self, name: str, drawing: Callable[[Path], None]) -> None:

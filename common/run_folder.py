@@ -15,11 +15,14 @@ from common.lock import BusyError, Lock
 from common.logs import log
 
 CHECKPOINTS = "checkpoint.pth", "checkpoint.prev.pth"
+RESTART_COUNTS = "SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "PENTATRAIN_RESTART_COUNT"
 OVERWRITTEN = "status.json", "config.yaml", "metrics.jsonl", "source", "curves.png", "best.pth"
 
 
 def path_of(args: Namespace, script: str) -> Path:
-    return Path(args.run_dir or Path("runs", Path(script).stem, Path(args.config or "default").stem))
+    folder = Path(args.run_dir or Path("runs", Path(script).stem, Path(args.config or "default").stem))
+    task = os.environ.get("PENTATRAIN_SUBFOLDER")  # set for each task of a job array
+    return folder / task if task and (args.run_dir or task != folder.name) else folder
 
 
 def is_run(folder: Path) -> bool:
@@ -38,7 +41,7 @@ def take(folder: Path, restart: bool, models: Sequence[str]) -> Lock:
         raise InputError(f"{folder}: holds the working folder or the model of --init_from, so it cannot be moved aside")
     lock = _lock(folder)
     # A requeued job or a restarted worker repeats the command, but means to go on.
-    relaunched = any(os.environ.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    relaunched = any(os.environ.get(name, "0") != "0" for name in RESTART_COUNTS)
     if restart and is_run(folder) and not relaunched:
         real = folder.resolve()
         aside = next(path for n in itertools.count(1) if not (path := Path(f"{real}.old-{n}")).exists())

@@ -80,3 +80,18 @@ def write_json(name, value):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(json.dumps(value, indent=1))
     return Path(name)
+
+
+def backbone_folder(kind):
+    import transformers
+
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    settings = {
+        "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},
+        "siglip": {"vision_config": shape | {"image_size": 32, "patch_size": 8}, "text_config": shape},
+    }
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings[kind])).save_pretrained(
+        "tower"
+    )
+    helpers.write("tower/preprocessor_config.json", ['{"size": {"height": 32, "width": 32}}'])
+    return "tower"

@@ -72,3 +72,12 @@ def games(tmp_path_factory):
     path = tmp_path_factory.mktemp("games") / "games.jsonl"
     path.write_text("".join(json.dumps(game) + "\n" for game in played))
     return path
+
+
+def pytest_terminal_summary(terminalreporter):
+    def faults(outcome):
+        reports = terminalreporter.stats.get(outcome, [])
+        return sum(value for report in reports for name, value in report.user_properties if name == "faults")
+
+    if injected := faults("passed") + faults("failed"):
+        terminalreporter.write_line(f"{injected} faults injected, {faults('passed')} survived")

@@ -131,3 +131,26 @@ def random_model(golds, flags=""):
 
 def pieces(model, found: list[Graph]):
     return data.pieces_of(found, model.setting, model.args, Companion(None, Skipped()))
+
+
+def encoder_folder(kind):
+    import tokenizers
+    import transformers
+
+    pieces = tokenizers.ByteLevelBPETokenizer()
+    pieces.train_from_iterator(
+        [made_up("amr", number).input for number in range(50)], 300, special_tokens=["<s>", "</s>"], show_progress=False
+    )
+    pieces.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 1), ("<s>", 0))
+    pieces.save("tokenizer.json")
+    transformers.PreTrainedTokenizerFast(tokenizer_file="tokenizer.json").save_pretrained("encoder")
+    shape = {
+        "hidden_size": 8,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+        "vocab_size": 300,
+    }
+    shape |= {"d_ff": 8, "d_kv": 4, "d_model": 8, "num_layers": 2} if kind == "t5" else {}
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **shape)).save_pretrained("encoder")
+    return "encoder"

@@ -4,13 +4,12 @@ import html.parser
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import helpers
 import pytest
 import torch
-from caption_helpers import DEMO, SCRIPT, TINY, call, launch, photos, train
+from caption_helpers import DEMO, SCRIPT, TINY, backbone_folder, call, launch, photos, train
 from helpers import assert_same_run, records, stored, write
 from PIL import Image
 
@@ -124,19 +123,6 @@ def test_stopping_after_every_update_changes_nothing(flags):
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.slow
-def test_signals_during_reinforcement_learning():
-    flags = RL, "--max_epochs 10 --ppo"
-    train(*flags, "--run_dir unbroken")
-    for step, number in [(4, signal.SIGTERM), (20, signal.SIGKILL)]:
-        with helpers.started(helpers.command(*flags, script=SCRIPT)) as job:
-            helpers.wait_for(lambda step=step: helpers.last_step() >= step)
-            job.send_signal(number)
-            assert job.wait(60) in (75, -signal.SIGKILL)
-    train(*flags)
-    assert_same_run("run", "unbroken")
-
-
 @pytest.mark.parametrize(
     ("processes", "flags"),
     [(2, "--ppo --ppo_iters 2"), pytest.param(3, "--baseline mean --batch_size 5", marks=pytest.mark.slow)],
@@ -196,17 +182,7 @@ def test_changed_captions_or_photos_are_refused():
 
 @pytest.mark.parametrize("kind", ["resnet", "siglip"])
 def test_a_checkpoint_carries_its_backbone(kind):
-    import transformers
-
-    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    settings = {
-        "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},
-        "siglip": {"vision_config": shape | {"image_size": 32, "patch_size": 8}, "text_config": shape},
-    }
-    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings[kind])).save_pretrained(
-        "tower"
-    )
-    write("tower/preprocessor_config.json", ['{"size": {"height": 32, "width": 32}}'])
+    backbone_folder(kind)
     flags = DEMO, "--backbone tower --use_bn --use_dense_captions false"
     train(*flags, "--max_epochs 1")
     shutil.rmtree("tower")

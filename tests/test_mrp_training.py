@@ -2,16 +2,14 @@
 
 import json
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
-import helpers
 import penman
 import pytest
 import torch
 from helpers import assert_same_run, records, stored, write
-from mrp_helpers import DEMO, NO_DROPOUT, SCRIPT, TINY, call, launch, made_up, read, train, write_graphs
+from mrp_helpers import DEMO, NO_DROPOUT, TINY, call, encoder_folder, launch, made_up, read, train, write_graphs
 
 import train_mrp
 from tasks.mrp import demo, encoders
@@ -95,19 +93,6 @@ def test_stopping_after_every_update_changes_nothing():
     assert len({each["top_weight"] for each in records(having="top_weight")}) > 2
 
 
-@pytest.mark.slow
-def test_signals():
-    flags = DEMO, "--epochs 12"
-    train(*flags, "--run_dir unbroken")
-    for step, number in [(4, signal.SIGTERM), (20, signal.SIGKILL)]:
-        with helpers.started(helpers.command(*flags, script=SCRIPT)) as job:
-            helpers.wait_for(lambda step=step: helpers.last_step() >= step)
-            job.send_signal(number)
-            assert job.wait(60) in (75, -signal.SIGKILL)
-    train(*flags)
-    assert_same_run("run", "unbroken")
-
-
 @pytest.mark.parametrize(("processes", "batch"), [(2, 3), pytest.param(3, 1, marks=pytest.mark.slow)])
 def test_several_processes_make_the_updates_of_one(processes, batch):
     path = write_graphs("g.mrp", [made_up(name, number) for name in ("eds", "ucca") for number in range(7)])
@@ -147,25 +132,7 @@ def test_fine_tuning_and_changed_data():
 
 @pytest.mark.parametrize("kind", ["roberta", "t5", "albert"])
 def test_any_encoder_is_carried_by_its_checkpoint(kind):
-    import tokenizers
-    import transformers
-
-    pieces = tokenizers.ByteLevelBPETokenizer()
-    pieces.train_from_iterator(
-        [made_up("amr", number).input for number in range(50)], 300, special_tokens=["<s>", "</s>"], show_progress=False
-    )
-    pieces.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 1), ("<s>", 0))
-    pieces.save("tokenizer.json")
-    transformers.PreTrainedTokenizerFast(tokenizer_file="tokenizer.json").save_pretrained("encoder")
-    shape = {
-        "hidden_size": 8,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "intermediate_size": 8,
-        "vocab_size": 300,
-    }
-    shape |= {"d_ff": 8, "d_kv": 4, "d_model": 8, "num_layers": 2} if kind == "t5" else {}
-    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **shape)).save_pretrained("encoder")
+    encoder_folder(kind)
     described, weights = encoders.fetch("encoder")
     owners = encoders.Subwords(described)(tokenize("The zebra, café"))[:, 1].tolist()
     assert owners[0] == owners[-1] == -1 and sorted(owners[1:-1]) == owners[1:-1] and set(owners) == {-1, 0, 1, 2, 3}
