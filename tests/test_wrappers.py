@@ -105,7 +105,7 @@ def namespace(name):
     name = f"pentatrain-{name}-{os.getpid()}"
     if (made := subprocess.run(["ip", "netns", "add", name], capture_output=True, text=True)).returncode:
         pytest.skip(f"no network namespace can be made here: {made.stderr}")
-    prefix = ["ip", "netns", "exec", name]
+    prefix = ["nsenter", f"--net=/run/netns/{name}"]  # `ip netns exec` would hide the cgroups that slurmd looks for
     try:
         subprocess.run([*prefix, "ip", "link", "set", "lo", "up"], check=True)
         yield prefix
@@ -135,6 +135,7 @@ class Slurm:
             over = job.get("JobState") in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
             assert not over and time.monotonic() < deadline, (job, self.logs())
             if job.get("Reason") == "BeginTime":  # a requeued job is held for two minutes
+                time.sleep(3)  # in the second of the requeue, slurmd would take its credential for the revoked one
                 self(f"scontrol update JobId={name} StartTime=now")
             time.sleep(0.5)
         return job
@@ -167,6 +168,7 @@ def slurm():
             f"NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=16 State=UNKNOWN",
             "PartitionName=main Nodes=localhost Default=YES State=UP",
         ]
+        Path(folder, "spool").mkdir()
         conf = helpers.write(f"{folder}/slurm.conf", [*settings.split(), *nodes])
         cluster = Slurm([*prefix, "env", f"SLURM_CONF={conf}", "GLOO_SOCKET_IFNAME=lo"])
         munge = " ".join(f"--{each}-file={folder}/munge.{each}" for each in ("key", "pid", "log", "seed"))
@@ -177,7 +179,8 @@ def slurm():
             "slurmctld",
             "slurmd -N localhost",
         ):
-            subprocess.run([*cluster.prefix, *command.split()], check=True, stdin=subprocess.DEVNULL)
+            done = subprocess.run([*cluster.prefix, *command.split()], stdin=subprocess.DEVNULL)
+            assert not done.returncode, "".join(path.read_text() for path in Path(folder).glob("*.log"))
         deadline = time.monotonic() + 120
         while cluster("sinfo -h -o %T").strip() != "idle":
             assert time.monotonic() < deadline, "".join(path.read_text() for path in Path(folder).glob("*.log"))
@@ -243,10 +246,8 @@ def test_two_network_namespaces_give_the_result_of_one_node():
     mode = MODES["nmt"]
     assert run(mode, "--run_dir one", processes=2) == [0, 0], log()
     with namespace("0") as first, namespace("1") as second, contextlib.ExitStack() as stack:
-        subprocess.run(
-            [*first, *["ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns"], second[-1]],
-            check=True,
-        )
+        wire = f"ip link add wire type veth peer name wire netns {Path(second[-1]).name}"
+        subprocess.run([*first, *wire.split()], check=True)
         nodes = []
         for rank, prefix in enumerate((first, second)):
             for command in (f"ip address add 192.0.2.{rank + 1}/24 dev wire", "ip link set wire up"):
