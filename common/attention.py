@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.dropout import dropout
+from common.dropout import dropout, is_plain_cpu, kept_mask
 
 # On a CPU, batched products beat the flash kernel until the score matrices outgrow the cache.
 LONGEST_PLAIN_ATTENTION = 256
+NARROWEST_SOFTMAX = 16  # below the width of a vector register, it is six times slower
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -172,10 +173,54 @@ def attend(queries: Tensor, memory: Memory, drop: float = 0.0, causal: bool = Tr
         return F.scaled_dot_product_attention(queries, keys, values, mask, drop, is_causal=causal)
     if causal:
         mask = torch.ones(queries.size(2), keys.size(2), dtype=torch.bool).tril()
-    if mask is None:
-        scores = (queries * scale) @ keys.mT  # (B, H, queries, keys)
-    else:
-        bias = mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
-        scores = queries @ keys.mT
-        scores = torch.add(bias.to(scores.dtype), scores, alpha=scale)
+    bias = mask if mask is None or mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
+    if queries.requires_grad and is_plain_cpu(queries) and not torch.is_autocast_enabled("cpu"):
+        return _Attend.apply(queries, keys, values, bias, drop)  # as below, only faster
+    scores = queries @ keys.mT  # (B, H, queries, keys)
+    scores = scores * scale if bias is None else torch.add(bias.to(scores.dtype), scores, alpha=scale)
     return dropout(scores.softmax(-1), drop) @ values
+
+
+class _Attend(torch.autograd.Function):
+    """Small products are three times slower with the second matrix transposed, which autograd would not avoid."""
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, drop: float) -> Tensor:
+        shape, length, ctx.scale = queries.shape, keys.size(2), queries.size(3) ** -0.5
+        queries, keys, values = (each.flatten(0, 1) for each in (queries, keys, values))  # (B * H, T, E)
+        scores = _product(queries, _as_columns(keys), ctx.scale)
+        if bias is not None or length < NARROWEST_SOFTMAX:
+            added = F.pad(
+                scores.new_zeros(length) if bias is None else bias, (0, scores.size(2) - length), value=-torch.inf
+            )
+            scores.unflatten(0, shape[:2]).add_(added)
+        weights = scores.softmax(2)
+        mask, ctx.gain = kept_mask(weights, drop) if drop else (None, 1.0)
+        kept = weights if mask is None else mask.mul_(weights)
+        ctx.save_for_backward(queries, keys, values, weights, kept)
+        return _product(kept[..., :length], values, ctx.gain).unflatten(0, shape[:2])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, weights, kept = ctx.saved_tensors
+        batch, length, grad = grad.shape[:2], keys.size(1), grad.flatten(0, 1)
+        # With g = kept * d kept, d scores = g - weights * sum(g).
+        of_scores = _product(grad, _as_columns(values), ctx.gain).mul_(kept)
+        of_scores = of_scores.addcmul_(weights, of_scores.sum(2, keepdim=True), value=-1)[..., :length]
+        grads = (
+            _product(of_scores, keys, ctx.scale),
+            _product(of_scores.mT, queries, ctx.scale),
+            _product(kept[..., :length].mT, grad, ctx.gain),
+            of_scores if ctx.needs_input_grad[3] else None,  # autograd sums it to the bias's shape
+        )
+        return *(None if each is None else each.unflatten(0, batch) for each in grads), None
+
+
+def _product(left: Tensor, right: Tensor, factor: float) -> Tensor:
+    return left.new_empty(*left.shape[:2], right.size(2)).baddbmm_(left, right, beta=0, alpha=factor)
+
+
+def _as_columns(x: Tensor) -> Tensor:
+    """(n, T, E) -> (n, E, T), contiguous, and with zeros up to the narrowest softmax."""
+    missing = NARROWEST_SOFTMAX - x.size(1)
+    return F.pad(x.mT, (0, missing)) if missing > 0 else x.mT.contiguous()

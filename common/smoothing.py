@@ -13,7 +13,8 @@ from torch import Tensor, nn
 # Logits held at once: what stays in a CPU's cache, or enough to keep a GPU busy.
 CHUNK_LOGITS_CPU = 1 << 21
 CHUNK_LOGITS_GPU = 1 << 26
-FEWEST_CHUNK_ROWS = 128
+FEWEST_CHUNK_ROWS = 48  # and chunks are a multiple of this, which is the width of a CPU's kernel
+LARGEST_TOTAL = 2.0**64  # far enough from overflow for the products that follow
 
 
 class LabelSmoothing(nn.Module):
@@ -76,7 +77,7 @@ class LabelSmoothing(nn.Module):
 class _FusedLoss(torch.autograd.Function):
     """loss = logsumexp(z) - q . z for z = W h + b, so d loss / d z = softmax(z) - q.
 
-    q = spread + gold_excess * onehot(gold). Its `spread` part is the same for all tokens and needs no logits.
+    q = spread + gold_excess * onehot(gold). Only the softmax's part needs all the logits.
     """
 
     @staticmethod
@@ -91,35 +92,15 @@ class _FusedLoss(torch.autograd.Function):
         entropy: float,
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
-        spread_weight = spread @ weight  # (D,)
-        losses = -(states @ spread_weight) - spread @ bias - entropy
-        grad_states = -spread_weight.expand_as(states)
-        grad_weight = torch.outer(spread, -states.sum(0))
-        grad_bias = spread * -len(states)
-
-        # Logits are in bits: exp2 is much cheaper than exp on a CPU.
-        bits = 1 / math.log(2)
-        states_in_bits, bias_in_bits, low_weight = (states * bits).to(dtype), (bias * bits).to(dtype), weight.to(dtype)
-        budget = CHUNK_LOGITS_CPU if states.device.type == "cpu" else CHUNK_LOGITS_GPU
-        chunk = max(FEWEST_CHUNK_ROWS, budget // len(weight))
-        for start in range(0, len(states), chunk):
-            rows = slice(start, start + chunk)
-            target, excess = gold[rows, None], gold_excess[rows, None]  # (R, 1)
-            z = torch.addmm(bias_in_bits, states_in_bits[rows], low_weight.T).to(weight.dtype)  # (R, V)
-            gold_z, peak = z.gather(1, target), z.amax(1, keepdim=True)
-            total = z.sub_(peak).exp2_().sum(1, keepdim=True)
-            losses[rows] += (total.log2() + peak - excess * gold_z)[:, 0] / bits
-            # z becomes total * (softmax - gold part of q); the division is left to the narrower factors.
-            z.scatter_add_(1, target, -excess * total)
-            if dtype == weight.dtype:
-                grad_states[rows].addcdiv_(z @ weight, total)
-                grad_weight.addmm_(z.T, states[rows] / total)
-                grad_bias.addmv_(z.T, 1 / total[:, 0])
-            else:  # 16 bits have no room for the undivided values, nor for sums over many chunks
-                grad_bias += z.div_(total).sum(0)
-                z = z.to(dtype)
-                grad_states[rows] += z @ low_weight
-                grad_weight += z.T @ states[rows].to(dtype)
+        spread_weight, gold_weight = spread @ weight, weight.index_select(0, gold)  # (D,), (N, D)
+        gold_logits = (states * gold_weight).sum(1) + bias[gold]
+        one_pass = states.is_cpu and dtype == weight.dtype
+        parts = _softmax_parts_in_one_pass(states, weight, bias, gold_logits) if one_pass else None
+        log_totals, grad_states, grad_weight, grad_bias = parts or _softmax_parts(states, weight, bias, dtype)
+        losses = log_totals - gold_excess * gold_logits - states @ spread_weight - spread @ bias - entropy
+        grad_states = (grad_states - spread_weight).addcmul_(gold_weight, gold_excess[:, None], value=-1)
+        grad_weight = grad_weight.addr(spread, -states.sum(0)).index_add_(0, gold, states * -gold_excess[:, None])
+        grad_bias = (grad_bias - spread * len(states)).index_add_(0, gold, -gold_excess)
         ctx.save_for_backward(grad_states, grad_weight, grad_bias)
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
@@ -127,3 +108,47 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         return *(saved * grad for saved in ctx.saved_tensors), None, None, None, None, None
+
+
+def _chunks(states: Tensor, classes: int) -> list[slice]:
+    budget = CHUNK_LOGITS_CPU if states.is_cpu else CHUNK_LOGITS_GPU
+    size = FEWEST_CHUNK_ROWS * max(2, round(budget / classes / FEWEST_CHUNK_ROWS))
+    return [slice(start, start + size) for start in range(0, len(states), size)]
+
+
+def _softmax_parts(states: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """logsumexp(z) (N,), and its sum's gradients by the states, the weight and the bias. Products are in `dtype`."""
+    log_totals, of_states = states.new_empty(len(states)), torch.empty_like(states)
+    of_weight, of_bias = torch.zeros_like(weight), torch.zeros_like(bias)
+    states, weight, bias = states.to(dtype), weight.to(dtype), bias.to(dtype)
+    for rows in _chunks(states, len(weight)):
+        z = torch.addmm(bias, states[rows], weight.T).to(of_weight.dtype)  # (R, V)
+        peak = z.amax(1, keepdim=True)
+        total = z.sub_(peak).exp_().sum(1, keepdim=True)
+        log_totals[rows] = (total.log() + peak)[:, 0]
+        of_bias += z.div_(total).sum(0)
+        z = z.to(dtype)
+        of_states[rows] = z @ weight
+        of_weight += z.T @ states[rows]
+    return log_totals, of_states, of_weight, of_bias
+
+
+def _softmax_parts_in_one_pass(
+    states: Tensor, weight: Tensor, bias: Tensor, gold_logits: Tensor
+) -> tuple[Tensor, ...] | None:
+    """The same, with one pass over the logits besides the products. None if a token's loss is too large for that.
+
+    Two more columns let the products add the bias, shift by the gold logit, and sum the exponentials.
+    """
+    wide_weight = torch.cat([weight, bias[:, None], torch.ones_like(bias[:, None])], dim=1)  # (V, D + 2)
+    wide_states = torch.cat([states, torch.ones_like(states[:, :1]), -gold_logits[:, None]], dim=1)  # (N, D + 2)
+    in_bits = wide_states / math.log(2)  # exp2 is much cheaper than exp
+    sums, of_weight = torch.empty_like(wide_states), torch.zeros_like(wide_weight)
+    for rows in _chunks(states, len(weight)):
+        powers = (wide_weight @ in_bits[rows].T.contiguous()).exp2_()  # (V, R): the products are fastest this way round
+        sums[rows] = (wide_weight.T @ powers).T
+        of_weight.addmm_(powers, wide_states[rows] / sums[rows, -1:])
+    totals = sums[:, -1]
+    if not (totals < LARGEST_TOTAL).all():
+        return None
+    return totals.log() + gold_logits, sums[:, :-2] / totals[:, None], of_weight[:, :-2], of_weight[:, -2]

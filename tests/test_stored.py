@@ -69,4 +69,7 @@ if __name__ == "__main__":
             with tarfile.open(path, "w:xz") as archive:
                 for each in ("answers.json", *(f"run/{kept}" for kept in KEPT)):
                     if Path(each).exists():
-                        archive.add(each, filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False))
+                        archive.add(
+                            each,
+                            filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False),
+                        )

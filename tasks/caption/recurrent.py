@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+FEW_ROWS = 64  # up to here, a CPU is a third faster with the matrix on the left
+
 
 class Reused:
     """`Reused(weight)(x, add)` is `add + x @ weight.T`. Make one for each forward pass."""
@@ -26,8 +28,14 @@ class Reused:
     def __call__(self, x: Tensor, add: Tensor) -> Tensor:
         x, add = x.to(self.weight.dtype), add.to(self.weight.dtype)
         if self.link is None:
-            return torch.addmm(add, x, self.weight.T)
+            return _product(x, add, self.weight)
         return _Use.apply(x, add.expand(len(x), -1), self.link, self.weight, self.uses)
+
+
+def _product(x: Tensor, add: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cpu and len(x) <= FEW_ROWS:
+        return add.expand(len(x), -1).clone(memory_format=torch.contiguous_format).add_((weight @ x.T.contiguous()).T)
+    return torch.addmm(add, x, weight.T)
 
 
 class _WeightGradient(torch.autograd.Function):
@@ -50,7 +58,7 @@ class _Use(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, add: Tensor, link: Tensor, weight: Tensor, uses: list[Any]) -> Tensor:
         ctx.save_for_backward(x, link, weight)
         ctx.uses = uses
-        return torch.addmm(add, x, weight.T)
+        return _product(x, add, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
