@@ -14,8 +14,10 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 MATMUL = """
 import timeit, torch
+from common import cpu
 x = torch.randn(2048, 2048)
-print(2 * 2048**3 / min(timeit.repeat(lambda: x @ x, number=1, repeat=15)) / 1e9)
+with cpu.tuned():
+    print(2 * 2048**3 / min(timeit.repeat(lambda: x @ x, number=1, repeat=15)) / 1e9)
 """
 
 
@@ -40,7 +42,7 @@ def run(script: str, arguments: Sequence[object], threads: int, processes: int =
 
 
 def matmul_gflops(threads: int) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", MATMUL], env=environment(threads)))
+    return float(subprocess.check_output([sys.executable, "-c", MATMUL], env=environment(threads), cwd=ROOT))
 
 
 def environment(threads: int) -> dict[str, str]:

@@ -24,7 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_mrp
-from common import config, distributed
+from common import config, cpu, distributed
 from tasks.mrp import reading
 from tasks.mrp.batch import Batch
 
@@ -63,7 +63,6 @@ def main() -> None:
 
     flags, rates = f"--config eds --device cpu --encoder_delay_steps 0 --log_every {LOG_EVERY}".split() + extra, {}
     torch.set_num_threads(args.threads)
-    distributed.tune_allocator()
     work = gflop_per_sentence(flags, args.steps)
     with tempfile.TemporaryDirectory() as name:
         for processes in sorted({1, args.threads}):
@@ -88,4 +87,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with cpu.tuned():
+        main()

@@ -22,19 +22,19 @@ import torch
 
 sys.path.insert(0, str(measure.ROOT))
 import train_nmt
-from common import distributed
+from common import cpu
 from common.lines import read_lines
 
 
 @functools.cache
 def load(path: str, beam_size: int, threads: int) -> train_nmt.Transformer:
-    distributed.tune_allocator()  # as the command does; it serves both systems
     torch.set_num_threads(threads)
     return train_nmt.load(path, "cpu", beam_size=beam_size, length_penalty=0)
 
 
 def on_one_thread(path: str, beam_size: int, lines: list[str]) -> list[str]:
-    return train_nmt.predict(load(path, beam_size, 1), lines)
+    with cpu.tuned():
+        return train_nmt.predict(load(path, beam_size, 1), lines)
 
 
 def main() -> None:
@@ -92,4 +92,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with cpu.tuned():  # as the command does; it serves both systems
+        main()

@@ -1,11 +1,9 @@
 """Process set-up under python, torchrun or srun, and the few collectives that the scripts need."""
 
 import contextlib
-import ctypes
 import importlib
 import os
 import re
-import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from common import cpu
 from common.batches import share_of
 from common.errors import InputError, RunError
 from common.logs import log
@@ -118,23 +117,10 @@ def launch(device_name: str) -> Iterator[World]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has another
-    else:
-        tune_allocator()
-    torch.set_flush_denormal(True)  # tiny probabilities would otherwise slow some CPUs down many times over
-    try:
+    with cpu.tuned() if device.type == "cpu" else contextlib.nullcontext():
         yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
-    finally:
-        torch.set_flush_denormal(False)
     if size > 1:  # not after a failure, when peers may be stuck in a collective that only our exit ends
         dist.destroy_process_group()
-
-
-def tune_allocator() -> None:
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # By default glibc returns each large tensor to the kernel, and pays page faults to get it back.
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(mmap_threshold, 1 << 30)
-        libc.mallopt(trim_threshold, 1 << 30)
 
 
 def first_host(node_list: str) -> str:

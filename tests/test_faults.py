@@ -146,13 +146,13 @@ def test_the_split_for_64_processes(mode, monkeypatch):
 @slow
 def test_each_process_draws_its_own_dropout(mode, unbroken):
     def keep_first_mask(rank):
-        original = dropout._scaled_mask
+        original = dropout.kept_mask
 
         def save(*_):
             with torch.random.fork_rng():
-                torch.save(original(torch.ones(200), 0.5), f"mask{rank}")
+                torch.save(original(torch.ones(200), 0.5)[0], f"mask{rank}")
 
-        on_call(dropout, "_scaled_mask", save)
+        on_call(dropout, "kept_mask", save)
 
     unbroken(mode)
     assert run(mode, "--max_steps 1", processes=2, fault=keep_first_mask) == [0, 0], log()
