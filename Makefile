@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-cluster lint
+.PHONY: setup demo test test-slow test-cluster test-gpu bench lint
 
 setup: $(READY)
 
@@ -18,13 +18,19 @@ demo: $(READY)
 		| $(BIN)/python train_nmt.py predict --model runs/train_nmt/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 -m "not slow and not cluster"
+	$(BIN)/python -m pytest -n 2 -m "not slow and not cluster and not gpu"
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -n 2 -m slow
 
 test-cluster: $(READY)
 	$(BIN)/python -m pytest -rs -m cluster
+
+test-gpu: $(READY)
+	$(BIN)/python -m pytest -rs -m gpu
+
+bench: $(READY)
+	$(BIN)/python benchmarks/shares.py $(if $(DATA),--data "$(DATA)")
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -33,7 +33,7 @@ from common.batches import keyed_rng, seed_noise
 from common.distributed import World
 from common.dropout import dropout
 from common.errors import InputError
-from common.flags import Ignored, Switch, amount, count, optional, positive, share, unset_if_negative, whole
+from common.flags import Switch, amount, count, optional, positive, share, unset_if_negative, whole
 from common.gradients import Gradients
 from common.lines import windows
 from common.logs import describe, log, progress
@@ -200,7 +200,7 @@ def make_parser() -> flags.Parser:
     flag("--language_eval", action=Switch, default=True, help="choose by CIDEr; if false, by loss until RL starts")
     flag("--val_beam_size", type=optional(count), help="beam in validation [1]")
     flag("--save_checkpoint_every", type=optional(count), help="also validate every so many updates")
-    flag("--losses_log_every", type=count, default=25, help="updates between training records")
+    flag("--losses_log_every", "--log_every", type=count, default=25, help="updates between training records")
 
     flag = parser.group("constraints, also on the samples of reinforcement learning", decoding)
     flag("--max_length", type=length, default=16, help="most words of a caption; longer training captions are cut")
@@ -218,9 +218,7 @@ def make_parser() -> flags.Parser:
     flag("--group_size", type=count, default=1, help="groups of a diverse beam search")
     flag("--diversity_lambda", type=amount, default=0.8, help="penalty on a word that an earlier group chose")
     # fmt: on
-    for names, reason in IGNORED.items():
-        for name in names.split():
-            parser.add_argument(f"--{name}", action=Ignored, const=reason)
+    parser.ignore(IGNORED)
     aliases = {"--run_dir": "--checkpoint_path", "--init_from": "--start_from"}
     flags.add_run_flags(parser, seed=1, max_steps=None, micro_batch_unit="photos", aliases=aliases)
     return parser
@@ -273,6 +271,14 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
 
 
 # Model ---------------------------------------------------------------------------------------------------------------
+
+NEVER = -1e30  # finite, so that a row in which all is forbidden gives no NaN
+
+
+def draw(chances: Tensor, uniform: Tensor) -> Tensor:
+    """(B, V), (B,) in (0, 1] -> (B,) a word each. The chances need not sum to 1."""
+    totals = chances.cumsum(1)
+    return torch.searchsorted(totals, uniform[:, None] * totals[:, -1:])[:, 0].clamp(max=chances.size(1) - 1)
 
 
 class State(NamedTuple):
@@ -433,9 +439,8 @@ class Captioner(nn.Module):
         if self.args.frequency_bias:  # else the LSTMs saturate, to stand in for a bias that moves too slowly
             words = torch.tensor([word for item in dataset.items for caption in item.captions for word in caption])
             log_counts = (words.bincount(minlength=self.classifier.out_features) + 1).log()
-            self.classifier.bias.copy_(
-                (log_counts - log_counts.mean()) * (2 if self.gate else 1)
-            )  # a gate starts at 1/2
+            gain = 2 if self.gate else 1  # a gate starts at 1/2
+            self.classifier.bias.copy_(gain * (log_counts - log_counts.mean()))
 
     def encode(self, batch: Batch) -> Encoded:
         """Each photo once, for all its styles, captions and samples."""
@@ -521,118 +526,7 @@ class Captioner(nn.Module):
         return state, self.logits(encoded, output, rows.photo).masked_fill_(self.constraints.forbidden(history), NEVER)
 
 
-# Search --------------------------------------------------------------------------------------------------------------
-
-NEVER = -1e30  # finite, so that a row in which all is forbidden gives no NaN
-
-
-def draw(chances: Tensor, uniform: Tensor) -> Tensor:
-    """(B, V), (B,) in (0, 1] -> (B,) a word each. The chances need not sum to 1."""
-    totals = chances.cumsum(1)
-    return torch.searchsorted(totals, uniform[:, None] * totals[:, -1:])[:, 0].clamp(max=chances.size(1) - 1)
-
-
-def narrowed(chances: Tensor, method: str) -> Tensor:
-    """The chances to draw from. Gumbel-max draws from the same distribution as `sample`."""
-    if not method.startswith("top"):
-        return chances
-    top, (ranked, words) = float(method[3:]), chances.sort(dim=1, descending=True, stable=True)
-    kept = ranked.cumsum(1) - ranked < top if top < 1 else torch.arange(ranked.size(1), device=ranked.device) < top
-    return torch.zeros_like(chances).scatter_(1, words, ranked * kept)
-
-
-@torch.no_grad()
-def sample(
-    model: Captioner, encoded: Encoded, rows: Rows, uniform: np.ndarray, method: str = "sample", temperature: float = 1
-) -> tuple[list[list[int]], Tensor]:
-    """Each row's words, through its end token, and their log-probability. A row whose `uniform` is 0 is greedy."""
-    draws, state = to_device(uniform.astype(np.float32), model.device), model.start(rows)
-    written, log_prob = torch.full_like(draws, -1, dtype=torch.long), torch.zeros_like(draws[:, 0])
-    going = torch.arange(len(draws), device=model.device)
-    for time_step in range(draws.size(1)):
-        state, logits = model.next_logits(encoded, rows, written[going, :time_step], state)
-        log_probs, own = (logits / temperature).log_softmax(1), draws[going, time_step]
-        words = draw(narrowed(log_probs.exp(), method), own) if uniform.any() else None
-        if words is None or not uniform.all():
-            words = logits.argmax(1) if words is None else torch.where(own > 0, words, logits.argmax(1))
-        written[going, time_step] = words
-        log_prob[going] += log_probs.gather(1, words[:, None])[:, 0]
-        if not len(kept := (words != END).nonzero()[:, 0]):
-            break
-        if len(kept) < len(going):
-            going, rows, state = going[kept], rows.select(kept), state.select(kept)
-    return [[word for word in row if word >= 0] for row in written.tolist()], log_prob
-
-
-def length_divisor(penalty: str, length: int) -> float:
-    return length if penalty.startswith("avg") else 1 if penalty == "none" else ((5 + length) / 6) ** float(penalty[3:])
-
-
-@torch.no_grad()
-def beam_search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[int]]]:
-    """For each item, the best caption of each group, the best first (Vijayakumar et al. 2018, Hamming diversity)."""
-    args, items, device = model.args, len(batch.items), model.device
-    groups, width = args.group_size, args.beam_size // args.group_size
-    rows = batch.rows(np.arange(items).repeat(args.beam_size))
-    state, going = model.start(rows), torch.arange(items, device=device)
-    history = rows.item.new_zeros(len(rows.item), 0)
-    scores = torch.full((items, groups, width), -math.inf, device=device)  # with the diversity penalties
-    scores[:, :, 0] = 0
-    best = torch.full((items, groups), -math.inf, device=device)
-    winners = rows.item.new_full((items, groups, args.max_length), END)
-    for length in range(1, args.max_length + 1):
-        state, logits = model.next_logits(encoded, rows, history, state)
-        size, count_going = logits.size(1), len(going)
-        totals = scores[..., None] + logits.log_softmax(1).view(count_going, groups, width, size)
-        taken, choices = logits.new_zeros(count_going, size), []
-        for group in range(groups):
-            own = totals[:, group] - args.diversity_lambda * taken[:, None] if group else totals[:, group]
-            scores[:, group], choice = own.flatten(1).topk(width)
-            taken.scatter_add_(1, choice % size, (scores[:, group] > NEVER / 2).float())
-            choices.append(choice)
-        chosen = torch.stack(choices, 1)  # (items going, groups, width)
-        parents = (
-            torch.arange(count_going * groups, device=device).view(-1, groups, 1) * width + chosen // size
-        ).flatten()
-        history, state = torch.cat([history[parents], (chosen % size).view(-1, 1)], 1), state.select(parents)
-
-        ended = (chosen % size == END) | (length == args.max_length)
-        ranks, slots = scores.where(ended, -math.inf).div(length_divisor(args.length_penalty, length)).max(2)
-        better = ranks > best[going]
-        captions = history.view(count_going, groups, width, -1).take_along_dim(slots[:, :, None, None], 2)[:, :, 0]
-        winners[going, :, :length] = captions.where(better[:, :, None], winners[going, :, :length])
-        best[going] = ranks.where(better, best[going])
-        scores = scores.masked_fill(ended, -math.inf)
-
-        # Scores only fall, so an item is done once no hypothesis could win even at the greatest length.
-        hopes = scores.amax(2) / length_divisor(args.length_penalty, args.max_length)
-        if not len(kept := (hopes > best[going]).any(1).nonzero()[:, 0]):
-            break
-        if len(kept) < count_going:
-            index = (kept[:, None] * args.beam_size + torch.arange(args.beam_size, device=device)).flatten()
-            going, scores, history = going[kept], scores[kept], history[index]
-            rows, state = rows.select(index), state.select(index)
-    ranked = winners.take_along_dim(best.argsort(dim=1, descending=True, stable=True)[:, :, None], 1)
-    return [[[word for word in caption if word != END] for caption in own] for own in ranked.tolist()]
-
-
-def search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[str]]]:
-    """The words of each item's captions, by whichever search the flags choose."""
-    args = model.args
-    if args.beam_size > 1:
-        found = beam_search(model, encoded, batch)
-    else:
-        uniform = np.zeros((len(batch.items), args.max_length))
-        if args.sample_method != "greedy":
-            keys = (keyed_rng(args.seed, "predict", item.number, item.style) for item in batch.items)
-            uniform = np.stack([1 - rng.random(args.max_length) for rng in keys])
-        rows = batch.rows(np.arange(len(batch.items)))
-        found = [[each] for each in sample(model, encoded, rows, uniform, args.sample_method, args.temperature)[0]]
-    tidy = text.trimmed if args.trim_bad_endings else list
-    return [[tidy(model.setting.vocabulary.decode(caption)) for caption in own] for own in found]
-
-
-# Loss ----------------------------------------------------------------------------------------------------------------
+# Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
 def cross_entropy(model: Captioner, encoded: Encoded, batch: Batch, own_words: float = 0.0) -> Tensor:
@@ -654,6 +548,11 @@ def mixed(model: Captioner, sums: Tensor, items: Sequence[Item]) -> Tensor:
     lengths = [len(caption) for item in items for caption in item.captions]
     gate_share = model.args.gate_loss_weight if model.gate else 0.0
     return (1 - gate_share) * sums[0] / sum(lengths) + gate_share * sums[1] / len(lengths)
+
+
+def training_loss(model: Captioner, batch: Batch, update_items: Sequence[Item], own_words: float) -> Tensor:
+    """This batch's part of a cross-entropy update's loss. Reinforcement learning has `policy_loss` instead."""
+    return mixed(model, cross_entropy(model, model.encode(batch), batch, own_words), update_items)
 
 
 def caption_log_probs(model: Captioner, batch: Batch, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
@@ -757,6 +656,114 @@ def own_word_share(args: Namespace, epoch: int) -> float:
     return min(args.scheduled_sampling_increase_prob * rises, args.scheduled_sampling_max_prob)
 
 
+# Search --------------------------------------------------------------------------------------------------------------
+
+WORDS_BETWEEN_LOOKS = {"cpu": 1}  # for finished rows to drop; on a GPU each look makes the host wait
+
+
+def narrowed(chances: Tensor, method: str) -> Tensor:
+    """The chances to draw from. Gumbel-max draws from the same distribution as `sample`."""
+    if not method.startswith("top"):
+        return chances
+    top, (ranked, words) = float(method[3:]), chances.sort(dim=1, descending=True, stable=True)
+    kept = ranked.cumsum(1) - ranked < top if top < 1 else torch.arange(ranked.size(1), device=ranked.device) < top
+    return torch.zeros_like(chances).scatter_(1, words, ranked * kept)
+
+
+@torch.no_grad()
+def sample(
+    model: Captioner, encoded: Encoded, rows: Rows, uniform: np.ndarray, method: str = "sample", temperature: float = 1
+) -> tuple[list[list[int]], Tensor]:
+    """Each row's words, through its end token, and their log-probability. A row whose `uniform` is 0 is greedy."""
+    draws, state = to_device(uniform.astype(np.float32), model.device), model.start(rows)
+    written, log_prob = torch.full_like(draws, -1, dtype=torch.long), torch.zeros_like(draws[:, 0])
+    going = torch.arange(len(draws), device=model.device)
+    for time_step in range(draws.size(1)):
+        state, logits = model.next_logits(encoded, rows, written[going, :time_step], state)
+        log_probs, own = (logits / temperature).log_softmax(1), draws[going, time_step]
+        words = draw(narrowed(log_probs.exp(), method), own) if uniform.any() else None
+        if words is None or not uniform.all():
+            words = logits.argmax(1) if words is None else torch.where(own > 0, words, logits.argmax(1))
+        written[going, time_step] = words
+        ended = (written[going, :time_step] == END).any(1)
+        log_prob[going] += log_probs.gather(1, words[:, None])[:, 0].masked_fill(ended, 0)
+        if (time_step + 1) % WORDS_BETWEEN_LOOKS.get(words.device.type, 8):
+            continue
+        if not len(kept := (~ended & (words != END)).nonzero()[:, 0]):
+            break
+        if len(kept) < len(going):
+            going, rows, state = going[kept], rows.select(kept), state.select(kept)
+    return [row[: [*row, END].index(END) + 1] for row in written.tolist()], log_prob
+
+
+def length_divisor(penalty: str, length: int) -> float:
+    return length if penalty.startswith("avg") else 1 if penalty == "none" else ((5 + length) / 6) ** float(penalty[3:])
+
+
+@torch.no_grad()
+def beam_search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[int]]]:
+    """For each item, the best caption of each group, the best first (Vijayakumar et al. 2018, Hamming diversity)."""
+    args, items, device = model.args, len(batch.items), model.device
+    groups, width = args.group_size, args.beam_size // args.group_size
+    rows = batch.rows(np.arange(items).repeat(args.beam_size))
+    state, going = model.start(rows), torch.arange(items, device=device)
+    history = rows.item.new_zeros(len(rows.item), 0)
+    scores = torch.full((items, groups, width), -math.inf, device=device)  # with the diversity penalties
+    scores[:, :, 0] = 0
+    best = torch.full((items, groups), -math.inf, device=device)
+    winners = rows.item.new_full((items, groups, args.max_length), END)
+    for length in range(1, args.max_length + 1):
+        state, logits = model.next_logits(encoded, rows, history, state)
+        size, count_going = logits.size(1), len(going)
+        totals = scores[..., None] + logits.log_softmax(1).view(count_going, groups, width, size)
+        taken, choices = logits.new_zeros(count_going, size), []
+        for group in range(groups):
+            own = totals[:, group] - args.diversity_lambda * taken[:, None] if group else totals[:, group]
+            scores[:, group], choice = own.flatten(1).topk(width)
+            taken.scatter_add_(1, choice % size, (scores[:, group] > NEVER / 2).float())
+            choices.append(choice)
+        chosen = torch.stack(choices, 1)  # (items going, groups, width)
+        parents = (
+            torch.arange(count_going * groups, device=device).view(-1, groups, 1) * width + chosen // size
+        ).flatten()
+        history, state = torch.cat([history[parents], (chosen % size).view(-1, 1)], 1), state.select(parents)
+
+        ended = (chosen % size == END) | (length == args.max_length)
+        ranks, slots = scores.where(ended, -math.inf).div(length_divisor(args.length_penalty, length)).max(2)
+        better = ranks > best[going]
+        captions = history.view(count_going, groups, width, -1).take_along_dim(slots[:, :, None, None], 2)[:, :, 0]
+        winners[going, :, :length] = captions.where(better[:, :, None], winners[going, :, :length])
+        best[going] = ranks.where(better, best[going])
+        scores = scores.masked_fill(ended, -math.inf)
+
+        # Scores only fall, so an item is done once no hypothesis could win even at the greatest length.
+        hopes = scores.amax(2) / length_divisor(args.length_penalty, args.max_length)
+        if not len(kept := (hopes > best[going]).any(1).nonzero()[:, 0]):
+            break
+        if len(kept) < count_going:
+            index = (kept[:, None] * args.beam_size + torch.arange(args.beam_size, device=device)).flatten()
+            going, scores, history = going[kept], scores[kept], history[index]
+            rows, state = rows.select(index), state.select(index)
+    ranked = winners.take_along_dim(best.argsort(dim=1, descending=True, stable=True)[:, :, None], 1)
+    return [[[word for word in caption if word != END] for caption in own] for own in ranked.tolist()]
+
+
+def search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[str]]]:
+    """The words of each item's captions, by whichever search the flags choose."""
+    args = model.args
+    if args.beam_size > 1:
+        found = beam_search(model, encoded, batch)
+    else:
+        uniform = np.zeros((len(batch.items), args.max_length))
+        if args.sample_method != "greedy":
+            keys = (keyed_rng(args.seed, "predict", item.number, item.style) for item in batch.items)
+            uniform = np.stack([1 - rng.random(args.max_length) for rng in keys])
+        rows = batch.rows(np.arange(len(batch.items)))
+        found = [[each] for each in sample(model, encoded, rows, uniform, args.sample_method, args.temperature)[0]]
+    tidy = text.trimmed if args.trim_bad_endings else list
+    return [[tidy(model.setting.vocabulary.decode(caption)) for caption in own] for own in found]
+
+
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
 
@@ -819,7 +826,7 @@ def train_step(
     for part in own_parts(items, world.rank, world.size, args.micro_batch):
         batch = Batch(part, features, world.device)
         with precision.autocast(args.precision, world.device):
-            loss = mixed(model, cross_entropy(model, model.encode(batch), batch, own_words), items)
+            loss = training_loss(model, batch, items, own_words)
         gradients.scale(loss).backward()
         total += loss.detach()
     norm = update(model, gradients, lr)
@@ -883,8 +890,8 @@ def reinforce_step(
 
 
 def limit_reached(args: Namespace, step: int, epochs: Epochs[Any]) -> str | None:
-    if args.max_steps is not None and step >= args.max_steps:
-        return f"max_steps {args.max_steps}"
+    if limit := schedules.step_limit(step, args.max_steps):
+        return limit
     return f"max_epochs {args.max_epochs}" if args.max_epochs is not None and epochs.done >= args.max_epochs else None
 
 
@@ -951,7 +958,6 @@ def train(args: Namespace, world: World) -> None:
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         epochs, steering = Epochs(dataset.plan), Steering()
         tally = Tally(world, "captions", validated_step=-1 if args.init_from else 0)
-        log.info("%s parameters, %d processes on %s", f"{gradients.size:,}", world.size, world.device.type)
         if reward and args.max_epochs is not None and args.max_epochs <= args.self_critical_after:
             log.warning("--max_epochs %d ends the run before reinforcement learning starts", args.max_epochs)
         run.start(model, setting.carried(), CURVES, gradients=gradients, epochs=epochs, steering=steering, tally=tally)
@@ -980,12 +986,12 @@ def train(args: Namespace, world: World) -> None:
                 parts = own_parts(items, world.rank, world.size, args.micro_batch)
                 rollouts = [roll_out(model, Batch(x, dataset.features, world.device), reward, run.step) for x in parts]
                 means, norm = reinforce_step(model, gradients, rollouts, steering, lr, world)
-                tally.add(means, norm, len(items) * args.train_sample_n)
+                tally.add(means | {"grad_norm": norm}, norm, len(items) * args.train_sample_n)
             else:
                 items, own_words = [dataset.drawn(item, epoch) for item in items], own_word_share(args, epoch)
                 means, norm = train_step(model.train(), gradients, items, dataset.features, lr, own_words, world)
                 means |= {"own_words": own_words} if own_words else {}
-                tally.add(means, norm, sum(len(item.captions) for item in items))
+                tally.add(means | {"grad_norm": norm}, norm, sum(len(item.captions) for item in items))
             run.step += 1
 
             if run.step % args.losses_log_every == 0:

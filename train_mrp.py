@@ -45,7 +45,7 @@ from common.batches import seed_noise, share_of
 from common.distributed import World
 from common.dropout import Dropout, dropout
 from common.errors import InputError
-from common.flags import Ignored, Switch, amount, count, optional, positive, share, whole
+from common.flags import Switch, amount, count, optional, positive, share, whole
 from common.gradients import Gradients
 from common.lines import windows
 from common.logs import describe, log, progress
@@ -174,7 +174,7 @@ def make_parser() -> flags.Parser:
     flag("--grad_norm_every", type=count, default=1, help="updates between their steps")
 
     flag = parser.group("optimisation", training)
-    flag("--epochs", type=count, default=100, help="of the whole run")
+    flag("--epochs", "--max_epochs", type=count, default=100, help="of the whole run")
     flag("--batch_size", type=count, default=16, help="sentences of about one length, over all processes")
     flag("--accumulation_steps", type=count, default=2, help="such batches in an update")
     flag("--optimizer", type=str.lower, choices=("adamw", "muon"), default="adamw",
@@ -192,9 +192,7 @@ def make_parser() -> flags.Parser:
     flag("--log_every", type=count, default=10, help="updates between training records")
     flag("--name", help="names the run folder, runs/<script>/<name>, if --run_dir does not")
     # fmt: on
-    for names, reason in IGNORED.items():
-        for name in names.split():
-            parser.add_argument(f"--{name}", action=Ignored, const=reason)
+    parser.ignore(IGNORED)
     flags.add_run_flags(parser, seed=123, max_steps=None, micro_batch_unit="tokens", aliases={"--wandb": "--log_wandb"})
     return parser
 
@@ -510,7 +508,7 @@ class Parser(nn.Module):
         return states, gaps(tokens[:, :, None], tokens[:, None], self.args.relative_positions)
 
 
-# Loss ----------------------------------------------------------------------------------------------------------------
+# Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
 @torch.no_grad()
@@ -546,7 +544,7 @@ def binary_loss(logits: Tensor, gold: Tensor, counted: Tensor | None = None) -> 
     return F.binary_cross_entropy_with_logits(logits.float(), gold.float(), weight, reduction="sum")
 
 
-def losses(model: Parser, reading: Reading, batch: Batch) -> dict[str, Tensor]:
+def training_loss(model: Parser, reading: Reading, batch: Batch) -> dict[str, Tensor]:
     """The sum of each of the framework's losses; `weights_of` says what each is divided by."""
     args, (heads, inventory) = model.args, model.heads_of(batch)
     gold = Gold(batch)
@@ -696,12 +694,21 @@ def make_optimizers(model: Parser, args: Namespace) -> list[torch.optim.Optimize
 
 
 def share_of_rate(args: Namespace, update: int, delay: int) -> float:
+    """The rate over its peak, for a part of the model that starts to learn after `delay` updates."""
     since = update + 1 - delay
     end = args.decay_steps and args.decay_steps + 1 - delay
     return schedules.share_of_peak(args.schedule, since, args.warmup_steps, end) if since > 0 else 0.0
 
 
-# Evaluation ----------------------------------------------------------------------------------------------------------
+def learning_rates(args: Namespace, update: int) -> tuple[float, float]:
+    """Of the encoder's top layer, and of the decoder."""
+    return (
+        args.encoder_learning_rate * share_of_rate(args, update, args.encoder_delay_steps),
+        args.decoder_learning_rate * share_of_rate(args, update, args.decoder_delay_steps),
+    )
+
+
+# Search --------------------------------------------------------------------------------------------------------------
 
 RULES_TRIED = 5  # the likeliest may not fit its words
 
@@ -747,6 +754,9 @@ def decode(model: Parser, reading: Reading, batch: Batch, pieces: Sequence[data.
     return [x.graph(piece.request, own, args.anchors) for x, piece, own in zip(drafts, pieces, labels, strict=True)]
 
 
+# Evaluation ----------------------------------------------------------------------------------------------------------
+
+
 @torch.no_grad()
 def parse(
     model: Parser, sentences: Sequence[Graph], pieces: Sequence[data.Piece], world: World, run: Run | None = None
@@ -761,7 +771,7 @@ def parse(
             with precision.autocast(model.args.precision, model.device):
                 reading = model(batch)
                 if len(own[0].example.nodes):
-                    sums[batch.pair] = in_a_row(losses(model, reading, batch)).cpu()
+                    sums[batch.pair] = in_a_row(training_loss(model, reading, batch)).cpu()
                 found.append((decode(model, reading, batch, own), sums))
         return found
 
@@ -823,7 +833,7 @@ def curves(model: Parser) -> list[list[str]]:
     ]
 
 
-def train_step(
+def sum_gradients(
     model: Parser,
     gradients: Gradients,
     weights: LossWeights,
@@ -852,7 +862,7 @@ def train_step(
     for part in cut(examples, args.micro_batch, world.device):
         batch = Batch([examples[each] for each in part], args.query_length, world.device)
         with precision.autocast(args.precision, world.device):
-            found = losses(model, model(batch), batch)
+            found = training_loss(model, model(batch), batch)
         for name, loss in found.items() if measuring else ():
             if (key := (batch.pair, LOSSES.index(name))) in places:  # autograd goes no further down than that layer
                 grads = torch.autograd.grad(gradients.scale(loss * to_mean[key]), last_layer, retain_graph=True)
@@ -867,13 +877,38 @@ def train_step(
     return (means * importance * weights.values).sum(), means, norms
 
 
+def train_step(
+    model: Parser,
+    gradients: Gradients,
+    weights: LossWeights,
+    clip: AutoClip,
+    examples: Sequence[Example],
+    sentences: int,
+    step: int,
+    first_epoch: bool,
+    world: World,
+) -> tuple[dict[str, Any], Tensor]:
+    """One update, given this process's share of it. Returns what to log and the gradient norm, both global."""
+    args = model.args
+    encoder_lr, lr = learning_rates(args, step + 1)
+    for group in (group for optimizer in gradients.optimizers for group in optimizer.param_groups):
+        group["lr_factor"] = encoder_lr * args.layerwise_lr_decay ** group["below_top"] if "below_top" in group else lr
+    model.encoder.learning = encoder_lr > 0
+    measuring = args.balance_loss_weights and step % args.grad_norm_every == 0
+
+    loss, means, norms = sum_gradients(model, gradients, weights, examples, sentences, measuring, world)
+    norm = clip()
+    if measuring:
+        rate = args.grad_norm_lr * share_of_rate(args, step + 1, args.encoder_delay_steps)
+        weights.step(norms, means, rate, first_epoch)
+    gradients.step(norm, 1.0)
+    return {"train_loss": float(loss)} | named(model, means, means > 0, "train_{}_loss") | {"grad_norm": norm}, norm
+
+
 def limit_reached(args: Namespace, step: int, epochs: Epochs[Any]) -> str | None:
-    if args.max_steps is not None and step >= args.max_steps:
-        return f"max_steps {args.max_steps}"
     if epochs.done >= args.epochs:
         return f"epochs {args.epochs}"
-    ended = args.decay_steps is not None and step >= args.decay_steps
-    return f"decay_steps {args.decay_steps}: the rate is 0; --resume force with a larger one goes on" if ended else None
+    return schedules.step_limit(step, args.max_steps, args.decay_steps)
 
 
 def validate(
@@ -958,7 +993,6 @@ def train(args: Namespace, world: World) -> None:
                 layer.compile(dynamic=True)
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         weights, clip, tally = LossWeights(model), AutoClip(gradients.params), Tally(world, "sentences")
-        log.info("%s parameters to train, %d processes on %s", f"{gradients.size:,}", world.size, world.device.type)
         updates, ready = args.epochs * len(epochs), args.encoder_delay_steps + args.warmup_steps
         if ready > updates and args.max_steps is None:
             log.warning("the encoder's delay and warm-up take %d updates, but the run has only %d", ready, updates)
@@ -979,26 +1013,15 @@ def train(args: Namespace, world: World) -> None:
 
             first_epoch, indices = epochs.done == 0, epochs.next_update()
             examples = [dataset[index] for index in share_of(indices, world.rank, world.size)]
-            encoder_share = share_of_rate(args, run.step + 1, args.encoder_delay_steps)
-            encoder_lr = args.encoder_learning_rate * encoder_share
-            lr = args.decoder_learning_rate * share_of_rate(args, run.step + 1, args.decoder_delay_steps)
-            for group in (group for optimizer in gradients.optimizers for group in optimizer.param_groups):
-                group["lr_factor"] = (
-                    encoder_lr * args.layerwise_lr_decay ** group["below_top"] if "below_top" in group else lr
-                )
-            measuring = args.balance_loss_weights and run.step % args.grad_norm_every == 0
-            model.encoder.learning = encoder_lr > 0
-
             seed_noise(args.seed, run.step, world.rank)
-            loss, means, norms = train_step(model.train(), gradients, weights, examples, len(indices), measuring, world)
-            norm = clip()
-            if measuring:
-                weights.step(norms, means, args.grad_norm_lr * encoder_share, first_epoch)
-            gradients.step(norm, 1.0)
-            tally.add({"train_loss": float(loss)} | named(model, means, means > 0, "train_{}_loss"), norm, len(indices))
+            logged, norm = train_step(
+                model.train(), gradients, weights, clip, examples, len(indices), run.step, first_epoch, world
+            )
+            tally.add(logged, norm, len(indices))
             run.step += 1
 
             if run.step % args.log_every == 0:
+                encoder_lr, lr = learning_rates(args, run.step)
                 extras = {"lr": lr, "encoder_lr": encoder_lr, "skipped_updates": gradients.skipped_updates()}
                 report = {"epoch": epochs.elapsed} | tally.report() | extras
                 run.record("train", report | named(model, weights.values, weights.used, "{}_weight"), logged=False)

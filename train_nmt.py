@@ -32,7 +32,7 @@ from common.errors import InputError
 from common.flags import Switch, amount, count, optional, positive, share, whole
 from common.gradients import Gradients
 from common.logs import describe, log, progress
-from common.optim import Muon
+from common.optim import adamw_and_muon
 from common.run import Run
 from common.smoothing import LabelSmoothing
 from tasks.nmt import data, export, inputs, models, neutron, neutron_flags, scoring, streams, text
@@ -158,9 +158,9 @@ def make_parser() -> flags.Parser:
     flag("--dss_rm", type=optional(amount), help="share of the other batches that is reviewed, such as 0.1")
 
     flag = parser.group("limits, validation and kept models", training)
-    flag("--maxrun", type=whole, default=128, help="epochs in the whole run")
+    flag("--maxrun", "--max_epochs", type=whole, default=128, help="epochs in the whole run")
     flag("--earlystop", type=optional(count), default=8, help="stop after so many epochs with no dev gain, or none")
-    flag("--batch_report", type=optional(count), default=100, help="updates between training records, or none")
+    flag("--batch_report", "--log_every", type=optional(count), default=100, help="updates between records, or none")
     flag("--report_eva", action=Switch, help="validate at each of those records, not only after each epoch")
     flag("--dev_beam_size", type=optional(whole), help="beam of validation; 0 skips BLEU and chrF [beam_size]")
     flag("--best_metric", type=str.lower, choices=("bleu", "chrf", "loss", "error"),
@@ -388,14 +388,7 @@ def make_optimizers(model: Transformer, args: Namespace) -> list[torch.optim.Opt
     if args.optimizer == "adam":
         return [torch.optim.Adam(trained, weight_decay=args.weight_decay, **adam)]
     layers = [*model.encoder.parameters(), *model.decoder.parameters()] if args.optimizer == "muon" else []
-    hidden = dict.fromkeys(param for param in layers if param.ndim == 2 and param.requires_grad)
-    decayed = [param for param in trained if param.ndim >= 2 and param not in hidden]
-    groups = [
-        {"params": decayed, "weight_decay": args.weight_decay},
-        {"params": [param for param in trained if param.ndim < 2], "weight_decay": 0.0},
-    ]
-    adamw = torch.optim.AdamW(groups, **adam)
-    return [adamw, Muon(list(hidden), lr=0.0, weight_decay=args.weight_decay)] if hidden else [adamw]
+    return adamw_and_muon(trained, layers, args.weight_decay, **adam)
 
 
 def learning_rate(args: Namespace, update: int) -> float:
@@ -579,10 +572,8 @@ def train_step(
 
 
 def limit_reached(args: Namespace, step: int, stream: UpdateStream, tally: Tally) -> str | None:
-    if args.max_steps is not None and step >= args.max_steps:
-        return f"max_steps {args.max_steps}"
-    if args.decay_steps is not None and step >= args.decay_steps:
-        return f"decay_steps {args.decay_steps}: the rate is 0; --resume force with a larger one goes on"
+    if limit := schedules.step_limit(step, args.max_steps, args.decay_steps):
+        return limit
     if stream.exhausted:
         return f"maxrun {args.maxrun}"
     if args.earlystop is not None and tally.epochs_without_gain >= args.earlystop:
@@ -597,8 +588,9 @@ def validate(run: Run, model: Transformer, dev: data.DevSet, stream: UpdateStrea
     if result is None:
         return
     better = [key for key, high in HIGHER_IS_BETTER.items() if key in result and run.improves(key, result[key], high)]
-    trained = tally.note_validation(run.step, bool(better), stream.epoch_ended, time.perf_counter() - began)
-    run.record("dev", {"epoch": stream.epoch} | trained | result)
+    trained = tally.count_patience(bool(better), stream.epoch_ended)
+    tally.note_validation(run.step, time.perf_counter() - began)
+    run.record("valid", {"epoch": stream.epoch} | trained | result)
     if not (run.step or args.init_from):
         return  # an untrained model sets the marks, but is not worth keeping
 
@@ -648,8 +640,7 @@ def train(args: Namespace, world: World) -> None:
             for layer in (*model.encoder, *model.decoder):
                 layer.compile(dynamic=True)
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
-        stream, tally = UpdateStream(corpus.batch_tokens, args, world.device), Tally(world.device)
-        log.info("%s parameters, %d processes on %s", f"{gradients.size:,}", world.size, world.device.type)
+        stream, tally = UpdateStream(corpus.batch_tokens, args, world.device), Tally(world)
         run.start(model, models.carried(vocabularies), CURVES, gradients=gradients, stream=stream, tally=tally)
 
         while True:
@@ -670,7 +661,8 @@ def train(args: Namespace, world: World) -> None:
             losses, norm = train_step(model.train(), gradients, [corpus.batch(each) for each in batches], lr, world)
             run.step += 1
             stream.note_losses(batches, losses)
-            tally.add(losses.sum(), int(corpus.batch_tokens[batches].sum()), norm)
+            tokens = int(corpus.batch_tokens[batches].sum())
+            tally.add({"train_loss": (losses.sum(), tokens), "grad_norm": norm}, norm, tokens)
 
             if args.batch_report and run.step % args.batch_report == 0:
                 extras = {"lr": lr, "skipped_updates": gradients.skipped_updates()}
@@ -691,7 +683,7 @@ def show_result(run: Run, model: Transformer, dev: data.DevSet) -> None:
     for source, best, reference in zip(sources, translations, dev.references, strict=False):
         log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, best[0][0], reference)
     bests = {key: value for key, value in run.shelf.bests.items() if key in HIGHER_IS_BETTER}
-    log.info("best on dev: %s", describe(bests))
+    log.info("best on validation: %s", describe(bests))
     log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=sources[0]))
 
 

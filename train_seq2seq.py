@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import command, config, distributed, files, flags, logs, metrics, precision, run_folder
+from common import command, config, distributed, files, flags, logs, metrics, precision, run_folder, schedules
 from common.attention import Beams, Memory, Packed, attend
 from common.batches import micro_batches, seed_noise
 from common.distributed import World
@@ -180,7 +180,7 @@ def make_parser() -> flags.Parser:
     flag("--validation_metrics", type=text, help="keys that keep a best-<key>.pth; the first also chooses best.pth")
     flag("--save_periodic", type=whole, default=0, help="epochs between periodic-<epoch>.pth; 0 is none")
     flag("--keep_periodic", type=optional(count), help="how many of those stay [all]")
-    flag("--report_loss_every", type=count, default=200, help="batches between progress lines")
+    flag("--report_loss_every", "--log_every", type=count, default=200, help="batches between progress lines")
     flag("--reload_checkpoint", type=text, help="start from its weights, optimiser, epoch and bests")
     flag("--eval_only", action=Switch, help="do not train; evaluate once, into the log")
     flag("--eval_from_exp", type=text, help="do so with the best model and the flags of this run folder")
@@ -769,8 +769,8 @@ def limit_reached(args: Namespace, step: int, tally: Tally, recipe: Recipe) -> s
         return f"Stopping criterion has been below its best value for more than {tally.allowed_epochs} epochs"
     if tally.epoch >= args.max_epoch:
         return f"max_epoch {args.max_epoch}"
-    if args.max_steps is not None and step >= args.max_steps:
-        return f"max_steps {args.max_steps}"
+    if limit := schedules.step_limit(step, args.max_steps):
+        return limit
     if step >= recipe.end:
         return f"decay_end {recipe.end:.0f}: the rate is 0; --resume force with a larger one goes on"
     return None
@@ -786,8 +786,8 @@ def validate(run: Run, model: Model, sources: data.Data, scorer: Scorer, tally: 
     if scores is None:
         return
     int2int_folder.log_memory(run.world.device)
-    run.record("dev", {"epoch": epoch} | scores, logged=False)
-    tally.validated_step = run.step
+    run.record("valid", {"epoch": epoch} | scores, logged=False)
+    tally.note_validation(run.step, time.perf_counter() - began)
     tally.keep_bests(run, scores)
     if epoch_ended:
         if args.save_periodic and epoch % args.save_periodic == 0:
@@ -795,7 +795,6 @@ def validate(run: Run, model: Model, sources: data.Data, scorer: Scorer, tally: 
         tally.end_epoch(run.step, scores)
         run.save()
         log.info("%s", tally.last_line)
-    tally.timed_from += time.perf_counter() - began
 
 
 def train(args: Namespace, world: World) -> None:
@@ -806,7 +805,7 @@ def train(args: Namespace, world: World) -> None:
     with int2int_folder.requeueing(world), run:
         int2int_folder.log_other_ranks(run.folder, world)
         start, whole, inherited = models.starting_point(run, ARCHITECTURE, make_parser())
-        recipe, tally = Recipe(complete(args, world.device).optimizer), Tally(args, world.device)
+        recipe, tally = Recipe(complete(args, world.device).optimizer), Tally(args, world)
         sources = data.Data(args)
         for path in data.own_code(args).values():
             run.include(path)
@@ -831,7 +830,6 @@ def train(args: Namespace, world: World) -> None:
         if start and whole:
             models.take_over(start, run, model, gradients, tally)
         del start
-        log.info("%s parameters, %d processes on %s", f"{gradients.size:,}", world.size, world.device.type)
         carried = {"vocabulary": sources.encoding.tokens, "inherited": inherited}
         resuming = bool(run.saved)
         run.start(model, carried, CURVES, gradients=gradients, tally=tally)
@@ -859,10 +857,12 @@ def train(args: Namespace, world: World) -> None:
                 lr = recipe.begin_update(gradients.optimizers, run.step)
                 examples = next(shares)
                 seed_noise(args.seed, run.step, world.rank)
-                tally.add(*train_step(model.train(), gradients, examples, lr, world))
+                loss, norm, words = train_step(model.train(), gradients, examples, lr, world)
+                tally.add({"train_loss": loss, "grad_norm": norm}, norm, words)
                 run.step += 1
+
                 if tally.report_due(run.step):
-                    report = tally.report(run.step, lr) | {"skipped_updates": gradients.skipped_updates()}
+                    report = tally.progress_line(run.step, lr) | {"skipped_updates": gradients.skipped_updates()}
                     run.record("train", report, logged=False)
 
             run.finish(limit)

@@ -39,14 +39,14 @@ from common.flags import Switch, amount, count, optional, positive, share, unset
 from common.gradients import Gradients
 from common.lines import windows
 from common.logs import describe, log, progress
-from common.optim import Muon
+from common.optim import adamw_and_muon
 from common.run import Run
+from common.stream import Epochs, Tally, Value
 from tasks.sl import advice, bots, cicero_flags, data, demo, features, models, pictures, play, reading, scoring, views
 from tasks.sl.batch import Batch, Choices, Orders, input_widths
 from tasks.sl.board import FIRST_YEAR, LOCATIONS, POWERS, geography
 from tasks.sl.features import Plan, order_tables
 from tasks.sl.orders import KINDS, NO_ORDER, STATIC_FEATURES, vocabulary
-from tasks.sl.stream import Tally, UpdateStream
 from tasks.sl.views import View
 
 # Flags ---------------------------------------------------------------------------------------------------------------
@@ -200,7 +200,7 @@ def make_parser() -> flags.Parser:
     flag("--clip_grad_norm", type=amount, default=0.5, help="then of the whole model's gradient; 0 is off")
 
     flag = parser.group("limits, validation and kept models", training)
-    flag("--num_epochs", type=whole, default=400, help="epochs in the whole run")
+    flag("--num_epochs", "--max_epochs", type=whole, default=400, help="epochs in the whole run")
     flag("--epoch_max_batches", type=optional(count), help="end each epoch after so many updates")
     flag("--log_every", type=count, default=10, help="updates between training records")
     flag("--skip_validation", action=Switch, help="hold no games out, and keep no bests")
@@ -587,7 +587,7 @@ class Model(nn.Module):
         return chosen
 
 
-# Loss ----------------------------------------------------------------------------------------------------------------
+# Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
 def policy_losses(model: Model, encoded: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -625,20 +625,35 @@ def training_loss(model: Model, batch: Batch, weighted_steps: int) -> tuple[Tens
 def make_optimizers(model: Model, args: Namespace) -> list[torch.optim.Optimizer]:
     """The loop sets their learning rates."""
     stacks = [each for each in model.modules() if isinstance(each, Layer | nn.LSTM) and args.optimizer == "muon"]
-    hidden = dict.fromkeys(param for each in stacks for param in each.parameters() if param.ndim == 2)
-    decayed = dict.fromkeys(param for param in model.parameters() if param.ndim == 2 and param not in hidden)
-    groups = [
-        {"params": list(decayed), "weight_decay": args.weight_decay},
-        {"params": [param for param in model.parameters() if param.ndim != 2], "weight_decay": 0.0},
-    ]
-    adam = torch.optim.AdamW(groups, betas=(args.adam_beta1, args.adam_beta2), fused=True)
-    return [adam, Muon(list(hidden), lr=0.0, weight_decay=args.weight_decay)] if hidden else [adam]
+    hidden, betas = [param for each in stacks for param in each.parameters()], (args.adam_beta1, args.adam_beta2)
+    return adamw_and_muon(model.parameters(), hidden, args.weight_decay, betas=betas, fused=True)
 
 
 def learning_rate(args: Namespace, epoch: int, update: int) -> float:
     if args.schedule == "epoch":
         return args.lr * args.lr_decay**epoch * min(1, (epoch + 1) / max(1, args.warmup_epochs))
     return args.lr * schedules.share_of_peak(args.schedule, update, args.warmup_steps, args.decay_steps)
+
+
+# Search --------------------------------------------------------------------------------------------------------------
+
+
+@torch.no_grad()
+def decide(model: Model, asked: Sequence[View], temperature: float, explain: bool = False) -> list[advice.Decision]:
+    """Orders for the views' rows; with `explain`, also each candidate's probability and each power's value."""
+    args, decisions = model.args, list[advice.Decision]()
+    for some in windows(asked, args.micro_batch):
+        batch, chosen, chances, shares = Batch(some, args, model.device), np.zeros(0), None, None
+        with precision.autocast(args.precision, model.device):
+            encoded = model.encoder(batch)
+            if batch.has_steps:
+                orders = model.choose(encoded, batch, temperature, args.top_p)
+                chances = model.policy(encoded, batch, orders, batch.scored()).exp().cpu().numpy() if explain else None
+                chosen = orders.cpu().numpy()
+            if model.value and explain:
+                shares = model.value(encoded).exp().cpu().numpy()
+        decisions += advice.decisions(some, chosen, chances, shares)
+    return decisions
 
 
 # Evaluation ----------------------------------------------------------------------------------------------------------
@@ -689,24 +704,6 @@ def named_metrics(sums: Sequence[scoring.Sums], args: Namespace, prefix: str) ->
     }
 
 
-@torch.no_grad()
-def decide(model: Model, asked: Sequence[View], temperature: float, explain: bool = False) -> list[advice.Decision]:
-    """Orders for the views' rows; with `explain`, also each candidate's probability and each power's value."""
-    args, decisions = model.args, list[advice.Decision]()
-    for some in windows(asked, args.micro_batch):
-        batch, chosen, chances, shares = Batch(some, args, model.device), np.zeros(0), None, None
-        with precision.autocast(args.precision, model.device):
-            encoded = model.encoder(batch)
-            if batch.has_steps:
-                orders = model.choose(encoded, batch, temperature, args.top_p)
-                chances = model.policy(encoded, batch, orders, batch.scored()).exp().cpu().numpy() if explain else None
-                chosen = orders.cpu().numpy()
-            if model.value and explain:
-                shares = model.value(encoded).exp().cpu().numpy()
-        decisions += advice.decisions(some, chosen, chances, shares)
-    return decisions
-
-
 # Training ------------------------------------------------------------------------------------------------------------
 
 BESTS = {"loss": "best", "p_loss": "best-p_loss", "v_loss": "best-v_loss"}
@@ -718,8 +715,8 @@ CURVES = (
 
 def train_step(
     model: Model, gradients: Gradients, own_views: Sequence[View], lr: float, world: World
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """One update, given this process's share. Returns global loss sums, and each gradient norm before its clip."""
+) -> tuple[dict[str, Value], Tensor]:
+    """One update, given this process's share. Returns what to log and the gradient norm, both global."""
     args, sums = model.args, torch.zeros(2, 2, device=world.device)
     weighted_steps = int(world.sum(torch.tensor(sum(view.weighted_steps for view in own_views))))
 
@@ -732,37 +729,39 @@ def train_step(
         sums += own_sums
 
     gradients.exchange()
-    value_norm = gradients.clip(args.value_decoder_clip_grad_norm, model.value.parameters()) if model.value else None
+    policy, value = world.sum(sums)
+    logged: dict[str, Value] = {"train/p_loss": (policy[0], policy[1]), "train/v_loss": (value[0], value[1])}
+    if model.value:
+        limit = args.value_decoder_clip_grad_norm
+        logged["optim/value_decoder_grad_norm"] = gradients.clip(limit, model.value.parameters())
     norm = gradients.clip(args.clip_grad_norm)
     gradients.step(norm, lr)
-    return world.sum(sums), norm, value_norm
+    return logged | {"optim/grad_norm": norm}, norm
 
 
-def limit_reached(args: Namespace, step: int, stream: UpdateStream) -> str | None:
-    if args.max_steps is not None and step >= args.max_steps:
-        return f"max_steps {args.max_steps}"
-    if args.decay_steps is not None and step >= args.decay_steps:
-        return f"decay_steps {args.decay_steps}: the rate is 0; --resume force with a larger one goes on"
-    return f"num_epochs {args.num_epochs}" if stream.epochs_done >= args.num_epochs else None
+def limit_reached(args: Namespace, step: int, epochs: Epochs[Any]) -> str | None:
+    if limit := schedules.step_limit(step, args.max_steps, args.decay_steps):
+        return limit
+    return f"num_epochs {args.num_epochs}" if epochs.done >= args.num_epochs else None
 
 
-def validate(run: Run, model: Model, valid: data.Dataset | None, stream: UpdateStream, tally: Tally) -> None:
+def validate(run: Run, model: Model, valid: data.Dataset | None, epochs: Epochs[Any], tally: Tally) -> None:
     """Record the validation metrics, and keep the model wherever it is the best."""
-    args, began = model.args, time.perf_counter()
+    args, began, epoch = model.args, time.perf_counter(), epochs.done - epochs.just_ended  # that of the last update
     if valid:
         if (sums := evaluate(model.eval(), valid, run.world, run)) is None:
             return
         result = named_metrics(sums, args, "valid/")
-        run.record("valid", {"epoch": stream.epoch} | result, logged=False)
+        run.record("valid", {"epoch": epoch} | result, logged=False)
         headlines = {key.removeprefix("valid/"): value for key, value in result.items() if "." not in key}
-        log.info("valid %s", describe({"step": run.step, "epoch": stream.epoch} | headlines))
+        log.info("valid %s", describe({"step": run.step, "epoch": epoch} | headlines))
         for key, name in BESTS.items():
             if key in headlines and run.improves(key, headlines[key], higher_is_better=False):
                 run.keep(name)
         if args.has_policy and run.world.is_main:
             run.draw("provinces.png", functools.partial(pictures.draw_provinces, sums[0], f"Update {run.step:,}"))
-    if stream.epoch_ended and args.periodic_every and stream.epoch % args.periodic_every == 0:
-        run.keep(f"periodic-{stream.epoch}", limit=args.periodic_limit)
+    if epochs.just_ended and args.periodic_every and epoch % args.periodic_every == 0:
+        run.keep(f"periodic-{epoch}", limit=args.periodic_limit)
     tally.note_validation(run.step, time.perf_counter() - began)
 
 
@@ -784,21 +783,13 @@ def train(args: Namespace, world: World) -> None:
             for layer in model.encoder.layers:
                 layer.compile(dynamic=True)
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
-        stream, tally = UpdateStream(dataset, args), Tally(world.device)
-        sizes = {name: f"{sum(map(Tensor.numel, part.parameters())):,}" for name, part in model.named_children()}
-        log.info(
-            "%s parameters (%s), %d processes on %s",
-            f"{gradients.size:,}",
-            describe(sizes),
-            world.size,
-            world.device.type,
-        )
-        run.start(model, models.carried(), CURVES, gradients=gradients, stream=stream, tally=tally)
+        epochs, tally = Epochs(dataset.plan), Tally(world, "rows")
+        run.start(model, models.carried(), CURVES, gradients=gradients, epochs=epochs, tally=tally)
 
         while True:
-            limit = limit_reached(args, run.step, stream)
-            if (stream.epoch_ended or limit) and tally.validated_step != run.step:
-                validate(run, model, valid, stream, tally)
+            limit = limit_reached(args, run.step, epochs)
+            if (epochs.just_ended or limit) and tally.validated_step != run.step:
+                validate(run, model, valid, epochs, tally)
                 # If a signal cut it short, the run is not finished yet.
                 limit = limit if tally.validated_step == run.step else None
             if limit or run.must_stop():
@@ -806,19 +797,20 @@ def train(args: Namespace, world: World) -> None:
             if run.save_due:
                 run.save()
 
-            positions = stream.next_update()
+            epoch, batch, positions = epochs.done, epochs.position + 1, epochs.next_update()
             own_views = [
-                views.augmented(dataset[index], args, keyed_rng(args.seed, "view", stream.epoch, index))
+                views.augmented(dataset[index], args, keyed_rng(args.seed, "view", epoch, index))
                 for index in share_of(positions, world.rank, world.size)
             ]
-            lr = learning_rate(args, stream.epoch, run.step + 1)
+            lr = learning_rate(args, epoch, run.step + 1)
             seed_noise(args.seed, run.step, world.rank)
-            tally.add(*train_step(model.train(), gradients, own_views, lr, world), int(dataset.rows[positions].sum()))
+            logged, norm = train_step(model.train(), gradients, own_views, lr, world)
+            tally.add(logged, norm, int(dataset.rows[positions].sum()))
             run.step += 1
 
             if run.step % args.log_every == 0:
                 extras = {"optim/lr": lr, "skipped_updates": gradients.skipped_updates()}
-                run.record("train", {"epoch": stream.epoch, "batch": stream.batch} | tally.report() | extras)
+                run.record("train", {"epoch": epoch, "batch": batch} | tally.report() | extras)
 
         run.finish(limit)
         if limit and run.step > run.step_at_launch and world.is_main:

@@ -18,16 +18,16 @@ from pathlib import Path
 import measure
 
 sys.path.insert(0, str(measure.ROOT))
+import arithmetic
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 import train_mrp
 from common import config, cpu, distributed
 from tasks.mrp import reading
 from tasks.mrp.batch import Batch
 
+SHAPE = "--config eds --device cpu --encoder_delay_steps 0"
 WARMUP, LOG_EVERY = 8, 8
 COUNTED_EVERY = 8  # sentences, in order of length
 CPU = torch.device("cpu")
@@ -40,10 +40,10 @@ def gflop_per_sentence(flags: list[str], steps: int) -> float:
     train_mrp.make_optimizers(model, args)  # which freezes what does not learn
     timed = sorted(np.concatenate(dataset.plan(0)[WARMUP : WARMUP + steps]), key=lambda each: dataset.lengths[each])
     counted = timed[COUNTED_EVERY // 2 :: COUNTED_EVERY]
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    with arithmetic.counted() as counter:
         for index in counted:
             batch = Batch([dataset[index]], args.query_length, CPU)
-            train_mrp.in_a_row(train_mrp.losses(model, model(batch), batch)).sum().backward()
+            train_mrp.in_a_row(train_mrp.training_loss(model, model(batch), batch)).sum().backward()
     return counter.get_total_flops() / len(counted) / 1e9
 
 
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1), help="cores to use")
     args, extra = parser.parse_known_args()
 
-    flags, rates = f"--config eds --device cpu --encoder_delay_steps 0 --log_every {LOG_EVERY}".split() + extra, {}
+    flags, rates = f"{SHAPE} --log_every {LOG_EVERY}".split() + extra, {}
     torch.set_num_threads(args.threads)
     work = gflop_per_sentence(flags, args.steps)
     with tempfile.TemporaryDirectory() as name:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -36,7 +37,8 @@ def _switch_to_onednn() -> bool:
     choice never rests on a timing, so every launch on one machine computes the same bits.
     """
     has = getattr(torch.cpu, "get_capabilities", dict)()
-    is_amd, untouched = has.get("sse4a"), torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    onednn: Any = torch.backends.mkldnn
+    is_amd, untouched = has.get("sse4a"), onednn.matmul.fp32_precision in ("none", "ieee")
     if not (is_amd and has.get("avx512_f") and untouched) or has.get("amx_tile"):
         return False
     torch.set_float32_matmul_precision("medium")

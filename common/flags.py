@@ -122,6 +122,12 @@ class Parser(argparse.ArgumentParser):
 
         return add_argument
 
+    def ignore(self, reasons: dict[str, str]) -> None:
+        """Take an original system's flags that mean nothing here, with a warning. A key may hold several names."""
+        for names, reason in reasons.items():
+            for name in names.split():
+                self.add_argument(f"--{name.lstrip('-')}", action=Ignored, const=reason)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
 

@@ -1,5 +1,6 @@
 """A run's metric records: metrics.jsonl, curves.png and, on request, TensorBoard and Weights & Biases."""
 
+import contextlib
 import json
 import math
 import os
@@ -11,13 +12,26 @@ from typing import Any
 from torch import nn
 
 from common import config, files
-from common.errors import require
+from common.errors import InputError, require
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
     """The records in a metrics.jsonl, less a last line that a crash tore."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    return [_record(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _record(line: bytes, place: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict) and {"step", "kind"} <= record.keys():
+            return record
+    raise InputError(f"{place}: is not a record, which is a JSON object with step and kind")
+
+
+def curve(records: Sequence[dict[str, Any]], key: str) -> tuple[list[int], list[float]]:
+    """The steps at which the key has a number, and those numbers."""
+    having = [record for record in records if isinstance(record.get(key), int | float)]
+    return [record["step"] for record in having], [record[key] for record in having]
 
 
 def as_json(values: dict[str, Any]) -> str:
@@ -90,16 +104,13 @@ def draw_curves(records: list[dict[str, Any]], panels: Sequence[Sequence[str]], 
     """One panel for each group of keys, against the step."""
     from matplotlib.figure import Figure  # slow to import, and only training needs it
 
-    def points(key: str) -> list[tuple[int, float]]:
-        return [(record["step"], record[key]) for record in records if record.get(key) is not None]
-
-    drawn = [keys for keys in ([key for key in panel if points(key)] for panel in panels) if keys]
+    drawn = [keys for keys in ([key for key in panel if curve(records, key)[0]] for panel in panels) if keys]
     if not drawn:
         return
     figure = Figure(figsize=(3.6 * len(drawn), 3.2), layout="constrained")
     for axes, keys in zip(figure.subplots(1, len(drawn), squeeze=False)[0], drawn, strict=True):
         for key in keys:
-            steps, values = zip(*points(key), strict=True)
+            steps, values = curve(records, key)
             axes.plot(steps, values, marker="." if len(steps) < 40 else "", label=key)
         axes.set_xlabel("step")
         axes.grid(alpha=0.3)

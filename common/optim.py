@@ -28,6 +28,20 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x.to(matrices.dtype)
 
 
+def adamw_and_muon(
+    params: Iterable[Tensor], hidden: Iterable[Tensor], weight_decay: float, **adam: Any
+) -> list[torch.optim.Optimizer]:
+    """Muon for the matrices among `hidden`, if any, and AdamW for the rest. Only matrices decay."""
+    for_muon = dict.fromkeys(param for param in hidden if param.ndim == 2 and param.requires_grad)
+    rest = [param for param in params if param.requires_grad and param not in for_muon]
+    groups = [
+        {"params": [param for param in rest if param.ndim == 2], "weight_decay": weight_decay},
+        {"params": [param for param in rest if param.ndim != 2], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(groups, **adam)
+    return [adamw, Muon(list(for_muon), lr=0.0, weight_decay=weight_decay)] if for_muon else [adamw]
+
+
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised, with decoupled weight decay. For hidden matrices; give the rest to Adam.
 

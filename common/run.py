@@ -103,10 +103,11 @@ class Run:
 
     def check(self, data: dict[str, str | None], may_change: Collection[str]) -> None:
         """Refuse to resume another experiment. `data` has a digest for each input; see `experiment.differences`."""
-        self._header |= {"config": config.settings_of(self.args), "data": data}
+        free = sorted({*flags.MAY_CHANGE, *may_change})
+        self._header |= {"config": config.settings_of(self.args), "data": data, "may_change": free}
         if not self.saved:
             return
-        changes = "; ".join(experiment.differences(self.saved, self._header, {*flags.MAY_CHANGE, *may_change}))
+        changes = "; ".join(experiment.differences(self.saved, self._header, free))
         if changes and self.args.resume != "force":
             raise InputError(
                 f"{self.folder} holds a different experiment: {changes}. Use another --run_dir, "
@@ -122,7 +123,10 @@ class Run:
         `carry` goes into every .pth: what the model needs to predict. `curves` groups the record keys into panels.
         """
         self._model, self._state, self._curves = model, state, curves
-        self._header |= carry | {"run_id": self.saved["run_id"] if self.saved else uuid.uuid4().hex[:12]}
+        trained = f"{sum(param.numel() for param in model.parameters() if param.requires_grad):,}"
+        log.info("%s parameters to train, %d processes on %s", trained, self.world.size, self.world.device.type)
+        self._header |= carry | {"curves": [list(panel) for panel in curves]}
+        self._header |= {"run_id": self.saved["run_id"] if self.saved else uuid.uuid4().hex[:12]}
         if self.saved:
             checkpoints.load_weights(model, self.saved["model"], self.folder)
             for name, part in state.items():

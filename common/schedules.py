@@ -36,3 +36,12 @@ def fix_end(args: Namespace, saved: dict[str, Any] | None, updates: int | None =
     args.decay_steps = args.decay_steps or (saved and saved["config"].get("decay_steps")) or end
     if args.decay_steps is None:
         raise InputError(f"--schedule {args.schedule} needs --max_steps or --decay_steps")
+
+
+def step_limit(step: int, max_steps: int | None, decay_steps: int | None = None) -> str | None:
+    """Why no further update is to be made, if that is so."""
+    if max_steps is not None and step >= max_steps:
+        return f"max_steps {max_steps}"
+    if decay_steps is not None and step >= decay_steps:
+        return f"decay_steps {decay_steps}: the rate is 0; --resume force with a larger one goes on"
+    return None

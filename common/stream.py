@@ -1,7 +1,7 @@
 """A loop's place in its data, and its running means. Both are the same in every process, and are saved with the run."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from common.distributed import World
 
 T = TypeVar("T")
+Value = Tensor | float | tuple[Tensor, Tensor | float]  # a mean, or a total and its weight
 
 
 class Epochs(Generic[T]):
@@ -54,19 +55,23 @@ class Tally:
         self.sums: dict[str, Tensor] = {}  # name -> (total, weight)
         self._timed_items, self._timed_from = 0, time.perf_counter()
 
-    def add(self, means: dict[str, Tensor | float], norm: Tensor, items: int) -> None:
-        """Note an update's global means, its gradient norm, and how many items it took in all processes."""
-        finite = norm.isfinite()
-        for name, value in (means | {"grad_norm": norm}).items():
-            pair = torch.stack([torch.zeros_like(norm) + value, torch.ones_like(norm)]).double().where(finite, 0.0)
+    def add(self, values: Mapping[str, Value], norm: Tensor, items: int) -> None:
+        """Note an update's global values, its gradient norm, and how many items it took in all processes."""
+        finite, zero = norm.isfinite(), torch.zeros_like(norm)
+        for name, value in values.items():
+            total, weight = value if isinstance(value, tuple) else (value, 1)
+            pair = torch.stack([zero + total, zero + weight]).double().where(finite, 0.0)
             self.sums[name] = self.sums[name] + pair if name in self.sums else pair
         self._timed_items += items
 
-    def report(self) -> dict[str, float]:
+    def means(self) -> dict[str, float]:
         pairs = {name: pair.tolist() for name, pair in self.sums.items()}
-        rate = self._timed_items / (time.perf_counter() - self._timed_from)
+        return {name: total / weight for name, (total, weight) in pairs.items() if weight}
+
+    def report(self) -> dict[str, float]:
+        """The means and the speed since the last report."""
+        means, rate = self.means(), self._timed_items / (time.perf_counter() - self._timed_from)
         self.sums, self._timed_items, self._timed_from = {}, 0, time.perf_counter()
-        means = {name: total / weight for name, (total, weight) in pairs.items() if weight}
         return means | {f"{self.unit}_per_second": rate}
 
     def note_validation(self, step: int, seconds: float) -> None:

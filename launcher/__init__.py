@@ -28,3 +28,7 @@ def run_caption() -> int:
 
 def run_mrp() -> int:
     return importlib.import_module("pentatrain.train_mrp").main()
+
+
+def run_compare() -> int:
+    return importlib.import_module("common.compare").main()

@@ -1,6 +1,7 @@
 """The fast model and searches against slow, plain ones."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -108,6 +109,9 @@ def test_greedy_and_sampled_captions_keep_the_constraints_and_know_their_probabi
     uniform[::6] = 0
     captions, log_probs = train_caption.sample(model, model.encode(batch), batch.rows(item_of_row), uniform)
     assert len({len(each) for each in captions}) > 3
+    with mock.patch.object(train_caption, "WORDS_BETWEEN_LOOKS", {"cpu": 4}):  # as on a GPU
+        again, same = train_caption.sample(model, model.encode(batch), batch.rows(item_of_row), uniform)
+    assert again == captions and torch.allclose(same, log_probs, atol=1e-5)
     for row, (words, index) in enumerate(zip(captions, item_of_row, strict=True)):
         assert log_probs[row].item() == pytest.approx(plain_log_prob(model, items[index], features, words), abs=1e-4)
         assert 0 not in words[:-1] and (words[-1] == 0 or len(words) == 9)

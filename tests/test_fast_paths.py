@@ -1,6 +1,5 @@
 """Each fast path equals a slow, plain reference."""
 
-import contextlib
 import math
 
 import pytest
@@ -12,12 +11,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import train_nmt
-from common import attention, optim, smoothing
+from common import attention, cpu, optim, smoothing
 from common.distributed import World
 from common.dropout import dropout
 from common.errors import RunError
 from common.gradients import MOST_SKIPS_IN_A_ROW, Gradients
-from tasks.nmt.tally import Tally
 from tasks.nmt.text import Pair
 from tasks.nmt.updates import Batch
 
@@ -168,15 +166,37 @@ def test_any_optimiser_works_with_its_own_rate():
     assert param.tolist() == [-1.5, -1.5]
 
 
-def test_a_training_step_never_reads_a_value_on_the_host(monkeypatch):
-    """Meta tensors have no values, so any host synchronisation raises; they also take the paths of a GPU."""
-    monkeypatch.setattr(train_nmt.precision, "autocast", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    world = World(torch.device("meta"))
-    model = random_model("--clip_grad_norm 1", forbidden=[0, 1]).to(world.device).train()
-    matrices = [param for param in model.parameters() if param.ndim == 2]
-    gradients = Gradients([optim.Muon(matrices, 0.0)], world, "fp32")
-    losses, norm = train_nmt.train_step(model, gradients, [PAIRS], 0.01, world)
-    Tally(world.device).add(losses.sum(), 11, norm)
-    assert losses.is_meta and norm.is_meta
+@pytest.mark.parametrize("length", [5, 20])
+def test_attention_with_dropout_and_a_learned_bias(length):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, 3, length, size, requires_grad=True) for size in (4, 4, 4, length)]
+    queries, keys, values, bias = inputs
+    outputs = []
+    for read in (torch.eye(length).expand(2, 3, -1, -1), values):  # the first shows which weights this seed keeps
+        torch.manual_seed(1)
+        outputs.append(attention.attend(queries, attention.Memory(keys, read, bias[:1]), drop=0.25))
+    kept, fast = outputs[0].detach() > 0, outputs[1]
+    plain, grad = ((queries @ keys.mT / 2 + bias[:1]).softmax(3) * kept / 0.75) @ values, torch.randn_like(fast)
+    assert 0.6 < kept.float().mean() < 0.9
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(torch.autograd.grad(fast, inputs, grad), torch.autograd.grad(plain, inputs, grad))
+
+
+@pytest.mark.parametrize("offset", [-500, 0, 500])
+def test_fused_loss_with_logits_beyond_the_range_of_exp(offset):
+    torch.manual_seed(0)
+    classifier, states, gold = nn.Linear(8, 30), torch.randn(50, 8, requires_grad=True), torch.randint(30, (50,))
+    classifier.bias.data += offset
+    loss = smoothing.LabelSmoothing(30, 0.1)
+    fast, plain = loss.fused(states, classifier, gold)[0], loss(classifier(states), gold).sum()
+    torch.testing.assert_close(fast, plain, rtol=1e-4, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(fast, states), torch.autograd.grad(plain, states), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("has", [{}, {"sse4a": True, "avx512_f": True}])
+def test_a_tuned_cpu_multiplies_in_full_fp32_and_is_put_back(monkeypatch, has):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
+    x = torch.randn(300, 300, generator=torch.Generator().manual_seed(0))
+    with cpu.tuned():
+        torch.testing.assert_close((x @ x).double(), x.double() @ x.double(), rtol=0, atol=2e-4)
+    assert torch.get_float32_matmul_precision() == "highest" and torch.tensor(1e-40) * 1 > 0

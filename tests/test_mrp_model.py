@@ -25,7 +25,7 @@ from tasks.mrp.frameworks import FRAMEWORKS
 
 def losses(model, golds):
     batch = Batch([each.example for each in pieces(model, golds)], model.args.query_length, CPU)
-    return train_mrp.losses(model, model(batch), batch)
+    return train_mrp.training_loss(model, model(batch), batch)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -155,7 +155,7 @@ def test_each_loss_weight_is_applied_once_and_measured_at_the_last_layer():
     examples, world, weights = [each.example for each in pieces(model, golds)], World(CPU), train_mrp.LossWeights(model)
     weights.values *= torch.arange(1, 8)
     gradients = Gradients(train_mrp.make_optimizers(model, model.args), world, "fp32")
-    total, means, norms = train_mrp.train_step(model, gradients, weights, examples, 4, True, world)
+    total, means, norms = train_mrp.sum_gradients(model, gradients, weights, examples, 4, True, world)
     layer, divisors, plain = list(model.layers[-1].parameters()), train_mrp.divisors(model, examples)[0], 0
     for name, loss in losses(model, golds).items():
         mean = loss / divisors[at := LOSSES.index(name)]

@@ -56,6 +56,7 @@ def test_the_installed_command_runs_the_demo(origin):
         "| train-mrp predict"
         in run("train-mrp", "--config=demo", "--demo_sentences=20", "--max_steps=2", env=env).stderr
     )
+    assert "train_sl.py" in run("train-compare", "runs", env=env).stdout
     notebook = "from pentatrain import train_nmt as t; print(t.predict(t.load('runs/train_nmt/demo'), ['', ' ']))"
     assert run("env/bin/python", "-c", notebook).stdout == "['', '']\n"
 

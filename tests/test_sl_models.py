@@ -14,7 +14,6 @@ from tasks.sl.board import NOWHERE, PROVINCE
 from tasks.sl.bots import Question
 from tasks.sl.orders import vocabulary
 from tasks.sl.positions import BUILDABLE, CENTRE_OWNER, REMOVABLE, UNIT_OWNER
-from tasks.sl.stream import UpdateStream
 
 
 def some_views(args, every=3):
@@ -202,13 +201,10 @@ def test_value_losses(games):
 @pytest.mark.parametrize("size", [1, 5, 40, 10000])
 def test_an_epoch_has_each_position_once_in_updates_of_about_batch_size_rows(games, size):
     args = parse(tiny(games), f"--batch_size {size}")
-    found, updates = dataset(args), []
-    stream = UpdateStream(found, args)
-    while not stream.epoch_ended:
-        updates.append(stream.next_update())
+    updates = (found := dataset(args)).plan(0)
     assert sorted(np.concatenate(updates)) == found.indices.tolist()
     assert all(len(each) and abs(found.rows[each].sum() - size) <= 6 for each in updates[:-1])
-    assert stream.next_update().tolist() != updates[0].tolist() and stream.epoch == 1
+    assert found.plan(1)[0].tolist() != updates[0].tolist()
 
 
 def test_the_epoch_schedule():

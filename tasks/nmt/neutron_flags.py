@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from common import distributed
-from common.flags import Ignored, Parser, Switch
+from common.flags import Parser, Switch
 from common.logs import log
 
 NAMES = "exp_dir", "data_id", "group_id", "run_id", "use_cuda", "gpuid", "use_amp"
@@ -30,8 +30,7 @@ def add(parser: Parser) -> None:
     flag("--use_cuda", action=Switch, default=None, help="false is --device cpu")
     flag("--gpuid", help="one GPU, as cuda:N, if there is any")
     flag("--use_amp", action=Switch, default=None, help="on a GPU, true is --precision fp16 and false is fp32")
-    for name, reason in IGNORED.items():
-        flag(name, action=Ignored, const=reason)
+    parser.ignore(IGNORED)
 
 
 def apply(args: Namespace) -> None:

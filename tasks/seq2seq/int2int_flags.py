@@ -14,7 +14,7 @@ import torch
 from common import distributed
 from common.distributed import World
 from common.errors import InputError
-from common.flags import Ignored, Parser, Switch, optional, signed, unset_if_negative
+from common.flags import Parser, Switch, optional, signed, unset_if_negative
 from common.logs import log
 
 NAMES = (
@@ -59,8 +59,7 @@ def add(parser: Parser) -> None:
     flag("--amp", type=optional(signed), help="on a GPU, -1 is --precision fp32, and 0 to 3 are fp16")
     flag("--master_port", type=unset_if_negative, help="where the tasks of srun meet [from the job id]")
     flag("--debug_slurm", action=Switch, help="ignore SLURM's variables")
-    for name, reason in IGNORED.items():
-        flag(name, action=Ignored, const=reason)
+    parser.ignore(IGNORED)
 
 
 def expand_prefixes(argv: Sequence[str], parser: Parser) -> list[str]:

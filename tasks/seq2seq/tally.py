@@ -1,13 +1,14 @@
-"""What the loop counts: the epoch, losses and speed between progress lines, bests, and epochs without a gain."""
+"""What the loop counts beyond the common tally, and Int2Int's log lines: the epoch, bests and patience."""
 
 import math
-import time
 from argparse import Namespace
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from common import stream
+from common.distributed import World
 from common.errors import InputError
 from common.logs import log
 from common.run import Run
@@ -15,10 +16,9 @@ from tasks.seq2seq import scoring
 from tasks.seq2seq.scoring import Metric
 
 
-class Tally:
-    """Sums stay on the device until a line is due. Updates that were skipped as not finite are left out."""
-
-    def __init__(self, args: Namespace, device: torch.device) -> None:
+class Tally(stream.Tally):
+    def __init__(self, args: Namespace, world: World) -> None:
+        super().__init__(world, "words")
         self.args = args
         listed = [text for text in (args.validation_metrics or "").split(",") if text.strip()]
         self.metrics = [scoring.parse_metric(text, args, "validation_metrics") for text in listed]
@@ -30,40 +30,35 @@ class Tally:
                 raise InputError(f"--stopping_criterion {args.stopping_criterion}: expected <metric>,<epochs>")
             self.criterion = scoring.parse_metric(self._criterion_text, args, "stopping_criterion")
             self.allowed_epochs = int(allowed)
-        self.epoch = self.epoch_began = self.validated_step = self.epochs_without_gain = 0
+        self.epoch = self.epoch_began = self.epochs_without_gain = 0
         self.last_line = ""  # the `__log__:` line of the last whole epoch
         self._best: float | None = None
-        self._sums = torch.zeros(3, dtype=torch.float64, device=device)  # loss, gradient norm, updates
-        self._announced = -1
-        self._examples = self._words = 0
-        self.timed_from = time.perf_counter()
+        self._announced, self._examples, self._words = -1, 0, 0
 
     def announce_epoch(self) -> None:
         if self._announced != self.epoch:
             self._announced = self.epoch
             log.info("============ Starting epoch %d ... ============", self.epoch)
 
-    def add(self, loss: Tensor, norm: Tensor, words: int) -> None:
-        self._sums += torch.stack([loss, norm, torch.ones_like(loss)]).where(norm.isfinite(), 0.0)
+    def add(self, values: Mapping[str, stream.Value], norm: Tensor, items: int) -> None:
+        """`items` are words."""
+        super().add(values, norm, items)
         self._examples += self.args.batch_size * self.args.accumulate_gradients
-        self._words += words
+        self._words += items
 
     def report_due(self, step: int) -> bool:
         """`report_loss_every` counts batches, of which an update may hold several."""
         batches = self.args.accumulate_gradients
         return step * batches % self.args.report_loss_every < batches
 
-    def report(self, step: int, lr: float) -> dict[str, float]:
+    def progress_line(self, step: int, lr: float) -> dict[str, float]:
         """Log the progress line, and return the means since the last one."""
-        losses, norms, updates = self._sums.tolist()
-        loss, norm = (losses / updates, norms / updates) if updates else (math.nan, math.nan)
-        seconds = time.perf_counter() - self.timed_from
-        rates = self._examples / seconds, self._words / seconds
+        means = self.report()
+        words = means.pop("words_per_second")
+        examples, self._examples, self._words = words * self._examples / self._words, 0, 0
         line = "%7d - %7.2f equations/s - %8.2f words/s - ARITHMETIC: %7.4f - LR: %.4e"
-        log.info(line, step * self.args.accumulate_gradients, *rates, loss, lr)
-        self._sums.zero_()
-        self._examples, self._words, self.timed_from = 0, 0, time.perf_counter()
-        return {"epoch": self.epoch, "train_loss": loss, "grad_norm": norm, "lr": lr, "examples_per_second": rates[0]}
+        log.info(line, step * self.args.accumulate_gradients, examples, words, means.get("train_loss", math.nan), lr)
+        return {"epoch": self.epoch} | means | {"lr": lr, "examples_per_second": examples}
 
     def keep_bests(self, run: Run, scores: dict[str, float]) -> None:
         for key, higher_is_better in self.metrics:
@@ -96,14 +91,12 @@ class Tally:
         return self.criterion is not None and self.epochs_without_gain > self.allowed_epochs
 
     def state_dict(self) -> dict[str, Any]:
-        marks = {"epoch": self.epoch, "epoch_began": self.epoch_began, "validated_step": self.validated_step}
-        patience = [self._criterion_text, self._best, self.epochs_without_gain]
-        return marks | {"patience": patience, "sums": self._sums, "last_line": self.last_line}
+        marks = {"epoch": self.epoch, "epoch_began": self.epoch_began, "last_line": self.last_line}
+        return super().state_dict() | marks | {"patience": [self._criterion_text, self._best, self.epochs_without_gain]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Int2Int's checkpoints have only `epoch`, `epoch_began` and `patience`."""
-        self.epoch, self.epoch_began = state["epoch"], state["epoch_began"]
-        self.validated_step, self.last_line = state.get("validated_step", self.epoch_began), state.get("last_line", "")
-        self._sums.copy_(state.get("sums", self._sums))
+        super().load_state_dict({"sums": {}, "validated_step": state["epoch_began"]} | state)
+        self.epoch, self.epoch_began, self.last_line = state["epoch"], state["epoch_began"], state.get("last_line", "")
         if state["patience"][0] == self._criterion_text:  # another criterion starts afresh
             _, self._best, self.epochs_without_gain = state["patience"]

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from common.errors import InputError
-from common.flags import Ignored, Parser, Switch, amount, warn_of_idle
+from common.flags import Parser, Switch, amount, warn_of_idle
 
 NAMES = "auto_mixed_precision", "teacher_force"
 IGNORED = {
@@ -24,8 +24,7 @@ def add(parser: Parser) -> None:
     flag = parser.group("Cicero's other options", "train prepare")
     flag("--auto_mixed_precision", action=Switch, default=None, help="false is --precision fp32; true leaves it auto")
     flag("--teacher_force", type=amount, default=1.0, help="only 1")
-    for name, reason in IGNORED.items():
-        flag(name, action=Ignored, const=reason)
+    parser.ignore(IGNORED)
 
 
 def apply(args: Namespace) -> None:

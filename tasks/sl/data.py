@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common import cache
+from common.batches import keyed_rng
 from common.distributed import World
 from common.errors import InputError
 from common.logs import log
@@ -91,6 +92,19 @@ class Dataset:
             "of players with few games": seats.games_played < args.min_total_games,
             "of powers that ended small": small & ~small.all(1, keepdims=True),
         }
+
+    def plan(self, epoch: int) -> list[np.ndarray]:
+        """The positions of each update. Shuffled, each goes to the update in which its first row falls.
+
+        So updates have `batch_size` rows on average, and differ from that by at most six.
+        """
+        args, rng = self._args, keyed_rng(self._args.seed, "order", epoch)
+        order = rng.permutation(self.indices)
+        kept = (self.kind[order] == "M") | (rng.random(len(order)) < args.minor_phase_share)
+        order = order[kept] if kept.any() else order
+        rows = self.rows[order]
+        _, starts = np.unique((rows.cumsum(dtype=np.int64) - rows) // args.batch_size, return_index=True)
+        return np.split(order, starts[1:])[: args.epoch_max_batches]
 
     def __getitem__(self, index: int) -> Example:
         position, game = self.corpus[index], self.corpus.game[index]
