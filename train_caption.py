@@ -27,7 +27,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoints, command, config, distributed, flags, metrics, precision, schedules, stored
+from common import checkpoints, command, compiling, config, distributed, flags, metrics, precision, schedules, stored
 from common.attention import to_device
 from common.batches import keyed_rng, seed_noise
 from common.distributed import World
@@ -777,7 +777,7 @@ def evaluate(
         found = []
         for items in run.until_signal(parts) if run else progress(parts, "evaluating", "batches"):
             batch = Batch(items, dataset.features, model.device)
-            with precision.autocast(model.args.precision, model.device):
+            with compiling.eager(model.args.compile), precision.autocast(model.args.precision, model.device):
                 encoded = model.encode(batch)
                 sums, written = cross_entropy(model, encoded, batch), search(model, encoded, batch) if write else []
             found.append(
@@ -849,7 +849,7 @@ def roll_out(model: Captioner, batch: Batch, reward: Reward, step: int) -> Rollo
     for index, item in enumerate(batch.items):
         uniform[index, :draws] = 1 - keyed_rng(args.seed, "sample", step, item.number).random((draws, args.max_length))
     rows, uniform = batch.rows(np.arange(size).repeat(draws + 1)), uniform.reshape(-1, args.max_length)
-    with precision.autocast(args.precision, model.device):
+    with compiling.eager(args.compile), precision.autocast(args.precision, model.device):
         captions, log_probs = sample(model, model.encode(batch), rows, uniform, temperature=args.rl_temperature)
     rewards = reward(captions, [item.number for item in batch.items for _ in range(draws + 1)]).reshape(size, -1)
     samples = [own[:draws] for own in windows(captions, draws + 1)]
@@ -953,8 +953,7 @@ def train(args: Namespace, world: World) -> None:
             model.start_from_data(dataset)
         model.to(world.device)
         if args.compile:
-            for branch in model.branches:
-                branch.attention.compile(dynamic=True)
+            compiling.compile_each(branch.attention for branch in model.branches)
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         epochs, steering = Epochs(dataset.plan), Steering()
         tally = Tally(world, "captions", validated_step=-1 if args.init_from else 0)
@@ -1049,7 +1048,7 @@ def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) 
 def caption(model: Captioner, items: Sequence[Item], features: Features) -> list[dict[str, Any]]:
     """For each item its `caption`; with the flags for them, also `alternatives` and `attention`."""
     batch = Batch(items, features, model.device)
-    with precision.autocast(model.args.precision, model.device):
+    with compiling.eager(model.args.compile), precision.autocast(model.args.precision, model.device):
         encoded = model.encode(batch)
         found = search(model, encoded, batch)
         results: list[dict[str, Any]] = [

@@ -30,6 +30,7 @@ from torch.utils.checkpoint import checkpoint
 from common import (
     checkpoints,
     command,
+    compiling,
     config,
     distributed,
     files,
@@ -768,7 +769,7 @@ def parse(
         for part in run.until_signal(parts) if run else progress(parts, "parsing", "batches"):
             own, sums = [pieces[each] for each in part], torch.zeros(len(model.heads), len(LOSSES), dtype=torch.float64)
             batch = Batch([piece.example for piece in own], model.args.query_length, model.device)
-            with precision.autocast(model.args.precision, model.device):
+            with compiling.eager(model.args.compile), precision.autocast(model.args.precision, model.device):
                 reading = model(batch)
                 if len(own[0].example.nodes):
                     sums[batch.pair] = in_a_row(training_loss(model, reading, batch)).cpu()
@@ -989,8 +990,7 @@ def train(args: Namespace, world: World) -> None:
         model.to(world.device)
         if args.compile:
             # GradNorm goes back through the last layer several times, which compiled code does not allow.
-            for layer in model.layers[: -1 if args.balance_loss_weights else None]:
-                layer.compile(dynamic=True)
+            compiling.compile_each(model.layers[: -1 if args.balance_loss_weights else None])
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         weights, clip, tally = LossWeights(model), AutoClip(gradients.params), Tally(world, "sentences")
         updates, ready = args.epochs * len(epochs), args.encoder_delay_steps + args.warmup_steps

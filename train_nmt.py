@@ -9,7 +9,6 @@ Shapes: N tokens of a batch, packed with no padding; B sentences; T positions; D
 V target ids; K hypotheses of a sentence.
 """
 
-import contextlib
 import math
 import sys
 import time
@@ -23,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoints, command, config, distributed, flags, metrics, precision, schedules
+from common import checkpoints, command, compiling, config, distributed, flags, metrics, precision, schedules
 from common.attention import Beams, Memory, Packed, attend, to_device
 from common.batches import micro_batches, seed_noise, share_of
 from common.distributed import World
@@ -472,7 +471,7 @@ def in_batches(
     """`work` on batches of similar lengths, shared among the processes. One result an item, in the items' order."""
 
     def do_share(mine: Sequence[Any]) -> list[Any]:
-        eager = torch.compiler.set_stance("force_eager") if model.args.compile else contextlib.nullcontext()
+        eager = compiling.eager(model.args.compile)
         with eager, torch.inference_mode(), precision.autocast(model.args.precision, model.device):
             return [result for batch in watch(list(micro_batches(mine, length, budget))) for result in work(batch)]
 
@@ -637,8 +636,7 @@ def train(args: Namespace, world: World) -> None:
         model = starting_model(args, vocabularies, start).to(world.device)
         del start
         if args.compile:
-            for layer in (*model.encoder, *model.decoder):
-                layer.compile(dynamic=True)
+            compiling.compile_each([*model.encoder, *model.decoder])
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         stream, tally = UpdateStream(corpus.batch_tokens, args, world.device), Tally(world)
         run.start(model, models.carried(vocabularies), CURVES, gradients=gradients, stream=stream, tally=tally)

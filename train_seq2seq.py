@@ -24,7 +24,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import command, config, distributed, files, flags, logs, metrics, precision, run_folder, schedules
+from common import (
+    command,
+    compiling,
+    config,
+    distributed,
+    files,
+    flags,
+    logs,
+    metrics,
+    precision,
+    run_folder,
+    schedules,
+)
 from common.attention import Beams, Memory, Packed, attend
 from common.batches import micro_batches, seed_noise
 from common.distributed import World
@@ -655,8 +667,7 @@ def search(model: Any, batch: Batch, encoded: Any, rows: Sequence[int], width: i
 @contextlib.contextmanager
 def evaluating(model: Model) -> Iterator[None]:
     """Always in fp32, and never compiled."""
-    eager = torch.compiler.set_stance("force_eager") if model.args.compile else contextlib.nullcontext()
-    with eager, torch.inference_mode():
+    with compiling.eager(model.args.compile), torch.inference_mode():
         model.eval()
         yield
 
@@ -823,9 +834,8 @@ def train(args: Namespace, world: World) -> None:
         if start or run.saved:
             (start or models.of_checkpoint(run.saved or {}, run.folder)).load_into(model, sources.encoding)
         model.to(world.device)
-        for layer in model.modules():
-            if args.compile and isinstance(layer, Layer):
-                layer.compile(dynamic=True)
+        if args.compile:
+            compiling.compile_each(layer for layer in model.modules() if isinstance(layer, Layer))
         gradients = Gradients(make_optimizers(model, recipe), world, precision.resolve(args.precision, world.device))
         if start and whole:
             models.take_over(start, run, model, gradients, tally)

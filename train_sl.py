@@ -29,7 +29,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from common import checkpoints, command, config, distributed, files, flags, metrics, precision, schedules
+from common import checkpoints, command, compiling, config, distributed, files, flags, metrics, precision, schedules
 from common.attention import Memory, Packed, attend
 from common.batches import keyed_rng, seed_noise, share_of
 from common.distributed import World
@@ -286,7 +286,7 @@ class Attention(nn.Module):
         """Tokens (B, L, D), or with `steps` (S, D). Without a memory, each step attends to those before it."""
         drop = self.drop if self.training else 0.0
         if steps is None:
-            assert memory
+            assert memory is not None
             queries = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
             return self.out(attend(queries, memory, drop, causal=False).transpose(1, 2).flatten(2))
         (queries,) = steps.split_heads(self.query(x), self.heads)
@@ -644,7 +644,7 @@ def decide(model: Model, asked: Sequence[View], temperature: float, explain: boo
     args, decisions = model.args, list[advice.Decision]()
     for some in windows(asked, args.micro_batch):
         batch, chosen, chances, shares = Batch(some, args, model.device), np.zeros(0), None, None
-        with precision.autocast(args.precision, model.device):
+        with compiling.eager(args.compile), precision.autocast(args.precision, model.device):
             encoded = model.encoder(batch)
             if batch.has_steps:
                 orders = model.choose(encoded, batch, temperature, args.top_p)
@@ -663,7 +663,7 @@ def decide(model: Model, asked: Sequence[View], temperature: float, explain: boo
 def score_positions(model: Model, examples: Sequence[data.Example]) -> list[scoring.Sums]:
     """Teacher-forced, power by power; for an all-powers model, then also jointly."""
     args, found = model.args, []
-    with precision.autocast(args.precision, model.device):
+    with compiling.eager(args.compile), precision.autocast(args.precision, model.device):
         batches = [
             Batch([views.plain(each, args, joint) for each in examples], args, model.device)
             for joint in ([False, True] if args.all_powers else [False])
@@ -780,8 +780,7 @@ def train(args: Namespace, world: World) -> None:
         if weights:
             checkpoints.load_weights(model, weights, args.init_from)
         if args.compile:
-            for layer in model.encoder.layers:
-                layer.compile(dynamic=True)
+            compiling.compile_each(model.encoder.layers)
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         epochs, tally = Epochs(dataset.plan), Tally(world, "rows")
         run.start(model, models.carried(), CURVES, gradients=gradients, epochs=epochs, tally=tally)

@@ -138,7 +138,7 @@ def training_gflop(script: Any, flags: Sequence[Any], steps: int) -> float:
 def measure_script(name: str, data: Path | None, cache: Path, threads: int) -> list[dict[str, Any]]:
     script = importlib.import_module(f"train_{name}")
     with tempfile.TemporaryDirectory() as temporary:
-        folder, rows = Path(temporary), []
+        folder, rows = Path(temporary), list[dict[str, Any]]()
         case = CASES[name](data, folder)
         flags = [*case.flags, "--device", "cpu", "--cache_dir", cache, "--log_every", WARMUP]
         work = training_gflop(script, [*flags, "--run_dir", folder / "counted"], case.steps)

@@ -36,7 +36,7 @@ def _switch_to_onednn() -> bool:
     PyTorch hands them over only if oneDNN may round to bf16, which it does only with AMX; a probe makes sure. The
     choice never rests on a timing, so every launch on one machine computes the same bits.
     """
-    has = getattr(torch.cpu, "get_capabilities", dict)()
+    has: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     onednn: Any = torch.backends.mkldnn
     is_amd, untouched = has.get("sse4a"), onednn.matmul.fp32_precision in ("none", "ieee")
     if not (is_amd and has.get("avx512_f") and untouched) or has.get("amx_tile"):

@@ -88,6 +88,8 @@ def test_new_lengths_do_not_recompile(mode, monkeypatch):
         return graph.forward
 
     torch.compiler.reset()
-    monkeypatch.setattr(nn.Module, "compile", lambda self, **options: compile_module(self, backend=backend, **options))
+    monkeypatch.setattr(
+        nn.Module, "compile", lambda self, **options: compile_module(self, backend=backend, fullgraph=True, **options)
+    )
     mode.train("--compile", "--n_layers 2" * (mode is MODES["mrp"]))
-    assert 1 <= len(graphs) <= 4  # for 24 batches; sizes of 1 and evaluation may each need a graph of their own
+    assert 1 <= len(graphs) <= 4  # for 24 batches; a size of 1 needs a graph of its own
