@@ -8,10 +8,15 @@ import torch
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL, which clusters with RequeueExit=75 requeue
+LONGEST_MESSAGE = 2000
 
 
 class InputError(ValueError):
     """A flag or file that the user must mend. The message names the file, line and cause."""
+
+    def __init__(self, message: object) -> None:
+        text = str(message)  # it may quote a whole damaged line
+        super().__init__(text if len(text) <= LONGEST_MESSAGE else f"{text[:1400]} ... {text[-500:]}")
 
 
 class RunError(RuntimeError):

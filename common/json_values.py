@@ -1,5 +1,6 @@
 """JSON files and JSON lines, with the line that each value starts on."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
+from common.lines import read_lines
 
 LARGEST_DOCUMENT = 1 << 30  # characters
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -31,6 +33,14 @@ def json_values(lines: Iterable[str], path: str | Path) -> Iterator[tuple[int, A
                 if (size := size + len(more)) > LARGEST_DOCUMENT:
                     raise InputError(f"{path}: one JSON value may have {LARGEST_DOCUMENT:,} characters") from None
             yield from _values("\n".join(rest), number, path)
+
+
+def json_file(path: str | Path) -> Any:
+    """The one value that the file holds."""
+    values = list(itertools.islice(json_values(read_lines(path, LARGEST_DOCUMENT), path), 2))
+    if len(values) != 1:
+        raise InputError(f"{path}, line {values[1][0]}: a second JSON value" if values else f"{path}: is empty")
+    return values[0][1]
 
 
 def _values(text: str, line: int, path: str | Path) -> Iterator[tuple[int, Any]]:

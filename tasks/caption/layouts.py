@@ -156,7 +156,8 @@ def _records_of(path: Path, skipped: Skipped) -> Iterator[Record]:
 def _plain(value: Any, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{place}: expected an object with a photo's name and its captions, not {str(value)[:40]}")
-    return {_key(name): each for name, each in value.items()}
+    whole = {name: int(each) for name, each in value.items() if isinstance(each, float) and each.is_integer()}
+    return {_key(name): each for name, each in (value | whole).items()}  # pandas writes the id 7 as 7.0
 
 
 def _key(name: str) -> str:
@@ -224,7 +225,7 @@ def _record(entry: dict[str, Any], place: str, skipped: Skipped) -> Record:
 def _rows(lines: Iterable[str], first: str, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """A table with a header row, or without one: a photo and its caption."""
     delimiter = min(("\t", ",", ";", "|"), key=lambda each: first.find(each) if each in first else len(first))
-    first_cell = first.split(delimiter)[0].strip(' "')
+    first_cell = first.split(delimiter)[0].strip()
     quoting: Any = csv.QUOTE_NONE if _NUMBERED.search(first_cell) and delimiter == "\t" else csv.QUOTE_MINIMAL
     ended = (f"{line}\n" for line in itertools.chain(lines, [_END]))
     reader = csv.reader(ended, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
@@ -273,7 +274,7 @@ def _header(row: list[str], place: str) -> tuple[list[str], bool]:
         return [
             f"{key}{index}" if again else key for index, (key, again) in enumerate(zip(keys, repeated, strict=True))
         ], True
-    if not _is_photo(row[0]) or len(row) > 2:
+    if not _is_photo(row[0]) or any(map(str.strip, row[2:])):
         raise InputError(
             f"{place}: expected a header row such as `image,caption,style`, or just a photo and its caption"
         )

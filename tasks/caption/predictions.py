@@ -68,7 +68,8 @@ def paired(
             raise InputError(f"{place}: a second prediction for {names[0]}; the first is at {found[id(own[0])][2]}")
         found[id(own[0])] = caption, own[0], place
     if not found:
-        raise InputError(f"no prediction has a reference: {'; '.join(skipped.lines()) or 'there are none'}")
+        reasons = "; ".join(skipped.lines()) or "there are none"
+        raise InputError(f"{', '.join(paths)}: no prediction has a reference: {reasons}")
     skipped.report()
     if len(found) < len(records):
         log.info("scoring %s of the %s reference records", f"{len(found):,}", f"{len(records):,}")

@@ -134,9 +134,9 @@ def _pairs(entry: dict[str, Any], key: str) -> list[tuple[str, str]]:
 
 
 def _span(anchor: dict[str, Any]) -> Span:
-    if not all(isinstance(anchor[key], int) for key in ("from", "to")):
+    if not all(isinstance(anchor[key], int | float) and anchor[key] % 1 == 0 for key in ("from", "to")):
         raise TypeError("an anchor's `from` and `to` must be whole numbers")
-    return anchor["from"], anchor["to"]
+    return int(anchor["from"]), int(anchor["to"])
 
 
 def to_json(graph: Graph) -> dict[str, Any]:

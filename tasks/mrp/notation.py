@@ -37,7 +37,7 @@ def read(lines: Iterable[str], path: str) -> Iterator[Graph]:
             if comment.startswith("::id ") and "id" in metadata:
                 raise InputError(f"{path}, line {number}: the entry before it, {metadata['id']}, has no graph")
             if not block and (sentence := re.search(r"(?:^|\s)::snt(?: |$)(.*?)(?= ::id \S+$|$)", comment)):
-                metadata["snt"], comment = sentence[1], comment.replace(sentence[0], "")  # it may hold `::` itself
+                metadata["snt"], comment = sentence[1].rstrip(), comment.replace(sentence[0], "")  # it may hold `::`
             if not block:
                 metadata |= {key: value.strip() for key, value in _METADATA.findall(comment)}
             continue

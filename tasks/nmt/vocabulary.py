@@ -2,6 +2,7 @@
 
 import io
 import random
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -83,6 +84,10 @@ class Vocabulary:
         """Ids without specials. Unknown tokens are added to `counts`."""
         ids = self.ids
         encoded = [[ids.get(token, -1) for token in tokens] for tokens in self.segment(lines)]
+        for line, row in zip(lines, encoded, strict=True):
+            if -1 in row and not line.isascii():  # an accent may be one character or two, as macOS has it
+                forms = self.segment([unicodedata.normalize(form, line) for form in ("NFC", "NFD")])
+                row[:] = min(row, *([ids.get(token, -1) for token in x] for x in forms), key=lambda x: x.count(-1))
         for row in (row for row in encoded if -1 in row):
             if counts is not None:
                 counts["unknown tokens" if self.use_unk else "unknown tokens dropped"] += row.count(-1)

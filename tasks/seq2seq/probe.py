@@ -1,7 +1,6 @@
 """A look inside the model on one batch: its states and attention weights, as a file and as PCA plots."""
 
 import contextlib
-import json
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from common import files
 from common.attention import Packed
 from common.errors import InputError
-from common.lines import read_lines
+from common.json_values import json_file
 from common.logs import log
 from tasks.seq2seq import pictures, streams
 from tasks.seq2seq.batch import Batch, pad
@@ -27,10 +26,7 @@ def read_labels(path: str | None) -> dict[str, str]:
     """Token or example index -> the name of its colour group."""
     if not path:
         return {}
-    try:
-        groups = json.loads("\n".join(read_lines(path)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}, line {getattr(error, 'lineno', 1)}: not valid JSON") from error
+    groups = json_file(path)
     if not isinstance(groups, dict) or not all(isinstance(members, list) for members in groups.values()):
         raise InputError(f'{path}: expected groups of tokens or example indices, as {{"0": [1, 3], "1": [2, 4]}}')
     return {str(member): name for name, members in groups.items() for member in members}

@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any, NoReturn
 
 from common.errors import InputError
+from common.json_values import json_values
 from common.lines import read_lines
 from common.logs import log
 from tasks.seq2seq.encoding import MOST_DIMENSIONS, SPECIALS, Encoding, Example, Value, flatten, layout_of
@@ -21,6 +22,8 @@ _COUNT_PREFIX = re.compile(r"\s*\d+\|")
 _SEPARATORS = re.compile(r"""[\s,;\[\]()"']+""")
 _EMPTY_CELL = re.compile(r"^\s*[,;]|[,;]\s*[,;]|[,;]\s*$|\d\t *\t")
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # a spreadsheet's #DIV/0! or #N/A is no comment
+_ACCOUNTING = re.compile(r"""(^|[,;\t])[ "]*\(\d+\)[ "]*([,;\t]|$)""")
+_OUTPUT_NAME = re.compile(r"(output|target|label|answer|result)_?\d*", re.IGNORECASE)
 _STRUCTURE = re.compile(r"(^|\s)([+-]|[Vv]\d+)(\s|$)")  # a word that only a token line has
 
 
@@ -72,6 +75,8 @@ def _field(record: dict[str, Any], name: str) -> Value:
 def _row(line: str) -> list[int]:
     if _EMPTY_CELL.search(line):
         raise InputError("has an empty cell")
+    if _ACCOUNTING.search(line):
+        raise InputError("has a lone number in round brackets, which may be a negative one; write -5 or 5")
     if '"' in line and len(line) < csv.field_size_limit():
         cells = next(csv.reader([line.replace("\r", " ")], delimiter=";" if ";" in line else ","))
         if odd := [cell for cell in cells if re.fullmatch(r"[+-]?\d{1,3}(,\d{3})+", cell)]:
@@ -95,12 +100,28 @@ def _without_count(line: str) -> str:
     return line[prefix.end() :] if "|" in line and (prefix := _COUNT_PREFIX.match(line)) else line
 
 
+def _rows_of(path: str) -> Iterator[tuple[int, str]]:
+    """Numbered lines, less a spreadsheet's empty rows and last column. A JSON list of objects gives one for each."""
+    numbered, begun, spare = enumerate(read_lines(path), 1), False, False
+    for number, line in numbered:
+        if not begun and re.match(r"\s*\[\s*(\{|$)", line):
+            rest = itertools.chain([""] * (number - 1), [line], (more for _, more in numbered))
+            for start, value in json_values(rest, path):
+                yield from ((start, json.dumps(each)) for each in (value if isinstance(value, list) else [value]))
+            return
+        if not line.strip().strip(",;") or (not begun and re.fullmatch("sep=.", line)):
+            line = ""
+        elif not begun and not _COMMENT.match(line):
+            begun, spare = True, _is_header(line) and line.rstrip().endswith((",", ";"))
+        yield number, re.sub(r"[,;]\s*$", "", line) if spare else line
+
+
 class ExampleFile:
     """Iterating gives (line number, example). `skipped` counts the lines that hold none."""
 
     def __init__(self, path: str, encoding: Encoding) -> None:
         self.path, self.encoding, self.skipped = path, encoding, Skipped()
-        self._has_index = False
+        self._has_index, self._names = False, list[str]()
         self._width: int | None = None
         self._lines = self._content()
         self._head = list(itertools.islice(self._lines, SNIFFED_LINES))
@@ -135,14 +156,15 @@ class ExampleFile:
 
     def _content(self) -> Iterator[tuple[int, str]]:
         header = None
-        for number, line in enumerate(read_lines(self.path), 1):
-            if not line.strip().strip(",;"):  # a spreadsheet saves an empty row as its separators
+        for number, line in _rows_of(self.path):
+            if not line:
                 continue
             if _COMMENT.match(line):
                 self.skipped.note("a comment", number)
             elif line == header or (header is None and _is_header(line)):  # joined files repeat it
                 self.skipped.note("a header", number)
                 header, self._has_index = line, _has_index(line)
+                self._names = [word for word in _SEPARATORS.split(line) if word]
             else:
                 if (
                     header is None
@@ -151,8 +173,7 @@ class ExampleFile:
                 ):
                     log.warning("%s, line %d: is read as an example; remove it if it is a header", self.path, number)
                 header = header or ""
-                spare = header.rstrip().endswith((",", ";"))  # an unnamed, empty last column
-                yield number, _without_count(re.sub(r"[,;]\s*$", "", line) if spare else line)
+                yield number, _without_count(line)
 
     def _token_sides(self, line: str) -> list[list[str]] | None:
         """Its words, if this line shows that the file is of tokens: an integer output always has a sign."""
@@ -188,9 +209,15 @@ class ExampleFile:
         return Example(encoding.encode(source, encoding.source), encoding.encode(target, encoding.target))
 
     def _split(self, row: list[int]) -> tuple[Value, Value]:
-        """The last columns are the output."""
-        source, target = self.encoding.source, self.encoding.target
-        self._width = self._width or len(row)
+        """The output is in the columns that the header calls so, or else in the last ones."""
+        source, target, names = self.encoding.source, self.encoding.target, self._names
+        is_output = [bool(_OUTPUT_NAME.fullmatch(name)) for name in names]
+        if is_output != sorted(is_output):
+            if len(names) != len(row):
+                raise InputError(f"has {len(row)} numbers under {len(names)} names; put the output column last")
+            order = sorted(range(len(row)), key=is_output.__getitem__)
+            row, names = [row[at] for at in order], [names[at] for at in order]
+        first, self._width = self._width is None, self._width or len(row)
         outputs = target.size or (len(row) - source.size if source.size else 1)
         if target.dims and not (source.size or target.size):
             raise InputError('a flat row does not show where its output starts; use {"input": ..., "output": ...}')
@@ -198,6 +225,8 @@ class ExampleFile:
             raise InputError(f"has {len(row)} number(s), which is not an input and an output of {source}:{target}")
         if source.kind == "any" and len(row) != self._width:
             raise InputError(f"has {len(row)} numbers, but the first row has {self._width}")
+        if first and len(names) == len(row):
+            log.info("%s: the output is in the column(s) %s", self.path, ", ".join(names[-outputs:])[:200])
         return row[:-outputs], row[-outputs:]
 
 
@@ -226,8 +255,8 @@ def parse_input(line: str, encoding: Encoding) -> list[int]:
 def read_inputs(path: str, encoding: Encoding) -> Iterator[tuple[int, list[int] | None]]:
     """(line number, ids), with None for a line that is blank, a comment or a header: results stay line for line."""
     begun = indexed = False
-    for number, line in enumerate(read_lines(path), 1):
-        if not line.strip() or _COMMENT.match(line) or (not begun and _is_header(line)):
+    for number, line in _rows_of(path):
+        if not line or _COMMENT.match(line) or (not begun and _is_header(line)):
             indexed |= not begun and _is_header(line) and _has_index(line)
             yield number, None
             continue

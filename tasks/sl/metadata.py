@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from common import cache
 from common.errors import InputError
+from common.json_values import json_file
 from common.logs import log
 from tasks.sl import reading
 from tasks.sl.board import POWERS, phase_name
@@ -32,7 +34,7 @@ def read_seats(path: str | None, names: Sequence[Sequence[str]]) -> Seats:
     if not path:
         ones = np.ones((count, len(POWERS)))
         return Seats(np.ones(count, bool), np.zeros(count, bool), ones, ones * math.inf)
-    table = reading.read_json(path)
+    table = json_file(path)
     if not isinstance(table, dict) or not table or not all(isinstance(each, dict) for each in table.values()):
         raise InputError(f"{path}: expected a JSON object with an object for each game id")
     entries = {key: _upper(entry) for key, entry in table.items()}
@@ -40,12 +42,16 @@ def read_seats(path: str | None, names: Sequence[Sequence[str]]) -> Seats:
                         for key, entry in entries.items()])  # fmt: skip
     ratings, ordered = numbers[..., 0], np.sort(numbers[..., 0], axis=None)
     ranks = (ordered.searchsorted(ratings, "left") + ordered.searchsorted(ratings, "right") - 1) / 2
-    press = np.array([str(entry.get("PRESS_TYPE")).lower() != "nopress" for entry in entries.values()])
+    press = np.array([_letters(entry.get("PRESS_TYPE")) != "nopress" for entry in entries.values()])
     row_of = {key: row for row, key in enumerate(entries)}
     rows = np.array([next((row_of[name] for name in reversed(own) if name in row_of), -1) for own in names])
     if (rows < 0).all():
         raise InputError(f"{path}: has none of the games; the first one's id is {names[0][0]!r}")
     return Seats(rows >= 0, press[rows], ranks[rows] / (len(ordered) - 1), numbers[rows, :, 1])
+
+
+def _letters(value: Any) -> str:
+    return "".join(filter(str.isalpha, unicodedata.normalize("NFKC", str(value)))).lower()
 
 
 def _upper(table: Any) -> dict[str, Any]:
@@ -95,7 +101,7 @@ def read_values(folder: str, corpus: Corpus, cache_dir: Path) -> h5py.Dataset:
 
 
 def _game_values(path: str, phases: Sequence[str]) -> np.ndarray:
-    content = _upper(reading.read_json(path))
+    content = _upper(json_file(path))
     version = content.pop("VERSION", 1)
     keys = "SOS_VALUES_BY_PHASE", "DSS_VALUES_BY_PHASE"
     if not content or version not in (1, 2) or (version == 2 and not content.keys() >= set(keys)):

@@ -18,6 +18,7 @@ LONGEST_TEXT = 1 << 28  # characters of one line, or of a file of JSON that span
 GAME_FILE = re.compile(r".+\.(json|jsonl|ndjson|txt)(\.(gz|bz2|xz))?", re.IGNORECASE)
 _PATH_AND_GAME = re.compile(r"([^{\[\"]+?)\s(?=\{)")
 _SPACE = re.compile(r"[\s,]*")
+TOO_BIG = "nested too deeply, or with too long a number"
 
 
 class Piece(NamedTuple):
@@ -125,7 +126,7 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
             yield line, value
         except (ValueError, RecursionError) as error:
             place = getattr(error, "pos", at)
-            cause = f"{error.msg} (column {error.colno})" if isinstance(error, json.JSONDecodeError) else "too deep"
+            cause = f"{error.msg} (column {error.colno})" if isinstance(error, json.JSONDecodeError) else TOO_BIG
             yield line + text.count("\n", at, place), BadGame("not JSON", cause)
             if (at := text.find("\n{", max(at + 1, place - 1))) < 0:
                 return
@@ -142,12 +143,3 @@ def read_games(path: str) -> Iterator[Game]:
             yield game
     if not games:
         raise InputError(f"{path}: holds no game")
-
-
-def read_json(path: str | Path) -> Any:
-    try:
-        return json.loads("\n".join(read_lines(path, longest=LONGEST_TEXT)))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not JSON: {error.msg} (column {error.colno})") from error
-    except RecursionError as error:
-        raise InputError(f"{path}: is nested too deeply") from error
