@@ -24,6 +24,7 @@ with cpu.tuned():
 class Cost(NamedTuple):
     seconds: float
     peak_mb: float  # of the largest single process
+    cpu_seconds: float
 
 
 def run(script: str, arguments: Sequence[object], threads: int, processes: int = 1) -> Cost:
@@ -38,7 +39,7 @@ def run(script: str, arguments: Sequence[object], threads: int, processes: int =
         if process.returncode:
             log.seek(0)
             sys.exit(log.read())
-    return Cost(time.perf_counter() - began, usage.ru_maxrss / 1024)
+    return Cost(time.perf_counter() - began, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def matmul_gflops(threads: int) -> float:

@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import shutil
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -31,9 +30,7 @@ def time_ours(folder: Path, steps: int, threads: int, processes: int, extra: lis
     flags = [*SHAPE.split(), "--data_dir", folder, "--cache_dir", folder / "cache", "--run_dir", run_dir]
     flags += ["--max_steps", WARMUP + steps, "--batch_report", WARMUP, *extra]
     cost = measure.run("train_nmt.py", flags, threads, processes)
-    records = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
-    rates = [record["tokens_per_second"] for record in records if "tokens_per_second" in record]
-    return {"rate": statistics.harmonic_mean(rates[1:]), "peak_mb": cost.peak_mb}
+    return {"rate": measure.logged_rate(run_dir, "tokens_per_second", WARMUP), "peak_mb": cost.peak_mb}
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ Cicero's trainer needs a compiled engine and is not run here; its recorded rate 
 import argparse
 import json
 import os
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -42,8 +41,7 @@ def main() -> None:
             run_dir = Path(name, f"run-{processes}")
             limits = ["--run_dir", run_dir, "--max_steps", WARMUP + args.steps, "--log_every", WARMUP]
             measure.run("train_sl.py", [*flags, *limits], args.threads, processes)
-            records = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines()[1:])
-            rates[f"ours, {processes} process(es)"] = statistics.harmonic_mean(r["rows_per_second"] for r in records)
+            rates[f"ours, {processes} process(es)"] = measure.logged_rate(run_dir, "rows_per_second", WARMUP)
     gflops, rate = measure.matmul_gflops(args.threads), max(rates.values())
     rates["Cicero's, scaled"] = ORIGINAL_ROWS_PER_GFLOP * gflops
 
