@@ -19,7 +19,8 @@ def run(*argv, **options):
     return done
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_installed_command_runs_the_demo(origin):
     shutil.copytree(ROOT, "project", ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "cache"))
     if origin == "wheel":

@@ -123,7 +123,8 @@ def test_the_checkpoint_before_stands_in_and_bests_roll_back(unbroken, damage):
     shutil.copytree(unbroken, "run")
     path = Path("run/checkpoint.pth")
     content = path.read_bytes()
-    path.write_bytes(content[:5000] if damage == "cut" else content[:-90000] + b"damage" + content[-89994:])
+    at = content.index(stored()["model"]["classifier.weight"].numpy().tobytes()) + 1000
+    path.write_bytes(content[:5000] if damage == "cut" else content[:at] + b"damage" + content[at + 6 :])
     if damage == "gone":
         path.unlink()
     before = stored(name="checkpoint.prev.pth")

@@ -188,7 +188,7 @@ def test_the_working_folder_as_data_with_metadata_and_values(games):
     Path("values").mkdir()
     write_games(f"values/game_{played[0]['id']}.json", [{"S1901M": dict.fromkeys(POWERS, 1 / 7)}])
     flags = SHAPE, "--data_dir . --metadata_path validated_players.json --value_dir values --warmup_steps 3"
-    assert "--schedule is epoch: --warmup_steps" in call(*flags, "--max_steps 1 --run_dir run").err
+    assert "--warmup_steps has no effect: --schedule is epoch" in call(*flags, "--max_steps 1 --run_dir run").err
     assert call(*flags, "--max_steps 2 --run_dir run").status == call("eval --model run").status == 0
     assert call("eval --model run --limit_n_games 2").refused("would change which were held out")
     new = write_games("new.json", played[3:])
