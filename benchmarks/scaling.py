@@ -39,7 +39,7 @@ def costs(name: str, size: int, folder: Path) -> dict[str, float]:
         flags[-1] = write_sums(folder / "sums.csv", size)
     else:  # make the data first, and keep nothing else
         measure.run(script, ["prepare", *flags], 1)
-        for path in (each for each in cache.iterdir() if "demo" not in each.name):
+        for path in (each for each in cache.iterdir() if each.is_dir() and "demo" not in each.name):
             shutil.rmtree(path)
     preparing = measure.run(script, ["prepare", *flags], 1)
     training = measure.run(script, [*flags, "--run_dir", folder / "run", "--max_steps", 10], 1)
