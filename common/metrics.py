@@ -107,13 +107,13 @@ def draw_curves(records: list[dict[str, Any]], panels: Sequence[Sequence[str]], 
     drawn = [keys for keys in ([key for key in panel if curve(records, key)[0]] for panel in panels) if keys]
     if not drawn:
         return
-    figure = Figure(figsize=(3.6 * len(drawn), 3.2), layout="constrained")
+    figure = Figure(figsize=(4 * len(drawn), 3.6), layout="constrained")
     for axes, keys in zip(figure.subplots(1, len(drawn), squeeze=False)[0], drawn, strict=True):
         for key in keys:
             steps, values = curve(records, key)
             axes.plot(steps, values, marker="." if len(steps) < 40 else "", label=key)
         axes.set_xlabel("step")
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize="small", frameon=False, columnspacing=1)
     with files.atomic(path) as partial:
         figure.savefig(partial, format="png", dpi=100)

@@ -1,5 +1,5 @@
 # A few thousand human games on one or two CPU cores. Results: docs/sl.md.
-#   torchrun --standalone --nproc_per_node 2 train_sl.py --config droidippy --data_dir games
+#   python train_sl.py --config droidippy --data_dir games
 train_set: [train*, extra*]
 missing_orders: hold
 exclude_n_holds: 3
