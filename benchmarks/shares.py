@@ -93,7 +93,7 @@ def of_mrp(data: Path | None, folder: Path) -> Case:
     bank = data / "mrp/eds_wescience" if data else mrp_demo.write(folder, 2000)
     (train,), (dev,) = bank.glob("train.*"), bank.glob("dev.*")
     flags = [*mrp.SHAPE.split(), "--train_data", train, "--dev_share", 0]
-    flags += [] if data else ["--encoder", "scratch", "--encoder_freeze_layers", 0]
+    flags += [] if data else ["--frameworks", "amr", "--encoder", "scratch", "--encoder_freeze_layers", 0]
     return Case(flags, "sentences", 48, [graph.input for graph in reading.read_graphs(str(dev))], "sentences")
 
 
