@@ -10,7 +10,7 @@ isize: 128
 ff_hsize: 256
 nhead: 4
 nlayer: 4
-drop: 0.2
+drop: 0.25
 attn_drop: 0
 act_drop: 0
 word_drop: [0.05, 0.1]
@@ -23,7 +23,7 @@ warm_step: 100
 max_tokens_gpu: 384  # small batches, so that each update mixes sentence lengths
 tokens_optm: 3000
 micro_batch: 2048  # two passes a process, each over similar lengths
-max_steps: 4400
+max_steps: 7000
 save_every: 100
 earlystop: none
 
