@@ -122,7 +122,7 @@ class Run:
 
         `carry` goes into every .pth: what the model needs to predict. `curves` groups the record keys into panels.
         """
-        self._model, self._state, self._curves = model, state, curves
+        self._model, self._state = model, state
         trained = f"{sum(param.numel() for param in model.parameters() if param.requires_grad):,}"
         log.info("%s parameters to train, %d processes on %s", trained, self.world.size, self.world.device.type)
         self._header |= carry | {"curves": [list(panel) for panel in curves]}
@@ -264,8 +264,8 @@ class Run:
             log.warning("%s could not be drawn: %s", name, error)
 
     def _draw(self) -> None:
-        self._drawn_at, records = time.monotonic(), self.folder / "metrics.jsonl"
-        self.draw("curves.png", lambda path: metrics.draw_curves(metrics.read_records(records), self._curves, path))
+        self._drawn_at, records, panels = time.monotonic(), self.folder / "metrics.jsonl", self._header["curves"]
+        self.draw("curves.png", lambda path: metrics.draw_curves(metrics.read_records(records), panels, path))
 
 
 def _now() -> str:

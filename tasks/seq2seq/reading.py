@@ -121,7 +121,7 @@ class ExampleFile:
 
     def __init__(self, path: str, encoding: Encoding) -> None:
         self.path, self.encoding, self.skipped = path, encoding, Skipped()
-        self._has_index, self._names = False, list[str]()
+        self._has_index, self._names, self._is_output = False, list[str](), list[bool]()
         self._width: int | None = None
         self._lines = self._content()
         self._head = list(itertools.islice(self._lines, SNIFFED_LINES))
@@ -165,6 +165,7 @@ class ExampleFile:
                 self.skipped.note("a header", number)
                 header, self._has_index = line, _has_index(line)
                 self._names = [word for word in _SEPARATORS.split(line) if word]
+                self._is_output = [bool(_OUTPUT_NAME.fullmatch(name)) for name in self._names]
             else:
                 if (
                     header is None
@@ -211,11 +212,10 @@ class ExampleFile:
     def _split(self, row: list[int]) -> tuple[Value, Value]:
         """The output is in the columns that the header calls so, or else in the last ones."""
         source, target, names = self.encoding.source, self.encoding.target, self._names
-        is_output = [bool(_OUTPUT_NAME.fullmatch(name)) for name in names]
-        if is_output != sorted(is_output):
+        if self._is_output != sorted(self._is_output):
             if len(names) != len(row):
                 raise InputError(f"has {len(row)} numbers under {len(names)} names; put the output column last")
-            order = sorted(range(len(row)), key=is_output.__getitem__)
+            order = sorted(range(len(row)), key=self._is_output.__getitem__)
             row, names = [row[at] for at in order], [names[at] for at in order]
         first, self._width = self._width is None, self._width or len(row)
         outputs = target.size or (len(row) - source.size if source.size else 1)
