@@ -100,8 +100,8 @@ def test_an_encoder_layer_equals_pytorchs(norm_first):
 
 
 def test_the_2021_model_has_the_published_size():
-    with torch.device("meta"):
-        model = train_sl.Model(parse("--config base_2021"))
+    # Not on the meta device: torch.linspace may ignore it in a process where transformers has loaded a model.
+    model = train_sl.Model(parse("--config base_2021"))
 
     def size(*parts):
         return sum(param.numel() for part in parts for param in part.parameters())
