@@ -1,0 +1,32 @@
+from collections import Counter
+from pathlib import Path
+
+import helpers
+
+from common import config
+from readers.sample import TEXT, Reader
+from tasks.nmt import neutron, text, vocabulary
+
+
+def settings(path):
+    found = config.settings_of(helpers.parse("--config", Path(path)))
+    return {name: found[name] for name in ("isize", "lr", "nlayer", "share_emb", "src_lang", "optimizer")}
+
+
+def parallel(path):
+    other = helpers.write("other.txt", ["one", "two", "three"])
+    return [line[1:] for line in text.drop_empty(text.read_parallel(path, str(other)), Counter())]
+
+
+def embeddings(path):
+    return neutron.read_embeddings(path, vocabulary.of_words(["the", "café"], "words", True), 3).tolist()
+
+
+READERS = {
+    "config.yaml": Reader(
+        settings, "isize: 64\nlr: 0.001\nnlayer: [2, 3]\nshare_emb: true\nsrc_lang: no\noptimizer: muon\n"
+    ),
+    "parallel.txt": Reader(parallel, TEXT),
+    "vocabulary.vcb": Reader(lambda path: neutron.read_vocabulary(path, "words", True).tokens, "9 the a\n2 café\n"),
+    "embeddings.txt": Reader(embeddings, "the 0.5 -1 2e-1\ncafé 1 2 3\n<unk> 0 0 1\n"),
+}
