@@ -98,20 +98,20 @@ def make_parser() -> flags.Parser:
     length = flags.number(int, "a length from 1 to 1000", lambda value: 1 <= value <= 1000)
     # fmt: off
     flag = parser.group("model", "eval predict")
-    flag("--model", help="checkpoint or run folder")
+    flag("--model", reads=True, help="checkpoint or run folder")
     flag = parser.group("input and output", "eval predict score")
-    flag("--input", nargs="+", help="eval: caption files [the run's own]; score: predictions; "
+    flag("--input", reads=True, nargs="+", help="eval: caption files [the run's own]; score: predictions; "
          "predict: photos, folders, zip files or caption files [paths on standard input]")
     flag("--split", type=lambda name: layouts.split_named(name, "--split"), help="take only train, val or test records")
     flag("--style", nargs="+", help="predict: styles to write in [all]; eval: ask for this one, whatever the "
          "references' own; score: use only references of this one")
-    flag("--output", default="-", help="file to write; - is standard output")
+    flag("--output", writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("scores", "eval score")
-    flag("--predictions", help="also write each caption with its own scores to this JSON file")
+    flag("--predictions", writes=True, help="also write each caption with its own scores to this JSON file")
     flag = parser.group("references", "score")
-    flag("--reference", nargs="+", help="caption files")
+    flag("--reference", reads=True, nargs="+", help="caption files")
     flag = parser.group("gallery", "predict")
-    flag("--html", help="also write a page of the photos and their captions")
+    flag("--html", writes=True, help="also write a page of the photos and their captions")
     flag("--attention", action=Switch, help="add where each word looked")
 
     flag = parser.group("photos", decoding)
@@ -912,10 +912,10 @@ def validate(
         of_styles = f"  (CIDEr {describe(styles)})" if 0 < len(styles) <= 5 else ""
         log.info("valid %s%s", describe({"step": run.step, "epoch": epochs.elapsed} | shown), of_styles)
         metric = "CIDEr" if write else "loss"
-        if run.improves(metric, result[metric], higher_is_better=write):
+        if run.improves(metrics.Metric(metric, write), result[metric]):
             run.keep("best")
         metric = "CIDEr" if args.language_eval else "loss"
-        if not reinforced and run.improves(f"xe_{metric}", result[metric], higher_is_better=args.language_eval):
+        if not reinforced and run.improves(metrics.Metric(f"xe_{metric}", args.language_eval), result[metric]):
             run.keep("best-xe")
         if epochs.just_ended:
             steering.note_epoch(result[metric] if args.language_eval else -result[metric], args)

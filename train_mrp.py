@@ -99,21 +99,21 @@ def make_parser() -> flags.Parser:
     training, with_data, parsing = (f"train prepare ceiling {x}" for x in ("", "eval", "eval predict"))
     # fmt: off
     flag = parser.group("model", "eval predict")
-    flag("--model", "--checkpoint", help="checkpoint or run folder")
+    flag("--model", "--checkpoint", reads=True, help="checkpoint or run folder")
     flag = parser.group("input and output", "eval predict score ceiling")
-    flag("--input", nargs="+", help="MRP or PENMAN files; for predict also text, a sentence a line "
+    flag("--input", reads=True, nargs="+", help="MRP or PENMAN files; for predict also text, a sentence a line "
          "[eval and ceiling: the dev set; else standard input]")
-    flag("--output", default="-", help="file to write; - is standard output")
+    flag("--output", writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("references", "score")
-    flag("--reference", nargs="+", help="gold graphs, MRP or PENMAN")
+    flag("--reference", reads=True, nargs="+", help="gold graphs, MRP or PENMAN")
     flag = parser.group("parses", "eval")
-    flag("--predictions", help="also write them to this file, as MRP")
+    flag("--predictions", writes=True, help="also write them to this file, as MRP")
     flag = parser.group("parses", "predict")
     flag("--input_format", type=str.lower, choices=("auto", "text", "mrp", "penman"), default="auto",
          help="auto goes by the first line")
     flag("--format", type=str.lower, choices=("mrp", "penman"), default="mrp", help="of the output")
     flag("--anchors", action=Switch, help="give AMR and DRG nodes the words that they came from")
-    flag("--dot", help="also write the graphs to this Graphviz file")
+    flag("--dot", writes=True, help="also write the graphs to this Graphviz file")
 
     flag = parser.group("graphs", f"{parsing} score")
     flag("--frameworks", nargs="+", type=framework, help="such as amr, or drg:deu [all that the files or model have]")
@@ -929,7 +929,7 @@ def validate(
         means = {key: value for key, value in result.items() if key.endswith("_loss")}
         run.record("valid", {"epoch": epoch} | scores | means, logged=False)
         log.info("valid %s", describe({"step": run.step, "epoch": epoch} | scores))
-        if run.improves("f1", f1, higher_is_better=True):
+        if run.improves(metrics.Metric("f1", True), f1):
             run.keep("best")
         for pair, own in of_pairs.items() if run.world.is_main else ():
             full = {key: own[key] for key in ("n", "null", "exact", *metric.KINDS, "all")}

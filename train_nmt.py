@@ -66,13 +66,13 @@ def make_parser() -> flags.Parser:
     training, with_model = "train prepare", "train prepare eval predict rank average prune export"
     # fmt: off
     flag = parser.group("models", "eval predict rank average prune export")
-    flag("--model", nargs="+", action="extend", help="checkpoint, run folder or Neutron .h5; several are an ensemble")
+    flag("--model", reads=True, nargs="+", action="extend", help="checkpoint, run folder or Neutron .h5; several are an ensemble")
     flag = parser.group("input", "eval predict score rank prune")
-    flag("--input", help="source text or Neutron data; for score, translations; - is standard input")
+    flag("--input", reads=True, help="source text or Neutron data; for score, translations; - is standard input")
     flag = parser.group("references", "eval score rank prune")
-    flag("--reference", help="target text, line for line")
+    flag("--reference", reads=True, help="target text, line for line")
     flag = parser.group("output", "eval predict score rank average prune export")
-    flag("--output", default="-", help="file to write, or for export a folder; - is standard output")
+    flag("--output", writes=True, default="-", help="file to write, or for export a folder; - is standard output")
 
     flag = parser.group("data", "train prepare eval")
     flag("--train_src", help="source text, a sentence a line; may be compressed")
@@ -586,7 +586,11 @@ def validate(run: Run, model: Transformer, dev: data.DevSet, stream: UpdateStrea
     result = evaluate([model.eval()], dev, run.world, args.dev_beam_size, run)
     if result is None:
         return
-    better = [key for key, high in HIGHER_IS_BETTER.items() if key in result and run.improves(key, result[key], high)]
+    better = [
+        key
+        for key, high in HIGHER_IS_BETTER.items()
+        if key in result and run.improves(metrics.Metric(key, high), result[key])
+    ]
     trained = tally.count_patience(bool(better), stream.epoch_ended)
     tally.note_validation(run.step, time.perf_counter() - began)
     run.record("valid", {"epoch": stream.epoch} | trained | result)
@@ -594,14 +598,16 @@ def validate(run: Run, model: Transformer, dev: data.DevSet, stream: UpdateStrea
         return  # an untrained model sets the marks, but is not worth keeping
 
     headline = result[args.best_metric] * (1 if HIGHER_IS_BETTER[args.best_metric] else -1)
-    if run.improves(f"best.pth by {args.best_metric}", headline - 1e-9 * result["loss"], True):  # loss breaks ties
+    if run.improves(
+        metrics.Metric(f"best.pth by {args.best_metric}", True), headline - 1e-9 * result["loss"]
+    ):  # loss breaks ties
         run.keep("best")
         if args.n_keep_best > 1 or not args.save_auto_clean:
             run.keep("top-", limit=args.n_keep_best if args.save_auto_clean else None)
     for key in set(better) - {args.best_metric}:
         run.keep(f"best-{key}")
     if stream.epoch_ended and trained:
-        if run.improves("train_loss", trained["epoch_train_loss"], higher_is_better=False):
+        if run.improves(metrics.Metric("train_loss", False), trained["epoch_train_loss"]):
             run.keep("best-train_loss")
         if args.epoch_save:
             run.keep(f"epoch-{stream.epoch}")

@@ -99,10 +99,10 @@ def make_parser() -> flags.Parser:
     text, real = optional(str), flags.number(float, "a number", math.isfinite)
     # fmt: off
     flag = parser.group("models", "eval predict")
-    flag("--model", help="checkpoint or run folder, ours or Int2Int's")
+    flag("--model", reads=True, help="checkpoint or run folder, ours or Int2Int's")
     flag = parser.group("input and output", "eval predict convert")
-    flag("--input", help="examples, or for predict inputs, as tokens or plain integers; - is standard input")
-    flag("--output", default="-", help="file to write; - is standard output")
+    flag("--input", reads=True, help="examples, or for predict inputs, as tokens or plain integers; - is standard input")
+    flag("--output", writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("prediction", "predict")
     flag("--output_tokens", action=Switch, help="answer in tokens, not in plain integers")
     flag = parser.group("conversion", "convert")
@@ -193,7 +193,7 @@ def make_parser() -> flags.Parser:
     flag("--save_periodic", type=whole, default=0, help="epochs between periodic-<epoch>.pth; 0 is none")
     flag("--keep_periodic", type=optional(count), help="how many of those stay [all]")
     flag("--report_loss_every", "--log_every", type=count, default=200, help="batches between progress lines")
-    flag("--reload_checkpoint", type=text, help="start from its weights, optimiser, epoch and bests")
+    flag("--reload_checkpoint", reads=True, type=text, help="start from its weights, optimiser, epoch and bests")
     flag("--eval_only", action=Switch, help="do not train; evaluate once, into the log")
     flag("--eval_from_exp", type=text, help="do so with the best model and the flags of this run folder")
 
@@ -812,7 +812,7 @@ def train(args: Namespace, world: World) -> None:
     int2int_flags.name_folder(args, world)
     if args.eval_only or args.eval_from_exp:
         return run_eval_only(args, world)
-    run = Run(args, world, __file__, "seq2seq", foreign=models.is_int2int, reloads=args.reload_checkpoint)
+    run = Run(args, world, __file__, "seq2seq", foreign=models.is_int2int)
     with int2int_folder.requeueing(world), run:
         int2int_folder.log_other_ranks(run.folder, world)
         start, whole, inherited = models.starting_point(run, ARCHITECTURE, make_parser())

@@ -83,10 +83,10 @@ def make_parser() -> flags.Parser:
     missing: dict[str, Any] = {"type": str.lower, "choices": ("drop", "hold"), "default": "drop"}
     # fmt: off
     flag = parser.group("model and output", "eval predict play")
-    flag("--model", help="checkpoint or run folder")
-    flag("--output", default="-", help="file to write; - is standard output")
+    flag("--model", reads=True, help="checkpoint or run folder")
+    flag("--output", writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("input", "eval predict")
-    flag("--input", nargs="+", help="game files or folders [eval: the run's validation games; predict: standard input]")
+    flag("--input", reads=True, nargs="+", help="game files or folders [eval: the run's validation games; predict: standard input]")
 
     flag = parser.group("games", with_data)
     flag("--train_set_path", nargs="+", help="files or folders of games: JSON, JSON lines or Droidippy text")
@@ -208,7 +208,7 @@ def make_parser() -> flags.Parser:
     flag("--periodic_limit", type=count, default=40, help="how many of those stay")
 
     flag = parser.group("evaluation", "eval")
-    flag("--picture", help="draw the accuracy by province to this .png, .svg or .pdf file")
+    flag("--picture", writes=True, help="draw the accuracy by province to this .png, .svg or .pdf file")
     flag = parser.group("choosing orders", "predict play")
     flag("--temperature", type=amount, help="0 takes the likeliest order [play 0.1; predict 0, or with top_p 1]")
     flag("--top_p", type=fraction, default=1.0, help="sample among the likeliest orders that have this much together")
@@ -219,12 +219,12 @@ def make_parser() -> flags.Parser:
     flag("--phase", type=str.upper, help="such as F1903M [each game's last]")
     flag("--force", nargs="+", help="orders to take as given, such as 'A PAR - BUR'")
     flag("--alternatives", type=whole, default=0, help="also list so many other orders for each unit")
-    flag("--svg", help="draw the board with the orders to this file")
+    flag("--svg", writes=True, help="draw the board with the orders to this file")
     flag = parser.group("playing", "play")
     flag("--opponent", default="self", help="who has the six other powers: self, random, greedy or another model")
     flag("--games", type=count, default=42, help="games to play; the model takes the powers in turn")
     flag("--last_year", type=count, default=1935, help="a game that nobody has won stops after this year")
-    flag("--save_games", help="write the games to this file, one a line, in the diplomacy package's format")
+    flag("--save_games", writes=True, help="write the games to this file, one a line, in the diplomacy package's format")
     # fmt: on
     flags.add_run_flags(parser, 0, None, "positions [CPU 32, GPU 512]", {})
     parser.verbs_of["seed"] += ["predict", "play"]
@@ -756,7 +756,7 @@ def validate(run: Run, model: Model, valid: data.Dataset | None, epochs: Epochs[
         headlines = {key.removeprefix("valid/"): value for key, value in result.items() if "." not in key}
         log.info("valid %s", describe({"step": run.step, "epoch": epoch} | headlines))
         for key, name in BESTS.items():
-            if key in headlines and run.improves(key, headlines[key], higher_is_better=False):
+            if key in headlines and run.improves(metrics.Metric(key, False), headlines[key]):
                 run.keep(name)
         if args.has_policy and run.world.is_main:
             run.draw("provinces.png", functools.partial(pictures.draw_provinces, sums[0], f"Update {run.step:,}"))

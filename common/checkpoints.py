@@ -1,18 +1,20 @@
 """Reading and writing `.pth` files: atomic, checked against their checksums, and never running code."""
 
+import contextlib
 import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from torch import Tensor, nn
 
-from common import files
+from common import files, paths
 from common.errors import InputError, RunError
 from common.logs import log
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEYS = "format_version", "script", "config", "step", "model"
 
 
@@ -21,6 +23,8 @@ class DamagedError(InputError):
 
 
 def save(path: Path, content: dict[str, Any], keep_old_as: Path | None = None) -> None:
+    """People share these files, so the settings in them give no path of this machine away."""
+    content = content | {"config": paths.hidden(content["config"])}
     try:
         with files.atomic(path, keep_old_as) as partial:
             with partial.open("wb") as file:
@@ -35,6 +39,7 @@ def save(path: Path, content: dict[str, Any], keep_old_as: Path | None = None) -
 
 def read(path: Path, old_format: bool = False) -> Any:
     """Any file of tensors and plain values that `torch.save` wrote; with `old_format`, also before it wrote zips."""
+    paths.note_read(path, "model")
     try:
         file = path.open("rb")
     except OSError as error:
@@ -46,11 +51,13 @@ def read(path: Path, old_format: bool = False) -> Any:
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise InputError(f"{path}: holds objects other than tensors and plain values; not loaded") from error
         except MemoryError:
             raise
         except Exception as error:  # damage to a zip file's headers shows as almost any exception
+            if path.suffix.lower() not in (".pth", ".pt") and not zipfile.is_zipfile(file):
+                raise InputError(f"{path}: is not a model; give a run folder, or a .pth file from one") from error
+            if isinstance(error, pickle.UnpicklingError):
+                raise InputError(f"{path}: holds objects other than tensors and plain values; not loaded") from error
             raise DamagedError(f"{path}: is damaged, or is not a checkpoint ({error})") from error
 
 
@@ -59,13 +66,24 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def check(content: Any, path: Path) -> dict[str, Any]:
-    """The content, if it is in a format of ours."""
+    """The content, if it is in a format of ours. `first_format` is the one in which its run began."""
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{path}: has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade")
     if version is None or any(key not in content for key in KEYS):
         raise InputError(f"{path}: is not a Pentatrain checkpoint, which holds {', '.join(KEYS)}")
-    return content
+    return {"first_format": version} | content | {"config": _with_paths(content, path.with_name("config.yaml"))}
+
+
+def _with_paths(content: dict[str, Any], config_file: Path) -> dict[str, Any]:
+    """The stored settings, with the paths that `save` hid, if the file still lies in its run folder."""
+    settings = dict(content["config"])
+    with contextlib.suppress(OSError, yaml.YAMLError, AttributeError):
+        for name, value in yaml.safe_load(config_file.read_bytes()).items():
+            moved = name in content.get("may_change", ()) and paths.has_hidden(settings.get(name))
+            if name in settings and (moved or settings[name] == paths.hidden(value)):
+                settings[name] = value
+    return settings
 
 
 def load_model(name: str | Path, script: str) -> dict[str, Any]:
@@ -75,7 +93,14 @@ def load_model(name: str | Path, script: str) -> dict[str, Any]:
         path = next((path / each for each in ("best.pth", "checkpoint.pth") if (path / each).exists()), path)
         if path.is_dir():
             raise InputError(f"{name}: this folder holds neither best.pth nor checkpoint.pth")
-    return note_script(load(path), path, script)
+    try:
+        return note_script(load(path), path, script)
+    except DamagedError as error:
+        if path.name.startswith("best") and path.with_name("checkpoint.pth").exists():
+            raise DamagedError(
+                f"{error}; the run's latest weights are in {path.with_name('checkpoint.pth')}"
+            ) from error
+        raise
 
 
 def note_script(content: dict[str, Any], path: Path, script: str) -> dict[str, Any]:

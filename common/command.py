@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from common import distributed, errors, files, logs
+from common import distributed, errors, files, logs, paths, signals
 from common.logs import log
 
 PATIENCE_SECONDS = 5
@@ -25,7 +25,8 @@ def exit_status(work: Callable[[Sequence[str]], None], script: str, argv: Sequen
     main_process = distributed.placement()[0] == 0
     logs.to_stderr(main_process)
     try:
-        work(argv)
+        with paths.guarded(), signals.as_exceptions():
+            work(argv)
         sys.stdout.flush()
     except (errors.Interrupted, KeyboardInterrupt):
         return errors.EXIT_INTERRUPTED

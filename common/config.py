@@ -2,13 +2,14 @@
 
 import argparse
 import difflib
-import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from common import paths, run_folder
 from common.errors import InputError
 from common.flags import NONE_WORDS, Parser
 from common.lines import read_lines
@@ -16,30 +17,56 @@ from common.logs import log
 
 BUNDLED = Path(__file__).resolve().parent.parent / "configs"
 LARGEST_CONFIG = 1 << 20  # characters
-NOT_SETTINGS = "verb", "config", "given", "typed", "model", "input", "reference", "output"
+NOT_SETTINGS = "verb", "argv", "config", "given", "typed", "inputs", "model", "input", "reference", "output"
 
 
 def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = True) -> argparse.Namespace:
-    """All settings. `typed` names those that the command line set, and `given` adds those of the config file."""
+    """All settings. `typed` names those that the command line set, and `given` adds those of the config file.
+
+    `inputs` lists the paths that flags name for reading.
+    """
     args = parser.parse_args([])
     typed = _parse_given(parser, argv)
     from_file = {}
     if typed.get("config"):
-        from_file = _read_config(parser, find_config(typed["config"], task))
-    vars(args).update(from_file | typed, given=set(from_file | typed), typed=set(typed))
+        path = find_config(typed["config"], task)
+        from_file = _read_config(parser, path)
+        if path.name == "config.yaml" and run_folder.is_run(path.parent):  # which may have been moved or copied
+            from_file["run_dir"] = str(path.parent)
+    vars(args).update(from_file | typed, given=set(from_file | typed), typed=set(typed), argv=list(argv))
     for name in typed:
-        if warn_unused and args.verb not in parser.verbs_of.get(name, [args.verb]):
+        if warn_unused and not _is_used(parser, name, args.verb):
             log.warning("--%s has no effect on %s", name, args.verb)
-    _check_output(args)
+    _check_files(parser, args)
     return args
 
 
-def _check_output(args: argparse.Namespace) -> None:
-    for written, name in itertools.product(("output", "predictions", "html", "dot"), ("input", "reference", "model")):
-        output, value = Path(getattr(args, written, None) or "-"), getattr(args, name, None) or []
-        for path in map(Path, [value] if isinstance(value, str) else value):
-            if output.is_file() and path.is_file() and output.samefile(path):
-                raise InputError(f"--{written} {output} would overwrite the --{name}")
+def _is_used(parser: Parser, name: str, verb: str) -> bool:
+    return verb in parser.verbs_of.get(name, [verb])
+
+
+def _check_files(parser: Parser, args: argparse.Namespace) -> None:
+    """Refuse an output that is an input, another output, or one of a run's own files."""
+    args.inputs = []
+    for name, paths_in in parser.reads.items():
+        for value in _texts(getattr(args, name, None)):
+            for path in paths_in(value):
+                paths.note_read(path, f"--{name}")
+                args.inputs.append(path)
+    writer_of: dict[str, str] = {}
+    for name in sorted(name for name in parser.writes if _is_used(parser, name, args.verb)):
+        for path in _texts(getattr(args, name)):
+            if path == "-" or Path(path).is_char_device():
+                continue
+            paths.note_written(path, f"--{name}")
+            if (other := writer_of.setdefault(os.path.realpath(path), name)) != name:
+                raise InputError(f"--{name} and --{other} both name {path}, and one would overwrite the other")
+            if run_folder.owns(Path(path)):
+                raise InputError(f"--{name} {path} belongs to the run in that folder; name another file")
+
+
+def _texts(value: Any) -> list[str]:
+    return [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str) and text]
 
 
 def as_argv(settings: dict[str, Any]) -> list[str]:
@@ -83,8 +110,10 @@ def _parse_given(parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name.lower().replace("-", "_").replace("__", "--"), list(known), n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else "; see --help"
+    """Only a near miss: a wrong suggestion leads further astray than none."""
+    spellings = {flag.lstrip("-").lower(): flag for flag in known}
+    nearest = difflib.get_close_matches(name.lstrip("-").lower().replace("-", "_"), spellings, n=1, cutoff=0.8)
+    return f"; did you mean {spellings[nearest[0]]}?" if nearest else "; see --help"
 
 
 def _read_config(parser: Parser, path: Path) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """What can end a launch, and the exit status of each."""
 
 import importlib
+import sysconfig
+import traceback
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -9,6 +12,7 @@ EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL, which clusters with RequeueExit=75 requeue
 LONGEST_MESSAGE = 2000
+PASSES = "train_step", "forward", "backward", "evaluate", "beam_search"  # whose memory follows --micro_batch
 
 
 class InputError(ValueError):
@@ -39,9 +43,26 @@ def require(module: str, extra: str, package: str | None = None) -> ModuleType:
 
 
 def explain(error: BaseException) -> str | None:
-    """One line for a failure that is no bug; None for anything else."""
+    """One line for a failure that is no bug; None for anything else, which then gets its traceback."""
+    frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return "out of memory: lower --micro_batch and launch again; that does not change the experiment"
-    if isinstance(error, InputError | RunError | OSError):
+        if any(frame.name in ("__init__", "_apply") and "nn" in Path(frame.filename).parts for frame in frames):
+            return "out of memory: the model itself does not fit; check the flags that give its size"
+        if any(frame.name in PASSES for frame in frames):
+            return "out of memory: lower --micro_batch and launch again; that does not change the experiment"
+        return "out of memory, outside the model's passes; the job needs more, or less data at once"
+    if isinstance(error, InputError | RunError) or (isinstance(error, OSError) and _raised_in_plumbing(frames)):
         return str(error)
     return None
+
+
+def _raised_in_plumbing(frames: traceback.StackSummary) -> bool:
+    """In `common/` or `tasks/` an OSError tells of the machine. In a script it may come from the user's own edit."""
+    root = Path(__file__).resolve().parent.parent
+    libraries = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+    for path in (Path(frame.filename).resolve() for frame in reversed(frames) if not frame.filename.startswith("<")):
+        if path.is_relative_to(root / "common") or path.is_relative_to(root / "tasks"):
+            return True
+        if path.parent == root or not any(map(path.is_relative_to, libraries)):
+            return False
+    return False

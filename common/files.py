@@ -1,25 +1,34 @@
 """Writes that are atomic and durable: a reader, or a crash, finds the old file or the whole new one."""
 
 import contextlib
+import itertools
 import os
 import shutil
+import stat
 import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from xopen import xopen
+
+from common import paths
 from common.errors import InputError
-from common.lines import COMPRESSORS
 
 PARTIAL = ".partial-"  # starts the name of every file that is still being written
 
 
 @contextlib.contextmanager
 def atomic(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
-    """Yield a temporary path beside `path`. What is written there replaces `path` if the block succeeds."""
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-100:]}")
+    """Yield a temporary path beside `path`. What is written there replaces `path` if the block succeeds.
+
+    A file that is replaced hands on its permissions, before anything is written.
+    """
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-50:]}")
     try:
+        if path.exists():
+            _create_like(partial, path.stat())
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
@@ -29,6 +38,14 @@ def atomic(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
         _sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _create_like(path: Path, old: os.stat_result) -> None:
+    path.touch(0o600)
+    with contextlib.suppress(OSError, AttributeError):  # not everyone may, and Windows cannot
+        os.chown(path, -1, old.st_gid)
+    with contextlib.suppress(OSError):  # some mounts have no permissions
+        path.chmod(stat.S_IMODE(old.st_mode) | stat.S_IWUSR)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -41,10 +58,17 @@ def link(source: Path, target: Path) -> None:
     if target.exists() and target.samefile(source):
         return
     with atomic(target) as partial:
+        partial.unlink(missing_ok=True)
         try:
             os.link(source, partial)
         except OSError:
-            shutil.copyfile(source, partial)
+            shutil.copy(source, partial)
+
+
+def set_aside(path: Path) -> Path:
+    """Move a file or folder to `<its name>.old-<n>`, which is returned."""
+    names = (Path(f"{path}.old-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def remove_partials(folder: Path) -> None:
@@ -71,11 +95,14 @@ def open_output(name: str) -> Iterator[TextIO]:
     if path.is_dir():
         raise InputError(f"{name}: is a folder; name a file to write")
     make_folder(path.parent)
-    opener = COMPRESSORS.get(path.suffix.lower(), open)
+    paths.note_written(path)
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"{name}: may not be written to; name another file")
     in_place = (path.exists() and not path.is_file()) or path.parent in (Path("/dev"), Path("/dev/fd"))
     with (
         contextlib.nullcontext(path) if in_place else atomic(path.resolve()) as target,
-        opener(target, "wt", encoding="utf-8", newline="\n") as file,
+        target.open("wb") as raw,
+        xopen(raw, "wt", threads=0, newline="\n") as file,
     ):
         yield file
 

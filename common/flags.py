@@ -1,7 +1,9 @@
 """Argparse pieces: value types that check their range, and the flags that every script has."""
 
 import argparse
+import codecs
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -45,6 +47,14 @@ positive = number(float, "a number above 0", lambda value: value > 0)
 share = number(float, "a share from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
 
 
+def encoding(name: str) -> str:
+    try:
+        "".encode(name)  # which refuses codecs such as hex too
+        return codecs.lookup(name).name
+    except (LookupError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding, such as utf-8, cp1252 or gb18030") from error
+
+
 def optional(convert: Callable[[str], Any]) -> Callable[[str], Any]:
     """The same type, which also takes `none`."""
     return lambda text: None if text.lower() in NONE_WORDS else convert(text)
@@ -78,6 +88,18 @@ class Switch(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
+class OneFile(argparse.Action):
+    """A repeated setting keeps its last value, but a file must not be dropped in silence."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        if isinstance(earlier, str) and earlier not in (self.default, values):
+            read = parser.reads[self.dest](earlier) if self.dest in parser.reads else []
+            if self.dest in parser.writes or any(map(os.path.exists, read)) or self.dest == "config":
+                raise InputError(f"{option_string} is given twice, as {earlier} and {values}; give it once")
+        setattr(namespace, self.dest, values)
+
+
 class Ignored(argparse.Action):
     """A flag of the original system that has no meaning here; `const` says why."""
 
@@ -107,17 +129,34 @@ class Parser(argparse.ArgumentParser):
         usage = "%(prog)s [verb] [--config FILE] [--flag value ...]"
         super().__init__(usage=usage, description=description, formatter_class=_Help, allow_abbrev=False)
         self.add_argument("verb", nargs="?", choices=verbs, default=verbs[0], help="what to do")
-        self.add_argument("--config", help="flat YAML file of these flags, or the short name of a bundled one")
+        self.add_argument("--config", action=OneFile, help="flat YAML file of these flags, or a bundled one's name")
+        self.reads: dict[str, Callable[[str], list[str]]] = {}  # flag -> the paths in one of its values
+        self.writes: set[str] = set()
+        self.declared: set[str] = set()  # the flags that have said whether they read or write
         self.verbs_of: dict[str, list[str]] = {}
         self.takes_pairs: set[str] = set()  # keys whose config value may be a list of lists, each read as `a,b`
 
-    def group(self, title: str, verbs: str) -> Callable[..., argparse.Action]:
-        """Start a group of flags, and return its `add_argument`."""
-        group = self.add_argument_group(f"{title} ({', '.join(verbs.split())})")
+    def group(self, title: str, verbs: str = "") -> Callable[..., argparse.Action]:
+        """Start a group of flags for these verbs, or for all, and return its `add_argument`.
 
-        def add_argument(*names: str, **options: Any) -> argparse.Action:
+        That takes two more options. `writes=True` marks an output. `reads=True` marks a file or folder that is read,
+        `reads=function` gives the paths within a value, and `reads=False` marks text that is neither. Outputs are
+        checked against inputs and each other, and text that is not marked counts as an input.
+        """
+        group = self.add_argument_group(f"{title} ({', '.join(verbs.split())})" if verbs else title)
+
+        def add_argument(*names: str, reads: Any = None, writes: bool = False, **options: Any) -> argparse.Action:
+            if reads or writes:
+                options.setdefault("action", "extend" if options.get("nargs") == "+" else OneFile)
             action = group.add_argument(*names, **options)
-            self.verbs_of[action.dest] = verbs.split()
+            if verbs:
+                self.verbs_of[action.dest] = verbs.split()
+            if writes or reads is not None:
+                self.declared.add(action.dest)
+            if writes:
+                self.writes.add(action.dest)
+            elif reads is not False and not action.choices:
+                self.reads[action.dest] = reads if callable(reads) else lambda value: [value]
             return action
 
         return add_argument
@@ -145,11 +184,11 @@ def add_run_flags(
 
     # fmt: off
     flag = parser.group("run", "train prepare")
-    flag(*names("--run_dir"), help="run folder [runs/<script>/<config name>]")
+    flag(*names("--run_dir"), reads=False, help="run folder [runs/<script>/<config name>]")
     flag(*names("--seed"), type=unset_if_negative if seed is None else whole, default=seed,
          help="fixes initial weights, batch order and noise" + (" [drawn once, and stored]" if seed is None else ""))
     flag(*names("--max_steps"), type=optional(whole), default=max_steps, help="updates in the whole run, or none")
-    flag(*names("--init_from"), help="model to take the weights from; a checkpoint in the run folder wins over it")
+    flag(*names("--init_from"), reads=True, help="model to take the weights from; a run's own checkpoint wins")
     flag("--max_minutes", type=optional(positive), help="save and stop after this many minutes of this launch")
     flag("--save_every_minutes", type=amount, default=10.0, help="longest time between checkpoints")
     flag("--resume", type=str.lower, choices=("auto", "force", "restart"), default="auto",
@@ -159,9 +198,12 @@ def add_run_flags(
     flag("--wandb", action=Switch, help="also log to Weights & Biases, as set up by its WANDB_* variables")
     flag("--wandb_watch", action=Switch, help="--wandb, with histograms of weights and gradients")
 
-    flag = parser.add_argument_group("hardware").add_argument
-    flag(*names("--cache_dir"), default="cache", help="folder of prepared data, shared between runs")
-    flag(*names("--device"), type=str.lower, default="auto", help="auto, cpu, cuda or cuda:N")
+    flag = parser.group("text files")
+    flag("--encoding", type=encoding, default="utf-8", help="of the text files that are read, such as cp1252")
+
+    flag = parser.group("hardware")
+    flag(*names("--cache_dir"), reads=False, default="cache", help="folder of prepared data, shared between runs")
+    flag(*names("--device"), reads=False, type=str.lower, default="auto", help="auto, cpu, cuda or cuda:N")
     flag("--precision", type=str.lower, choices=("auto", "fp32", "bf16", "fp16"), default="auto",
          help="auto is bf16 on a GPU that has it, else fp16 with loss scaling; fp32 on CPU")
     flag(*names("--micro_batch"), type=optional(count),

@@ -35,9 +35,9 @@ def json_values(lines: Iterable[str], path: str | Path) -> Iterator[tuple[int, A
             yield from _values("\n".join(rest), number, path)
 
 
-def json_file(path: str | Path) -> Any:
+def json_file(path: str | Path, encoding: str = "utf-8") -> Any:
     """The one value that the file holds."""
-    values = list(itertools.islice(json_values(read_lines(path, LARGEST_DOCUMENT), path), 2))
+    values = list(itertools.islice(json_values(read_lines(path, encoding, LARGEST_DOCUMENT), path), 2))
     if len(values) != 1:
         raise InputError(f"{path}, line {values[1][0]}: a second JSON value" if values else f"{path}: is empty")
     return values[0][1]

@@ -1,10 +1,12 @@
-"""What belongs to a word."""
+"""What belongs to a word, as members of a character class of the `regex` package."""
 
-import functools
-import unicodedata
+# Scripts with no spaces between words. SA is Thai, Lao, Khmer, Burmese and their kin.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Tibetan}\p{Line_Break=SA}"
+# The soft hyphen, joiners and direction marks: unseen, and no end of a word. The zero-width space is one.
+INVISIBLE = r"\p{Word_Break=Format}\u200c\u200d"
 
 
-@functools.cache
 def marks() -> str:
-    """Combining marks, for a character class. `\\w` alone would cut Hindi or Thai words at their vowel signs."""
+    import unicodedata
+
     return "".join(each for each in map(chr, range(0x300, 0x2000)) if unicodedata.category(each).startswith("M"))

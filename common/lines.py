@@ -1,79 +1,83 @@
-"""Lines of text, from files as people really save them."""
+"""Lines of text, from files as people really save them. xopen unpacks them, and webencodings decodes them."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
 import itertools
-import lzma
-import re
 import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import webencodings
+from xopen import xopen
+
+from common import paths
 from common.errors import InputError
 
 T = TypeVar("T")
 WINDOW = 10_000  # lines held at once
 LONGEST_LINE = 1 << 24  # characters
-COMPRESSORS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_MAGIC = {".gz": rb"\x1f\x8b", ".bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)", ".xz": rb"\xfd7zXZ\x00"}
-_UNREADABLE = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "zstd data", b"\x89HDF": "an HDF5 file"}
-_BAD_CHARACTER = re.compile("[\0\ud800-\udfff]")
+BLOCK = 1 << 16  # bytes decoded at once
+COMPRESSED = ".gz", ".bz2", ".xz", ".zst"
+_NOT_TEXT = "if this is text, name its encoding, as in --encoding cp1252"
 
 
-def read_lines(path: str | Path, longest: int = LONGEST_LINE, strict: bool = True) -> Iterator[str]:
-    """Yield each line without its ending. `-` is standard input.
+def read_lines(
+    path: str | Path,
+    encoding: str = "utf-8",
+    longest: int = LONGEST_LINE,
+    errors: str = "strict",
+    any_end: bool = False,
+) -> Iterator[str]:
+    """Yield each line without its ending. `-` is standard input. A byte-order mark wins over `encoding`.
 
-    Only LF or CRLF ends a line. Compression is told from the content, and so is UTF-16 by its byte-order mark;
-    all else must be UTF-8. Byte-order marks are dropped, also where files were joined. Unless `strict`, other bytes
-    pass as surrogates.
+    LF or CRLF ends a line. A bare CR does so only with `any_end`, or in a file that has no LF: a stray one inside a
+    sentence must not put parallel files out of step.
     """
-    number = 0
+    paths.note_read(path)
+    newlines = io.IncrementalNewlineDecoder(None, translate=any_end)
+    number, pieces, length = 1, list[str](), 0  # of the line being read
     try:
-        with contextlib.ExitStack() as stack:
-            text = _open_text(str(path), stack)
-            while line := text.readline(longest + 1):
-                number += 1
-                if problem := _problem(line, number, longest, strict):
-                    raise InputError(f"{path}, line {number}: {problem}")
-                if line := line.lstrip("\ufeff"):
-                    yield line.removesuffix("\n").removesuffix("\r")
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
-        place = f", after line {number}" if number else ""
+        for block in itertools.chain(_decoded(path, encoding, errors), [""]):
+            *ends, rest = newlines.decode(block, final=not block).split("\n")
+            for end in ends:
+                yield _checked("".join(pieces) + end, path, number, longest)
+                number, pieces, length = number + 1, [], 0
+            pieces.append(rest)
+            if (length := length + len(rest)) > longest:
+                _checked("".join(pieces), path, number, longest)
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].decode(error.encoding.replace("charmap", "latin-1"), "ignore").count("\n")
+        cause = f"byte 0x{error.object[error.start]:02x} is not valid {encoding}"
+        raise InputError(f"{path}, line {number}: {cause}; {_NOT_TEXT}") from error
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each compression library has errors of its own
+        place = f", after line {number - 1}" if number > 1 else ""
         raise InputError(f"{path}{place}: cannot be read: {getattr(error, 'strerror', None) or error}") from error
+    if last := "".join(pieces).lstrip("\ufeff"):
+        for offset, line in enumerate(last.removesuffix("\r").split("\r") if number == 1 else [last]):
+            yield _checked(line, path, number + offset, longest)
+
+
+def _decoded(path: str | Path, encoding: str, errors: str) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        file: Any = xopen(raw, "rb", threads=0)
+        blocks = iter(lambda: file.read1(BLOCK), b"")
+        yield from webencodings.iter_decode(blocks, webencodings.Encoding(encoding, codecs.lookup(encoding)), errors)[0]
+
+
+def _checked(line: str, path: str | Path, number: int, longest: int) -> str:
+    if len(line) > longest:
+        raise InputError(f"{path}, line {number}: longer than the limit of {longest:,} characters")
+    if "\0" in line:
+        raise InputError(f"{path}, line {number}: a NUL byte, as in an archive or a workbook; {_NOT_TEXT}")
+    return line.lstrip("\ufeff").removesuffix("\r")  # files that were joined have a byte-order mark each
 
 
 def windows(items: Iterable[T], size: int = WINDOW) -> Iterator[list[T]]:
     iterator = iter(items)
     while window := list(itertools.islice(iterator, size)):
         yield window
-
-
-def _open_text(path: str, stack: contextlib.ExitStack) -> io.TextIOWrapper:
-    stream: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
-    start = stream.peek(10)
-    for suffix, magic in _MAGIC.items():
-        if re.match(magic, start):
-            stream = stack.enter_context(COMPRESSORS[suffix](stream, "rb"))
-            start = stream.peek(10)
-    if kind := _UNREADABLE.get(start[:4]):
-        raise InputError(f"{path}: is {kind}; give text, plain or compressed with gzip, bzip2 or xz")
-    encoding = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="\n")
-    stack.callback(text.detach)  # standard input stays open
-    return text
-
-
-def _problem(line: str, number: int, longest: int, strict: bool) -> str | None:
-    if number == 1 and not line.endswith("\n") and line.count("\r") > 1:
-        return "its lines end with a bare CR; save it with LF or CRLF line endings"
-    if len(line) > longest:
-        return f"longer than the limit of {longest:,} characters"
-    if not strict or not (bad := _BAD_CHARACTER.search(line)):
-        return None
-    cause = "a NUL byte" if bad[0] == "\0" else f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid UTF-8"
-    return f"{cause} (column {bad.start() + 1}); save the file as UTF-8"

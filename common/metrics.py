@@ -7,12 +7,23 @@ import os
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from common import config, files
+from common import config, files, paths
 from common.errors import InputError, require
+
+
+class Metric(NamedTuple):
+    """A key of the records, and which way is up. Whatever computes a metric defines this beside it."""
+
+    name: str
+    higher_is_better: bool
+
+    def gain(self, value: float) -> float:
+        """The value on a scale on which more is better."""
+        return value if self.higher_is_better else -value
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -62,7 +73,7 @@ class Metrics:
                 id=run_id,
                 resume="allow",
                 dir=folder,
-                config=config.settings_of(args),
+                config=paths.hidden(config.settings_of(args)),
                 allow_val_change=True,
             )
             self._wandb.define_metric("*", step_metric="step")  # its own counter cannot roll back

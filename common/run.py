@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shlex
 import socket
 import time
 import uuid
@@ -35,21 +36,14 @@ class Run:
     """`with Run(...) as run`: `check`, `start`, then a loop that counts `step` and asks `must_stop`, then `finish`."""
 
     def __init__(
-        self,
-        args: Namespace,
-        world: World,
-        script: str,
-        task: str,
-        foreign: Callable[[Any], bool] | None = None,
-        reloads: str | None = None,
+        self, args: Namespace, world: World, script: str, task: str, foreign: Callable[[Any], bool] | None = None
     ) -> None:
-        """`reloads` is a model that the script may start from besides `init_from`; neither is ever moved aside."""
-        self._starting_models = [path for path in (args.init_from, reloads) if path]
         self.args, self.world, self.script, self._foreign = args, world, Path(script), foreign
         self.folder = run_folder.path_of(args, script)
         self.step = 0
         self.shelf = Shelf(self.folder)
         self.saved: dict[str, Any] | None = None  # the checkpoint to resume, until `start`
+        self.scored_anew = False  # a forced resume changed the validation: validate again, and start patience anew
         self._source = experiment.read_source(self.script, task) if world.is_main else {}
         self._header: dict[str, Any] = {
             "script": self.script.name,
@@ -60,7 +54,7 @@ class Run:
         self._metrics: metrics.Metrics | None = None
         self._launched_at = _now()
         self._began = self._saved_at = self._status_at = self._drawn_at = time.monotonic()
-        self._owns_status = self._unsaved = self._kept = False
+        self._owns_status = self._unsaved = self._kept = self._on_record = False
         self._stop: tuple[str, str] | None = None
 
     def __enter__(self) -> "Run":
@@ -74,13 +68,15 @@ class Run:
             self.step = self.saved["step"]
             self.shelf.load_state_dict(self.saved["shelf"])
         self.step_at_launch = self.step
+        self.first_format = self.saved["first_format"] if self.saved else checkpoints.FORMAT_VERSION
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._signals.defer()
-        if error is not None and self._owns_status:
+        stopped = isinstance(error, Interrupted)
+        broke_down = not (stopped or isinstance(error, InputError)) and self._lock and self._lock.held()
+        if error is not None and (self._owns_status or broke_down):
             reason = errors.explain(error) or f"{type(error).__name__}: {error}"
-            stopped = isinstance(error, Interrupted)
             with contextlib.suppress(OSError):  # the disk may be what failed
                 self._write_status(*(("interrupted", str(error)) if stopped else ("failed", reason)))
         if self._metrics:
@@ -89,7 +85,7 @@ class Run:
             self._lock.release()
 
     def _open(self) -> dict[str, Any] | None:
-        self._lock = run_folder.take(self.folder, self.args.resume == "restart", self._starting_models)
+        self._lock = run_folder.take(self.folder, self.args.resume == "restart", self.args.inputs)
         logs.to_file(self.folder / "train.log")
         saved, self._checkpoint_is_good = run_folder.last_checkpoint(self.folder, self._foreign)
         if not saved:
@@ -99,15 +95,19 @@ class Run:
     def include(self, path: Path) -> None:
         """Keep a further file of the user's code in `source/`."""
         if self.world.is_main:
-            self._source[f"user/{path.name}"] = path.read_bytes()
+            self._source[f"user/{path.name}"] = experiment.CodeFile.read(path)
 
-    def check(self, data: dict[str, str | None], may_change: Collection[str]) -> None:
-        """Refuse to resume another experiment. `data` has a digest for each input; see `experiment.differences`."""
+    def check(self, data: dict[str, str | None], may_change: Collection[str], validation: Collection[str] = ()) -> None:
+        """Refuse to resume another experiment. `data` has a digest for each input; see `experiment.differences`.
+
+        `validation` names the inputs and flags on which scores depend. If one is changed by force, bests start anew.
+        """
         free = sorted({*flags.MAY_CHANGE, *may_change})
         self._header |= {"config": config.settings_of(self.args), "data": data, "may_change": free}
         if not self.saved:
             return
-        changes = "; ".join(experiment.differences(self.saved, self._header, free))
+        differences = experiment.differences(self.saved, self._header, free)
+        changes = "; ".join(differences.values())
         if changes and self.args.resume != "force":
             raise InputError(
                 f"{self.folder} holds a different experiment: {changes}. Use another --run_dir, "
@@ -115,6 +115,7 @@ class Run:
             )
         if changes:
             log.warning("resuming by force: %s", changes)
+        self.scored_anew = not differences.keys().isdisjoint(validation)
         self._header["data"] = {name: digest or self.saved["data"].get(name) for name, digest in data.items()}
 
     def start(self, model: nn.Module, carry: dict[str, Any], curves: Sequence[Sequence[str]], **state: Any) -> None:
@@ -127,6 +128,7 @@ class Run:
         log.info("%s parameters to train, %d processes on %s", trained, self.world.size, self.world.device.type)
         self._header |= carry | {"curves": [list(panel) for panel in curves]}
         self._header |= {"run_id": self.saved["run_id"] if self.saved else uuid.uuid4().hex[:12]}
+        self._header |= {"first_format": self.first_format}
         if self.saved:
             checkpoints.load_weights(model, self.saved["model"], self.folder)
             for name, part in state.items():
@@ -137,28 +139,47 @@ class Run:
             log.info("resuming %s at step %d", self.folder, self.step)
         self._signals.defer()
         if self.world.is_main:
-            self._write_status("running", "training")
-            # With this file as --config, a launch goes on with this run.
-            settings = self._header["config"] | {"run_dir": str(self.folder), "resume": "auto"}
-            files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-            experiment.write_source(self._source, self.folder / "source", self.step)
+            if not self.saved:
+                self._put_on_record()
             records = self.saved["records"] if self.saved else 0
             self._metrics = metrics.Metrics(self.folder, self.args, self._header["run_id"], self.step, records)
             if self.saved:
-                self.shelf.publish({key: value for key, value in self.saved.items() if key not in RESUME_KEYS})
+                weights = {key: value for key, value in self.saved.items() if key not in RESUME_KEYS}
+                self.shelf.publish(weights)
+                self.shelf.mend(weights)
+            if self.scored_anew:
+                self.shelf.retire_bests(self.step)
+                log.info("the validation has changed, so bests start anew; the old are until-%d-best*.pth", self.step)
+        if self.scored_anew:
+            self.shelf.bests.clear()
         self._saved_step = self.step if self.saved else None
         self._shelved = dict(self.shelf.steps)
         self.saved = None
 
+    def _put_on_record(self) -> None:
+        """Write this launch's settings, code and versions, once it has work to do. A finished run keeps its own."""
+        if self._on_record or not self.world.is_main:
+            return
+        self._on_record = True
+        self._write_status("running", "training")
+        # With this file as --config, a launch goes on with this run.
+        settings = self._header["config"] | {"run_dir": str(self.folder), "resume": "auto"}
+        files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        experiment.write_source(self._source, self.folder / "source", self.step)
+        command = shlex.join([self.script.name, *self.args.argv])
+        launch = {"step": self.step, "command": command, "threads": torch.get_num_threads()}
+        experiment.add_launch(self.folder / "source", launch | self._launch())
+
     def record(self, kind: str, values: dict[str, Any], logged: bool = True) -> None:
+        self._put_on_record()
         if logged:
             log.info("%s %s", kind, logs.describe({"step": self.step} | values))
         self._unsaved = True
         if self._metrics:
             self._metrics.add({"step": self.step, "kind": kind} | values, self._model)
 
-    def improves(self, metric: str, value: float, higher_is_better: bool) -> bool:
-        return self.shelf.improves(metric, value, higher_is_better)
+    def improves(self, metric: metrics.Metric, value: float) -> bool:
+        return self.shelf.improves(metric, value)
 
     def keep(self, name: str, limit: int | None = None) -> None:
         """Keep the present weights as in `Shelf.put`. That makes a save due, which must come before the next update."""
@@ -194,6 +215,7 @@ class Run:
 
     def until_signal(self, items: Iterable[T]) -> Iterator[T]:
         """Cut long work short on a stop signal. Ask `signalled` afterwards, and if so drop the result."""
+        self._put_on_record()
         for item in items:
             if self._signals.received:
                 return
@@ -206,6 +228,7 @@ class Run:
 
     def must_stop(self) -> bool:
         """`signalled`, or out of time for this launch, which always makes at least one update. Collective."""
+        self._put_on_record()
         self._sign_of_life()
         minutes = (time.monotonic() - self._began) / 60
         return self._agree(minutes >= (self.args.max_minutes or float("inf")) and self.step > self.step_at_launch)
@@ -243,15 +266,20 @@ class Run:
             with contextlib.suppress(OSError):  # not worth a run; a lasting fault shows at the next save
                 self._write_status("running", "training")
 
-    def _write_status(self, state: str, reason: str) -> None:
-        self._owns_status, self._status_at = True, time.monotonic()
-        launch = {
+    def _launch(self) -> dict[str, Any]:
+        return {
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "started": self._launched_at,
             "processes": self.world.size,
             "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
         }
+
+    def _write_status(self, state: str, reason: str) -> None:
+        self._owns_status, self._status_at = True, time.monotonic()
+        launch = self._launch()
+        if state == "finished" and not self._on_record:  # it was an earlier launch that finished it
+            launch = run_folder.status_of(self.folder).get("launch", launch)
         status = {"state": state, "step": self.step, "reason": reason, "launch": launch, "last_seen": _now()}
         if copy := os.environ.get("PENTATRAIN_STATUS_COPY"):  # for a wrapper, which does not know the run folder
             files.write_text(Path(copy), json.dumps(status | {"run_dir": str(self.folder)}))

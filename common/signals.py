@@ -1,9 +1,11 @@
 """Stop signals. A handler only sets a flag; the processes agree on it between updates."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from types import FrameType
 
 from common.errors import EXIT_INTERRUPTED, Interrupted
@@ -41,6 +43,26 @@ class StopSignals:
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(ORPHAN_GRACE_SECONDS)
         os._exit(EXIT_INTERRUPTED)
+
+
+@contextlib.contextmanager
+def as_exceptions() -> Iterator[None]:
+    """A signal that would kill the process unwinds it instead, so that no half-written file stays behind."""
+
+    def unwind(number: int, _: FrameType | None) -> None:
+        raise Interrupted(signal.Signals(number).name)
+
+    names = NAMES if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    for number in numbers:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            if signal.getsignal(number) is unwind:
+                signal.signal(number, signal.SIG_DFL)
 
 
 def leave_to_parent(*_: object) -> None:

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from common import checkpoints, config
+from common import checkpoints, config, paths
 from common.errors import InputError
 
-NEVER_INHERITED = frozenset({"device", "precision", "micro_batch", "compile", "init_from"})
+NEVER_INHERITED = frozenset({"device", "precision", "micro_batch", "compile", "init_from", "encoding"})
 
 
 def of_task(content: dict[str, Any], path: str | Path, task: str) -> dict[str, Any]:
@@ -32,6 +32,27 @@ def settings_under(content: dict[str, Any], args: Namespace, not_inherited: Coll
         own.add("cache_dir")
     config.inherit(merged, settings, settings.keys() - own)
     return merged
+
+
+def check_own_validation(
+    content: dict[str, Any], args: Namespace, choosing: Collection[str], digests: dict[str, str | None]
+) -> None:
+    """For `eval` on a run's own validation set: refuse if that is no longer the set which the run held out.
+
+    `choosing` are the flags that pick it, and `digests` those of the files that it comes from, as `Run.check` had them.
+    """
+    for name in sorted(args.given.intersection(choosing)):
+        if paths.hidden(getattr(args, name)) != paths.hidden(trained_with := content["config"].get(name)):
+            raise InputError(
+                f"--{name} was {trained_with} in training, and another value would change which data is held out. "
+                "Leave it out, or name the data to score with --input"
+            )
+    for name, digest in digests.items():
+        if digest != content.get("data", {}).get(name):
+            raise InputError(
+                f"the data in {name} has changed since this model was trained, so its validation set is not to be "
+                "had; name the data to score with --input"
+            )
 
 
 def origin(

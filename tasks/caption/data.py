@@ -15,7 +15,7 @@ import torch
 from common import cache
 from common.batches import keyed_rng
 from common.errors import InputError
-from common.lines import COMPRESSORS, windows
+from common.lines import COMPRESSED, windows
 from common.logs import log
 from common.skipped import Skipped
 from tasks.caption import backbone, demo, layouts, photos, prepared
@@ -98,7 +98,7 @@ def locate(args: Namespace) -> Namespace:
 
 def _is_data(path: Path) -> bool:
     """Not a backup or an archive."""
-    name = path.with_suffix("") if path.suffix in COMPRESSORS else path
+    name = path.with_suffix("") if path.suffix in COMPRESSED else path
     return name.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".txt")
 
 

@@ -89,7 +89,7 @@ def merged(records: Iterable[Record]) -> list[Record]:
 def read_dense(path: str | Path) -> dict[str, list[str]]:
     """3M's img_caption.json: {photo: {"captions": [text, ...]}}, or just the list for each photo."""
     found = {}
-    for line, value in json_values(read_lines(path, LARGEST_DOCUMENT), path):
+    for line, value in json_values(read_lines(path, longest=LARGEST_DOCUMENT), path):
         if not isinstance(value, dict):
             raise InputError(f"{path}, line {line}: expected an object of photo name -> dense captions")
         for name, own in value.items():
@@ -115,7 +115,7 @@ def texts_of(value: Any, place: str) -> list[str]:
 
 def entries_of(path: str | Path, lines: Iterable[str] | None = None) -> Iterator[tuple[str, dict[str, Any]]]:
     """(place, object with plain keys) for each object of a JSON list, or of JSON lines."""
-    for line, value in json_values(read_lines(path, LARGEST_DOCUMENT) if lines is None else lines, path):
+    for line, value in json_values(read_lines(path, longest=LARGEST_DOCUMENT) if lines is None else lines, path):
         if isinstance(value, list):
             yield from _listed(value, f"{path}, line {line}, entry")
         else:
@@ -134,7 +134,7 @@ def _records_of(path: Path, skipped: Skipped) -> Iterator[Record]:
     if path.name.lower() in FLICKR_STYLES:
         yield from _flickr_style(path, skipped)
         return
-    lines, start = read_lines(path, LARGEST_DOCUMENT), []
+    lines, start = read_lines(path, longest=LARGEST_DOCUMENT), []
     for line in lines:
         start.append("" if re.fullmatch("sep=.", line) else line)  # Excel's hint
         if start[-1].strip():
@@ -304,7 +304,7 @@ def _flickr_style(path: Path, skipped: Skipped) -> Iterator[Record]:
         names = [name.strip() for name in names]
     except Exception as error:  # a damaged pickle shows as almost any exception
         raise InputError(f"{listing}: FlickrStyle's list of photos cannot be read: {error}") from error
-    lines = list(read_lines(path, strict=False))
+    lines = list(read_lines(path, errors="surrogateescape"))
     while lines and not lines[-1].strip():
         lines.pop()
     if len(lines) != len(names):

@@ -93,7 +93,7 @@ def _records(
 
 
 def _json(path: str) -> Any:
-    values = [value for _, value in json_values(read_lines(path, LARGEST_DOCUMENT), path)]
+    values = [value for _, value in json_values(read_lines(path, longest=LARGEST_DOCUMENT), path)]
     return values[0] if len(values) == 1 else values
 
 

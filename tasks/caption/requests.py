@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
-from common.lines import COMPRESSORS, read_lines, windows
+from common.lines import COMPRESSED, read_lines, windows
 from common.skipped import Skipped
 from tasks.caption import data, layouts, photos
 from tasks.caption.backbone import Backbone
@@ -18,7 +18,7 @@ from tasks.caption.batch import Item
 from tasks.caption.feature_files import FeatureFiles
 from tasks.caption.layouts import Record
 
-LISTS = frozenset({".json", ".jsonl", ".csv", ".tsv", ".txt", *COMPRESSORS})
+LISTS = frozenset({".json", ".jsonl", ".csv", ".tsv", ".txt", *COMPRESSED})
 
 
 @dataclass

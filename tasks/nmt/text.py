@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import InputError
-from common.lines import COMPRESSORS, read_lines
+from common.lines import COMPRESSED, read_lines
 from common.logs import log
 from tasks.nmt.vocabulary import Vocabulary
 
@@ -39,7 +39,7 @@ def find_file(folder: str, stems: Sequence[str], language: str) -> str | None:
     """`<stem>.<language>`, else the only `<stem>.*.<language>`, compressed or not, for the first stem that has one."""
     for stem, infix in itertools.product(stems, ("", ".*")):
         pattern = f"{glob.escape(stem)}{infix}.{glob.escape(language)}"
-        for ending in ("", *COMPRESSORS):
+        for ending in ("", *COMPRESSED):
             found = sorted(Path(folder).glob(pattern + ending))
             if len(found) > 1:
                 names = " and ".join(path.name for path in found)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common import stream
+from common import metrics, stream
 from common.distributed import World
 from common.errors import InputError
 from common.logs import log
@@ -64,13 +64,13 @@ class Tally(stream.Tally):
         for key, higher_is_better in self.metrics:
             if key not in scores:
                 log.warning("Metric %s not found in scores: the set has no example of that class", key)
-            elif run.improves(key, scores[key], higher_is_better):
+            elif run.improves(metrics.Metric(key, higher_is_better), scores[key]):
                 log.info("New best score for %s: %.6f", key, scores[key])
                 run.keep(f"best-{key}")
         key, higher_is_better = self.headline
         value = scores.get(key, math.nan) * (1 if higher_is_better else -1)
         tie_break = 1e-9 * scores[f"valid_{scoring.TASK}_xe_loss"]
-        if run.improves(f"best.pth by {'' if higher_is_better else '_'}{key}", value - tie_break, True):
+        if run.improves(metrics.Metric(f"best.pth by {'' if higher_is_better else '_'}{key}", True), value - tie_break):
             run.keep("best")
 
     def end_epoch(self, step: int, scores: dict[str, float]) -> None:

@@ -65,7 +65,7 @@ def name_of(path: str) -> str:
 
 def cut(path: str) -> Iterator[Piece]:
     """Stray bytes pass, since a chat message in another encoding should not cost a game."""
-    numbered = enumerate(read_lines(path, longest=LONGEST_TEXT, strict=False), 1)
+    numbered = enumerate(read_lines(path, longest=LONGEST_TEXT, errors="surrogateescape"), 1)
     lines = ((number, line) for number, line in numbered if line.strip())
     start = list(itertools.islice(lines, 2))
     if not start:
