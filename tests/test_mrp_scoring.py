@@ -1,7 +1,9 @@
 import itertools
 import json
+import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from helpers import write
 from hypothesis import given
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from mrp_helpers import call, f1, made_up, shuffled, write_graphs
 
 from tasks.mrp import correspondence, metric
-from tasks.mrp.graphs import Edge, Graph, Node
+from tasks.mrp.graphs import MOST_NODES, Edge, Graph, Node
 
 NAMES = "dm", "psd", "ptg", "eds", "amr", "amr_large", "drg", "ucca", "ucca_large"
 
@@ -45,7 +47,7 @@ def small_graphs(draw, framework):
     return Graph("1", "text", framework, None, nodes, draw(st.lists(edge, max_size=7 * bool(size))), [0] * bool(size))
 
 
-@pytest.mark.parametrize("rounds", [1, 40], ids=["integer program", "relaxation"])
+@pytest.mark.parametrize("rounds", [1, 40], ids=["branching", "relaxation"])
 @pytest.mark.parametrize("framework", ["amr", "dm"])
 @given(data=st.data())
 def test_the_search_equals_trying_every_correspondence(framework, rounds, data):
@@ -60,6 +62,62 @@ def test_the_search_equals_trying_every_correspondence(framework, rounds, data):
         patch.setattr(correspondence, "ROUNDS", rounds)
         result = metric.summary([metric.compare(gold, system)])
     assert (result["all"]["c"], result["exact"]) == (best, 1)
+
+
+@given(small_graphs("ucca"), small_graphs("ucca"), st.sampled_from([0, 200_000, 10**9]))
+def test_under_uccas_nesting_the_optimum_lies_between_the_score_and_its_bound(gold, system, budget):
+    problem, _ = metric.problem_of(metric.Tuples(gold, "text"), metric.Tuples(system, "text"), "ucca")
+    size, best = len(gold.nodes), 0
+    for partners in set(itertools.permutations([*range(len(system.nodes)), *[-1] * size], size)):
+        choice = np.array(partners, int)
+        paired = [(node, partner) for node, partner in enumerate(partners) if partner >= 0]
+        if paired and all(problem.gains[pair] >= 0 for pair in paired) and (problem.mended(choice) == choice).all():
+            best = max(best, problem.value(choice))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(correspondence, "ROUNDS", 1)
+        patch.setattr(correspondence, "BRANCH_WORK", budget)
+        result = metric.summary([metric.compare(gold, system)])
+    assert result["all"]["c"] <= best <= result["all"].get("c_upper_bound", result["all"]["c"])
+    assert result["exact"] or budget < 10**9
+
+
+def random_tree(size, framework, seed):
+    """Two seeds give unrelated trees, as a very poor parser would."""
+    rng = random.Random(seed)
+    spans = [[(2 * at, 2 * at + 1)] * (framework != "amr") for at in range(size)]
+    nodes = [Node(f"l{rng.randrange(20)}", [], anchors) for anchors in spans]
+    edges = [Edge(rng.randrange(at), at, f"ARG{rng.randrange(4)}") for at in range(1, size)]
+    return Graph("1", " ".join("w" * size), framework, None, nodes, edges, [0])
+
+
+def test_unrelated_dependency_graphs_are_solved_without_branching():
+    assert metric.compare(random_tree(100, "dm", 1), random_tree(100, "dm", 2), thorough=False)["exact"]
+
+
+@pytest.mark.parametrize("thorough", [True, False])
+def test_a_search_that_spends_its_budget_gives_an_upper_bound(monkeypatch, thorough):
+    monkeypatch.setattr(correspondence, "BRANCH_WORK", 10**7)
+    pair = random_tree(150, "amr", 1), random_tree(150, "amr", 2)
+    result = metric.summary([metric.compare(*pair, thorough), metric.compare(pair[0], pair[0], thorough)])
+    scores = result["all"]
+    assert (result["n"], result["exact"]) == (2, 1) and scores["c"] < scores["c_upper_bound"] < scores["g"]
+    assert scores["f_upper_bound"] == pytest.approx(scores["f"] * scores["c_upper_bound"] / scores["c"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["amr", "dm", "ucca"])
+def test_a_pair_at_the_size_limit_is_scored(framework):
+    scores = metric.summary([metric.compare(*(random_tree(MOST_NODES, framework, seed) for seed in (1, 2)))])["all"]
+    assert 0.1 < scores["f"] < scores["f_upper_bound"] <= 1
+    assert f1(*[[random_tree(MOST_NODES, framework, 1)]] * 2) == 1
+
+
+@given(*[st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), max_size=3)] * 2, st.text("ab ,", min_size=9))
+def test_anchors_are_equal_if_their_letters_are(one, other, text):
+    found = [metric.positions(spans, text) for spans in (one, other)]
+    letters = [{at for start, end in spans for at in range(start, end) if text[at] != " "} for spans in found]
+    assert (found[0] == found[1]) == (letters[0] == letters[1])
+    assert {at for start, end in one for at in range(start, end) if text[at].isalpha()} <= letters[0]
 
 
 @pytest.mark.parametrize("framework", ["amr", "drg", "eds", "ptg", "ucca"])
@@ -108,5 +166,5 @@ def test_pairing_and_limits(monkeypatch):
     assert call("score --reference gold --input", write("other", ["(a / b)"])).refused("no system graph has")
 
     monkeypatch.setattr(metric, "MOST_LINKS", 5)
-    result = call("score --reference gold --input gold")
-    assert result.json["exact"] < 4 and "hit its limit" in result.err
+    result = call("score --reference gold --input", write_graphs("system", [shuffled(each, 1) for each in golds]))
+    assert result.json["exact"] < 4 and result.json["all"]["f"] < result.json["all"]["f_upper_bound"] <= 1

@@ -1,140 +1,221 @@
 """The one-to-one node correspondence under which two graphs share most tuples.
 
 A Lagrangian relaxation (after Klau 2009) finds good correspondences and an upper bound, by linear assignments alone.
-Mostly the two meet. Where they do not, an integer program decides, up to a limit on its size and nodes, never on time.
+Mostly the two meet. Where they do not, branch and bound goes on, within a budget of work that is counted, never timed,
+so that every machine gives the same answer.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from common.errors import require
 
-ROUNDS = 40
-SOLVER_NODES = 2_000
-SOLVER_VARIABLES = 40_000
-SOLVER_CALLS = 30
+ROUNDS = 40  # of the relaxation, before any branching
+BRANCH_ROUNDS = 10  # in each branch, which starts from its parent's multipliers
+FIRST_WORK = 2 * 10**9  # the most that the first may take, in the units of `Problem.round_work`
+BRANCH_WORK = 5 * 10**8  # and all the branches together
+FIRST_STEP, BRANCH_STEP, STEP_DECAY = 0.4, 0.05, 0.93  # of the multipliers
 NONE = -1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Problem:
     """Gold nodes are i and d, system nodes j."""
 
     gains: np.ndarray  # (gold, system) tuples shared if i corresponds to j; -1 where it may not
-    links: np.ndarray  # (., 6) gold source, system source, gold target, system target, gold tuple, system tuple
-    whole: bool  # False if a limit left some out, so that nothing can be proven
+    links: np.ndarray  # (., 5) gold source, system source, gold target, system target, gold tuple
+    ordered: bool = False  # the order of nodes is kept
     # If gold[i, d], and i corresponds to j, then d may only correspond to a node j' with system[j, j'].
-    constraint: tuple[np.ndarray, np.ndarray] | None = None
+    nesting: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def round_work(self) -> int:
+        """Roughly the array elements that one round touches."""
+        assigning = 2000 * len(self.gains) if self.ordered else self.gains.size * min(self.gains.shape) // 200
+        return 20_000 + self.gains.size + assigning + 10 * len(self.links)
+
+    def shared_links(self, choice: np.ndarray) -> np.ndarray:
+        return (choice[self.links[:, 0]] == self.links[:, 1]) & (choice[self.links[:, 2]] == self.links[:, 3])
 
     def value(self, choice: np.ndarray) -> int:
         (nodes,) = (choice != NONE).nonzero()
-        both = (choice[self.links[:, 0]] == self.links[:, 1]) & (choice[self.links[:, 2]] == self.links[:, 3])
-        return int(self.gains[nodes, choice[nodes]].sum() + both.sum())
+        return int(self.gains[nodes, choice[nodes]].sum() + self.shared_links(choice).sum())
 
-    def conflicts(self, choice: np.ndarray) -> np.ndarray:
-        """(gold, gold) the pairs (i, d) that break the constraint."""
-        if self.constraint is None:
-            return np.zeros((len(choice),) * 2, bool)
-        mapped = choice != NONE
-        return self.constraint[0] & mapped[:, None] & mapped & ~self.constraint[1][np.ix_(choice, choice)]
+    def in_order(self) -> np.ndarray:
+        """The first node with the first, and so on, where that is allowed."""
+        choice = np.full(len(self.gains), NONE)
+        (allowed,) = (self.gains.diagonal() >= 0).nonzero()
+        choice[allowed] = allowed
+        return self.mended(choice)
 
     def mended(self, choice: np.ndarray) -> np.ndarray:
-        while (conflicts := self.conflicts(choice)).any():
-            choice = choice.copy()
-            choice[(conflicts.sum(0) + conflicts.sum(1)).argmax()] = NONE
+        """Without the nodes that break the nesting, the worst first."""
+        if self.nesting is None:
+            return choice
+        choice, mapped = choice.copy(), choice != NONE
+        conflicts = self.nesting[0] & mapped[:, None] & mapped & ~self.nesting[1][np.ix_(choice, choice)]
+        conflicts |= conflicts.T
+        counts = conflicts.sum(1)
+        while counts[worst := counts.argmax()] > 0:
+            choice[worst], counts[worst] = NONE, 0
+            counts -= conflicts[worst]
         return choice
 
 
-def solve(problem: Problem, thorough: bool = True) -> tuple[np.ndarray, bool]:
-    """Each gold node's partner or NONE, and whether that is proven best. Unless `thorough`, no integer program runs."""
-    best = np.full(len(problem.gains), NONE)
-    if not problem.gains.size:
-        return best, True
-    value, bound = 0, np.inf
-    for choice, upper in _relaxations(problem):
-        bound = min(bound, upper)
-        if problem.value(choice) > value and (own := problem.value(choice := problem.mended(choice))) > value:
-            best, value = choice, own
-        if bound < value + 1 - 1e-6:
-            return best, problem.whole
-    if not thorough or problem.gains.size + len(problem.links) > SOLVER_VARIABLES:
-        return best, False
-    choice, proven = _integer_program(problem)
-    return max(best, choice, key=problem.value), proven and problem.whole
+class Branch(NamedTuple):
+    """What is left to decide once some pairs of nodes are settled and others ruled out."""
+
+    problem: Problem
+    shifts: np.ndarray  # (links,) the multipliers: how much more than half of a link its source pair gets
+    settled: np.ndarray  # (gold,) partners
+    value: int  # of the settled pairs
+    bound: int
+
+    def without(self, node: int, partner: int) -> "Branch":
+        gains = self.problem.gains.copy()
+        gains[node, partner] = -1
+        return self._with_gains(gains)
+
+    def settling(self, node: int, partner: int) -> "Branch":
+        problem, gains, settled = self.problem, self.problem.gains.copy(), self.settled.copy()
+        for end, other in ((0, 2), (2, 0)):  # its links now depend on their other end alone
+            links = problem.links[(problem.links[:, end] == node) & (problem.links[:, end + 1] == partner)]
+            np.add.at(gains, (links[:, other], links[:, other + 1]), 1)
+        gains[node], gains[:, partner], settled[node] = -1, -1, partner
+        if problem.ordered:
+            gains[:node, partner:], gains[node:, :partner] = -1, -1
+        if problem.nesting is not None:
+            gold, system = problem.nesting
+            gains[np.outer(gold[node], ~system[partner]) | np.outer(gold[:, node], ~system[:, partner])] = -1
+        return self._with_gains(gains)._replace(settled=settled, value=self.value + int(problem.gains[node, partner]))
+
+    def _with_gains(self, gains: np.ndarray) -> "Branch":
+        links = self.problem.links
+        possible = (gains[links[:, 0], links[:, 1]] >= 0) & (gains[links[:, 2], links[:, 3]] >= 0)
+        problem = replace(self.problem, gains=gains, links=links[possible])
+        return self._replace(problem=problem, shifts=self.shifts[possible])
 
 
-def _relaxations(problem: Problem) -> Iterator[tuple[np.ndarray, float]]:
-    """A shared link's gain is split between its two pairs of nodes, each of which then claims its part on its own."""
-    assign = require("scipy.optimize", "mrp", "scipy").linear_sum_assignment
-    gains, links, width = problem.gains, problem.links, problem.gains.shape[1]
-    cell = np.concatenate([links[:, 0] * width + links[:, 1], links[:, 2] * width + links[:, 3]])
-    # A pair of nodes may claim a gold tuple only once, whichever system tuple it goes with.
-    claim = np.concatenate([2 * links[:, 4], 2 * links[:, 4] + 1]) * width + cell % width
-    order = claim.argsort(kind="stable")
-    _, starts, group = np.unique(claim[order], return_index=True, return_inverse=True)
-    shift = np.zeros(len(links))
-    for round_number in range(ROUNDS):
-        parts = np.concatenate([0.5 + shift, 0.5 - shift])[order]
-        largest = np.maximum.reduceat(parts, starts).clip(min=0) if len(links) else parts
-        profits = gains + np.bincount(cell[order][starts], largest, gains.size).reshape(gains.shape)
-        profits[gains < 0] = 0
-        rows, columns = assign(profits, maximize=True)
-        choice = np.full(len(gains), NONE)
-        choice[rows] = np.where(profits[rows, columns] > 0, columns, NONE)
-        yield choice, float(profits[rows, columns].sum())
+class Relaxed(NamedTuple):
+    choice: np.ndarray  # (gold,) partners
+    claims: np.ndarray  # (gold,) what each node counts on; their sum bounds every correspondence
+    shifts: np.ndarray
 
-        (claimed,) = ((parts == largest[group]) & (choice[cell[order] // width] == cell[order] % width)).nonzero()
-        claims = np.zeros(len(cell))
-        claims[order[claimed[np.unique(group[claimed], return_index=True)[1]]]] = 1
-        if not (one_sided := claims[: len(links)] - claims[len(links) :]).any():
+
+class Search:
+    """Depth first. `best` holds each gold node's partner or NONE, and none is worth more than `bound`."""
+
+    def __init__(self, problem: Problem, ceiling: int) -> None:
+        """`ceiling` is any bound that is known already."""
+        self.best, self.value, self.work = np.full(len(problem.gains), NONE), 0, 0
+        self.open: list[Branch] = []
+        if problem.gains.size:
+            rounds = max(1, min(ROUNDS, FIRST_WORK // problem.round_work))
+            self._explore(Branch(problem, np.zeros(len(problem.links)), self.best, 0, ceiling), rounds, FIRST_STEP)
+
+    @property
+    def bound(self) -> int:
+        return max([self.value, *(branch.bound for branch in self.open)])
+
+    def go_on(self) -> None:
+        self.work = 0
+        while self.open and self.work + BRANCH_ROUNDS * self.open[-1].problem.round_work <= BRANCH_WORK:
+            if (branch := self.open.pop()).bound > self.value:
+                self._explore(branch, BRANCH_ROUNDS, BRANCH_STEP)
+
+    def _explore(self, branch: Branch, rounds: int, step: float) -> None:
+        problem, tightest, least = branch.problem, None, math.inf
+        self.work += 4 * problem.round_work  # for setting it up
+        for relaxed in itertools.islice(_relaxations(problem, branch.shifts, step), rounds):
+            self.work += problem.round_work
+            if branch.value + problem.value(relaxed.choice) > self.value:
+                choice = problem.mended(relaxed.choice)
+                if (value := branch.value + problem.value(choice)) > self.value:
+                    self.best, self.value = np.maximum(choice, branch.settled), value
+            if (claimed := math.fsum(relaxed.claims)) < least:
+                tightest, least = relaxed, claimed
+                branch = branch._replace(bound=min(branch.bound, branch.value + int(claimed + 1e-6)))
+            if branch.bound <= self.value:
+                return
+        assert tightest
+        branch = branch._replace(shifts=tightest.shifts)
+        if BRANCH_ROUNDS * problem.round_work > BRANCH_WORK:  # too large to branch on
+            self.open.append(branch)
             return
-        shift -= one_sided * 0.4 * 0.93**round_number
+        node = _most_doubtful(problem, tightest)
+        self.open += [branch.without(node, tightest.choice[node]), branch.settling(node, tightest.choice[node])]
 
 
-def _integer_program(problem: Problem) -> tuple[np.ndarray, bool]:
-    """Variables: one for each pair of nodes, then one for each link. Constraints on order are added as they break."""
-    optimize, sparse = require("scipy.optimize", "mrp", "scipy"), require("scipy.sparse", "mrp", "scipy")
+def _relaxations(problem: Problem, shifts: np.ndarray, step: float) -> Iterator[Relaxed]:
+    """A link's worth is split between its two pairs of nodes, each of which then claims its part on its own."""
     gains, links = problem.gains, problem.links
-    (height, width), size = gains.shape, gains.size + len(links)
-    cells, link_variables = np.arange(gains.size).reshape(gains.shape), gains.size + np.arange(len(links))
+    nodes, partners = links[:, [0, 2]].T.ravel(), links[:, [1, 3]].T.ravel()  # (2 * links,) sources, then targets
+    # A pair of nodes may claim a gold tuple only once, whichever system tuple it goes with.
+    claim = np.concatenate([2 * links[:, 4], 2 * links[:, 4] + 1]).astype(int) * gains.shape[1] + partners
+    order = claim.argsort(kind="stable")
+    is_first = np.diff(claim[order], prepend=-1) != 0
+    starts, group = is_first.nonzero()[0], is_first.cumsum() - 1
+    nodes, partners, costs = nodes[order], partners[order], np.empty(gains.shape)
+    del claim
+    for round_number in itertools.count():
+        parts = np.concatenate([0.5 + shifts, 0.5 - shifts])[order]
+        largest = np.maximum.reduceat(parts, starts).clip(min=0) if len(links) else parts
+        costs.fill(0)  # in place, since for the largest graphs it takes 200 MB
+        np.subtract.at(costs, (nodes[starts], partners[starts]), largest)
+        costs -= gains
+        np.minimum(costs, 0, out=costs)
+        choice = _alignment(costs) if problem.ordered else _assignment(costs)
+        yield Relaxed(choice, np.where(choice == NONE, 0, -costs[np.arange(len(choice)), choice]), shifts)
 
-    def at_most(limit: int, rows: np.ndarray, variables: np.ndarray, factors: np.ndarray | int = 1) -> object:
-        entries = np.broadcast_to(factors, len(rows)), (rows, variables)
-        return optimize.LinearConstraint(sparse.csr_array(entries, shape=(rows.max() + 1, size)), ub=limit)
+        (candidates,) = ((parts == largest[group]) & (choice[nodes] == partners)).nonzero()
+        claimed = np.zeros(len(parts))
+        claimed[order[candidates[np.diff(group[candidates], prepend=-1) != 0]]] = 1
+        one_sided = claimed[: len(links)] - claimed[len(links) :]
+        if not one_sided.any():
+            return
+        shifts = shifts - one_sided * step * STEP_DECAY**round_number
 
-    constraints = [
-        at_most(1, np.concatenate([cells // width, height + cells % width], None), np.tile(cells.ravel(), 2))
-    ]
-    for end in (0, 2) if len(links) else ():
-        cell = cells[links[:, end], links[:, end + 1]]
-        for tuple_column in (4, 5):  # a tuple is shared at most once, and only if its end's pair is chosen
-            _, first, row = np.unique(
-                links[:, tuple_column] * gains.size + cell, return_index=True, return_inverse=True
-            )
-            rows, variables = (
-                np.concatenate([row, np.arange(len(first))]),
-                np.concatenate([link_variables, cell[first]]),
-            )
-            constraints.append(at_most(0, rows, variables, np.repeat([1, -1], [len(row), len(first)])))
-    choice = np.full(height, NONE)
-    for _ in range(SOLVER_CALLS):
-        result = optimize.milp(
-            -np.concatenate([gains.clip(min=0).ravel(), np.ones(len(links))]),
-            integrality=1,
-            bounds=(0, np.concatenate([gains.ravel() >= 0, np.ones(len(links))])),
-            constraints=constraints,
-            options={"node_limit": SOLVER_NODES},
-        )
-        if result.x is None:
-            break
-        chosen = result.x[: gains.size].reshape(gains.shape) > 0.5
-        choice = np.where(chosen.any(1), chosen.argmax(1), NONE)
-        if problem.constraint is None or not (conflicts := problem.conflicts(choice)).any():
-            return choice, result.status == 0
-        partner, barred = (~problem.constraint[1]).nonzero()
-        for node, other in zip(*conflicts.nonzero(), strict=True):
-            rows = np.concatenate([np.arange(width), partner])
-            constraints.append(at_most(1, rows, np.concatenate([cells[node], cells[other, barred]])))
-    return problem.mended(choice), False
+
+def _most_doubtful(problem: Problem, relaxed: Relaxed) -> int:
+    """The paired node whose claim exceeds most what it really gets."""
+    choice = problem.mended(relaxed.choice)
+    real = np.where(choice == NONE, 0, problem.gains[np.arange(len(choice)), choice]).astype(float)
+    np.add.at(real, problem.links[problem.shared_links(choice)][:, [0, 2]].ravel(), 0.5)
+    (paired,) = (relaxed.choice != NONE).nonzero()
+    return int(paired[(relaxed.claims - real)[paired].argmax()])
+
+
+def _assignment(costs: np.ndarray) -> np.ndarray:
+    """The cheapest partners. A pair that costs 0 is no pair."""
+    nodes, partners = require("scipy.optimize", "mrp", "scipy").linear_sum_assignment(costs)
+    choice = np.full(len(costs), NONE)
+    choice[nodes] = np.where(costs[nodes, partners] < 0, partners, NONE)
+    return choice
+
+
+def _alignment(costs: np.ndarray) -> np.ndarray:
+    """The cheapest partners that keep the order, by dynamic programming."""
+    cheapest = np.zeros(costs.shape[1] + 1)  # [j]: of the gold nodes so far and the first j system nodes
+    takes, skips_partner = np.zeros((2, *costs.shape), bool)
+    for node, row in enumerate(costs):
+        paired = cheapest[:-1] + row
+        takes[node] = (row < 0) & (paired < cheapest[1:])
+        ending_here = np.where(takes[node], paired, cheapest[1:])
+        cheapest[1:] = np.minimum.accumulate(ending_here)
+        skips_partner[node] = cheapest[1:] < ending_here
+    choice = np.full(len(costs), NONE)
+    node, partner = len(costs) - 1, costs.shape[1] - 1
+    while node >= 0 and partner >= 0:
+        if skips_partner[node, partner]:
+            partner -= 1
+        elif takes[node, partner]:
+            choice[node] = partner
+            node, partner = node - 1, partner - 1
+        else:
+            node -= 1
+    return choice

@@ -6,42 +6,50 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import InputError
+from common.errors import InputError, require
 from common.skipped import Skipped
-from tasks.mrp.correspondence import NONE, Problem, solve
+from tasks.mrp.correspondence import NONE, Problem, Search
 from tasks.mrp.graphs import FLAVORS, Graph, Span
 
 KINDS = "tops", "labels", "properties", "anchors", "edges", "attributes"
 BLANKS = " \t\n\f"
 TRIMMED = BLANKS + ".?!;,:\u201c\"\u201d\u2018'\u2019()[]{}"
 MOST_LINKS = 1_000_000  # pairs of like tuples that a search considers
+MOST_VISITED = 1_500  # UCCA units for which mtool's order of visits is worked out
+MOST_COVERED = 10**7  # and units times the stretches of text between their anchors
 
 
-def positions(spans: Iterable[Span], text: str) -> frozenset[int]:
-    """The characters that an anchor stands for."""
-    merged: list[list[int]] = []
-    for start, end in sorted(span for span in spans if span[0] < span[1]):
-        if merged and (start <= merged[-1][1] or not text[merged[-1][1] - 1 : start].strip(BLANKS)):
-            merged[-1][1] = max(end, merged[-1][1])
-        else:
-            merged.append([start, end])
-    found: list[int] = []
-    for start, end in merged:
+def positions(spans: Iterable[Span], text: str) -> tuple[Span, ...]:
+    """The characters that an anchor stands for, less blanks, as the fewest spans."""
+    trimmed = []
+    for start, end in _merged(sorted(span for span in spans if span[0] < span[1]), text, overlap=1):
         inner = text[start:end].lstrip(TRIMMED)
         first = min(end, len(text)) - len(inner)
-        found += [at for at, each in enumerate(inner.rstrip(TRIMMED), first) if each not in BLANKS]
-    return frozenset(found)
+        if inner:
+            trimmed.append((first, first + len(inner.rstrip(TRIMMED))))
+    return tuple(_merged(trimmed, text, overlap=0))
+
+
+def _merged(spans: Iterable[Span], text: str, overlap: int) -> list[Span]:
+    """Join spans with only blanks between them, and in the last `overlap` characters of the first."""
+    merged: list[Span] = []
+    for start, end in spans:
+        if merged and (start <= merged[-1][1] or not text[merged[-1][1] - overlap : start].strip(BLANKS)):
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged
 
 
 class Tuples:
     """A graph as the metric sees it: (node, feature) and (source, target, feature), each feature led by its kind."""
 
     def __init__(self, graph: Graph, text: str | None) -> None:
-        self.size = len(graph.nodes)
+        self.size, self.text = len(graph.nodes), text or ""
         of_nodes: list[tuple[int, tuple[Any, ...]]] = [(top, ("tops",)) for top in graph.tops]
-        self.words: list[frozenset[int]] = []
+        self.words: list[tuple[Span, ...]] = []
         for index, node in enumerate(graph.nodes):
-            self.words.append(positions(node.anchors, text or ""))
+            self.words.append(positions(node.anchors, self.text))
             of_nodes += [(index, ("labels", node.label.lower()))] if node.label is not None else []
             of_nodes += [(index, ("properties", name.lower(), value.lower())) for name, value in node.properties]
             if any(start < end for start, end in node.anchors):
@@ -61,14 +69,21 @@ class Tuples:
             (names[source], names[target], feature) for source, target, feature in self.of_edges
         }
 
+    def features(self) -> Counter[Hashable]:
+        return Counter(each[-1] for each in (*self.of_nodes, *self.of_edges))
+
     def below(self) -> np.ndarray:
         """(nodes, nodes) whether the second is reached from the first by edges that are not remote."""
-        reached = np.zeros((self.size, self.size), np.float32)
+        sparse = require("scipy.sparse", "mrp", "scipy")
+        reached = np.zeros((self.size, self.size), bool)
         for edge in (each for each in self.edges if "remote" not in dict(each.marked())):
-            reached[edge.source, edge.target] = 1
-        while ((further := (reached + reached @ reached).clip(max=1)) != reached).any():
-            reached = further
-        return reached > 0
+            reached[edge.source, edge.target] = True
+        primary = sparse.csr_array(reached, dtype=float)
+        for start in range(0, self.size, 256):  # distances take eight times the memory
+            nodes = np.arange(start, min(start + 256, self.size))
+            distances = sparse.csgraph.dijkstra(primary, indices=nodes, unweighted=True)
+            reached[nodes] |= np.isfinite(distances) & (distances > 0)
+        return reached
 
 
 def _equal_pairs(gold: Sequence[Hashable], system: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray, bool]:
@@ -85,8 +100,9 @@ def _equal_pairs(gold: Sequence[Hashable], system: Sequence[Hashable]) -> tuple[
     return left, order[np.arange(len(left)) + (starts - (sizes.cumsum() - sizes))[left]], bool(whole)
 
 
-def problem_of(gold: Tuples, system: Tuples, framework: str | None) -> Problem:
-    gains = np.zeros((gold.size, system.size), int)
+def problem_of(gold: Tuples, system: Tuples, framework: str | None) -> tuple[Problem, bool]:
+    """And whether it is the whole problem. If not, its solutions are allowed, but its bounds say nothing."""
+    gains = np.zeros((gold.size, system.size), np.int32)
     # A loop is a tuple of one node.
     singles = [side.of_nodes + [(x, feature) for x, y, feature in side.of_edges if x == y] for side in (gold, system)]
     one, other, all_nodes = _equal_pairs(*([feature for _, feature in side] for side in singles))
@@ -94,56 +110,72 @@ def problem_of(gold: Tuples, system: Tuples, framework: str | None) -> Problem:
     np.add.at(gains, (nodes[0][one], nodes[1][other]), 1)
     doubles = [[each for each in side.of_edges if each[0] != each[1]] for side in (gold, system)]
     one, other, all_edges = _equal_pairs(*([each[2] for each in side] for side in doubles))
-    ends = [np.array([each[:2] for each in side], int).reshape(-1, 2) for side in doubles]
-    links = np.column_stack([ends[0][one, 0], ends[1][other, 0], ends[0][one, 1], ends[1][other, 1], one, other])
-    whole = all_nodes and all_edges
-    if FLAVORS.get(framework or "") == 0:  # the order of nodes is kept
-        earlier = np.tri(gold.size, k=-1, dtype=bool), np.tri(system.size, k=-1, dtype=bool)
-        return Problem(gains, links, whole, earlier)
+    ends = [np.array([each[:2] for each in side], np.int32).reshape(-1, 2) for side in doubles]
+    columns = ends[0][one, 0], ends[1][other, 0], ends[0][one, 1], ends[1][other, 1], one.astype(np.int32)
+    links, whole = np.column_stack(columns), all_nodes and all_edges
     if framework != "ucca" or not gains.size:
-        return Problem(gains, links, whole)
+        return Problem(gains, links, ordered=FLAVORS.get(framework or "") == 0), whole
     # Leaves go with leaves, and what is below a unit stays below its partner. mtool checks each unit only against
     # those that its search has visited before it, so its order of visits is part of the metric.
     below = gold.below(), system.below()
-    turn = _visits(
-        gold, system, below, links[[doubles[0][each][2][0] == "edges" for each in one]] if len(one) else links
-    )
-    gains[np.not_equal.outer(below[0].any(1), below[1].any(1)) & (turn > 0)[:, None]] = -1
+    is_edge = np.array([feature[0] == "edges" for _, _, feature in doubles[0]], bool)
+    turn = _visits(gold, system, below, links[is_edge[one]])
+    barred, checked = np.not_equal.outer(below[0].any(1), below[1].any(1)), below[0] & ~np.eye(gold.size, dtype=bool)
+    if turn is not None:  # else all are checked, which is safe in any order
+        barred, checked = barred & (turn > 0)[:, None], checked & (turn < turn[:, None])
+    gains[barred] = -1
     allowed = (gains[links[:, 0], links[:, 1]] >= 0) & (gains[links[:, 2], links[:, 3]] >= 0)
-    return Problem(gains, links[allowed], whole, (below[0] & (turn < turn[:, None]), below[1]))
+    return Problem(gains, links[allowed], nesting=(checked, below[1])), whole and turn is not None
 
 
-def _visits(gold: Tuples, system: Tuples, below: Sequence[np.ndarray], edge_links: np.ndarray) -> np.ndarray:
-    """Each gold unit's turn in a greedy pairing: by agreement on being the top, then shared text, then like edges."""
-    sides, length = (gold, system), 1 + max((max(each, default=0) for each in gold.words + system.words), default=0)
+def _visits(gold: Tuples, system: Tuples, below: Sequence[np.ndarray], edge_links: np.ndarray) -> np.ndarray | None:
+    """Each gold unit's turn in a greedy pairing: by agreement on being the top, then shared text, then like edges.
+
+    None if the graphs are too large for that.
+    """
+    cuts = np.unique([0, *(edge for spans in gold.words + system.words for span in spans for edge in span)])
+    if (size := max(gold.size, system.size)) > MOST_VISITED or size * len(cuts) > MOST_COVERED:
+        return None
     is_top, covers = [], []
-    for side, reached in zip(sides, below, strict=True):
+    for side, reached in zip((gold, system), below, strict=True):
         is_top.append(np.isin(np.arange(side.size), [node for node, feature in side.of_nodes if feature == ("tops",)]))
-        own = np.zeros((side.size, length), np.float32)
-        for node, words in enumerate(side.words):
-            own[node, list(words)] = 1
-        covers.append((own + reached @ own).clip(max=1))
+        anchored = np.zeros((side.size, len(cuts) - 1), np.float32)  # (nodes, stretches between cuts)
+        for node, spans in enumerate(side.words):
+            for start, end in cuts.searchsorted(spans):
+                anchored[node, start:end] = 1
+        covers.append((anchored + reached @ anchored).clip(max=1))
+    letters_before = np.cumsum([0, *(letter not in BLANKS for letter in gold.text.ljust(cuts[-1]))])
     keys = np.zeros((3, gold.size, system.size + 1))  # the last column is for having no partner
     for end in (0, 2):
         np.add.at(keys[0], (edge_links[:, end], edge_links[:, end + 1]), 1)
-    keys[1, :, :-1] = covers[0] @ covers[1].T
+    keys[1, :, :-1] = (covers[0] * np.diff(letters_before[cuts]).astype(np.float32)) @ covers[1].T
     keys[2, :, :-1], keys[2, :, -1] = np.where(is_top[0][:, None] == is_top[1], 1, -1), -1 * is_top[0]
-    turn, is_open = np.zeros(gold.size, int), np.ones(keys.shape[1:], bool)
-    rank = np.lexsort(-keys.reshape(3, -1)).argsort().reshape(is_open.shape)
-    for number in range(gold.size):
-        node, partner = divmod(int(np.where(is_open, rank, rank.size).argmin()), system.size + 1)
-        turn[node], is_open[node] = number, False
-        is_open[:, partner] &= partner == system.size
-    return turn
+    turns: dict[int, int] = {}
+    taken = set()
+    for cell in np.lexsort(-keys.reshape(3, -1)).tolist():
+        node, partner = divmod(cell, system.size + 1)
+        if node not in turns and (partner not in taken or partner == system.size):
+            turns[node] = len(turns)
+            taken.add(partner)
+            if len(turns) == gold.size:
+                break
+    return np.array([turns[node] for node in range(gold.size)])
 
 
 def compare(gold: Graph, system: Graph, thorough: bool = True) -> Counter[str]:
-    """The counts of one pair of graphs, under keys such as `edges/c`."""
+    """The counts of one pair of graphs, under keys such as `edges/c`. Unless `thorough`, the search never branches."""
     sides = Tuples(gold, gold.input), Tuples(system, system.input or gold.input)
-    choice, proven = solve(problem_of(*sides, gold.framework), thorough)
-    own = sides[0].renamed([-2 - node if each == NONE else each for node, each in enumerate(choice.tolist())])
+    problem, whole = problem_of(*sides, gold.framework)
+    ceiling = (sides[0].features() & sides[1].features()).total()
+    search = Search(problem, ceiling)
+    if thorough:
+        search.go_on()
+    choices = [search.best] if whole else [search.best, problem.in_order()]  # the search did not see all that it gains
     theirs = sides[1].renamed(range(sides[1].size))
-    counts = Counter({"n": 1, "null": int(not system.nodes), "exact": int(proven)})
+    renamings = (sides[0].renamed(np.where(x == NONE, -2 - np.arange(len(x)), x).tolist()) for x in choices)
+    own = max(renamings, key=lambda tuples: len(tuples & theirs))
+    bound = search.bound if whole else ceiling
+    counts = Counter({"n": 1, "null": int(not system.nodes), "exact": int(len(own & theirs) == bound), "bound": bound})
     for key, tuples in (("g", own), ("s", theirs), ("c", own & theirs)):
         counts.update(f"{each[-1][0]}/{key}" for each in tuples)
     return counts
@@ -158,6 +190,8 @@ def summary(counts: Iterable[Counter[str]]) -> dict[str, Any]:
         g, s, c = (sum(total[f"{kind}/{key}"] for kind in kinds) for key in "gsc")
         p, r = c / s if s else 0.0, c / g if g else 0.0
         result[name] = {"g": g, "s": s, "c": c, "p": p, "r": r, "f": 2 * p * r / (p + r) if c else 0.0}
+    if total["exact"] < total["n"]:  # the true figures lie between `c` and `f` and these
+        result["all"] |= {"c_upper_bound": total["bound"], "f_upper_bound": 2 * total["bound"] / (g + s)}
     return result
 
 
