@@ -2,12 +2,11 @@
 
     python -m common.compare runs/train_nmt/* runs/my_idea/* --picture compare.png
 
-Runs that differ only in their seed make one row. A run's metrics are those of the validation that chose its best.pth.
+Finished runs that differ only in seed make one row. A run's metrics are from the validation that chose best.pth.
 """
 
 import argparse
-import csv
-import io
+import re
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from common import cache, checkpoints, command, files, flags, metrics
+from common import cache, checkpoints, command, files, flags, metrics, run_folder, tables
 from common.errors import InputError
 from common.logs import log
 
@@ -29,7 +28,8 @@ PICTURES = ".png", ".svg", ".pdf"
 class Result(NamedTuple):
     folder: Path
     settings: dict[str, Any]
-    seed: int | None
+    state: str  # as in status.json
+    identity: str  # equal for copies of a run, and for runs of the same settings and seed
     records: list[dict[str, Any]]
     best: dict[str, Any]  # the validation record of best.pth
     curves: list[list[str]]
@@ -46,24 +46,37 @@ def read(folder: Path, ignored: Iterable[str] = ()) -> Result:
         raise InputError(f"{folder / 'config.yaml'}: is missing, or is not the run's settings") from error
     free = {name for name in stored["may_change"] if type(config.get(name)) not in (int, float)} - ALWAYS_COMPARED
     code = {"script": stored["script"], "code": stored["script_digest"][:7], "data": cache.key_of(stored["data"])[:7]}
-    left_out = {*free, *NEVER_COMPARED, *ignored}
-    settings = {name: value for name, value in (code | config).items() if name not in left_out}
+    compared = {name: value for name, value in (code | config).items() if name not in free | NEVER_COMPARED}
+    settings = {name: value for name, value in compared.items() if name not in ignored}
+    state = run_folder.status_of(folder).get("state", "unknown")
     records = metrics.read_records(folder / "metrics.jsonl")
     chosen = [each for each in records if each["kind"] == "valid" and each["step"] == stored["step"]]
     if not (chosen and path.name == "best.pth"):
         log.warning("%s has no best model yet, so it adds only its curves", folder)
         chosen = [{}]
-    return Result(folder, settings, config["seed"], records, chosen[-1], stored["curves"])
+    return Result(
+        folder, settings, state, cache.key_of([compared, config["seed"]]), records, chosen[-1], stored["curves"]
+    )
 
 
-def grouped(results: Sequence[Result]) -> tuple[list[str], dict[tuple[str, ...], list[Result]]]:
-    """The names of the settings that differ, and the runs under their values of those."""
-    names = dict.fromkeys(name for each in results for name in each.settings)
-    differing = [name for name in names if len({_shown(each.settings.get(name)) for each in results}) > 1]
-    groups: dict[tuple[str, ...], list[Result]] = {}
-    for each in results:
-        groups.setdefault(tuple(_shown(each.settings.get(name)) for name in differing), []).append(each)
-    return differing, groups
+def grouped(results: Sequence[Result]) -> tuple[list[str], list[tuple[list[str], list[Result]]]]:
+    """The names of the settings that differ, and each row's values of those with its runs.
+
+    A mean is over finished runs with a seed each. An unfinished run, or a repeat of another, stands alone.
+    """
+    names = dict.fromkeys(name for result in results for name in result.settings)
+    differing = [name for name in names if len({_shown(result.settings.get(name)) for result in results}) > 1]
+    rows: dict[object, tuple[list[str], list[Result]]] = {}
+    first_of: dict[str, Path] = {}
+    for result in results:
+        values, state = [_shown(result.settings.get(name)) for name in differing], result.state
+        if state == "finished" and first_of.setdefault(result.identity, result.folder) != result.folder:
+            state = f"repeat of {first_of[result.identity]}"
+        row = tuple(values) if state == "finished" else result.folder
+        rows.setdefault(row, ([*values, state], []))[1].append(result)
+    if all(values[-1] == "finished" for values, _ in rows.values()):
+        return differing, [(values[:-1], runs) for values, runs in rows.values()]
+    return [*differing, "state"], list(rows.values())
 
 
 def table(results: Sequence[Result], keys: Sequence[str], exact: bool = False) -> list[list[str]]:
@@ -71,7 +84,7 @@ def table(results: Sequence[Result], keys: Sequence[str], exact: bool = False) -
     differing, groups = grouped(results)
     titles = [title for key in keys for title in ((key, f"{key}_std") if exact else (key,))]
     rows = [["row", "first_run", "runs", *differing, *titles]]
-    for number, (values, runs) in enumerate(groups.items(), 1):
+    for number, (values, runs) in enumerate(groups, 1):
         rows.append([str(number), str(runs[0].folder), str(len(runs)), *values])
         for key in keys:
             found = [each.best[key] for each in runs if isinstance(each.best.get(key), int | float)]
@@ -98,7 +111,7 @@ def draw(results: Sequence[Result], keys: Sequence[str], path: Path) -> None:
         axes = figure.add_subplot(height, columns, place, xlabel="step")
         axes.set_title(key, parse_math=False)
         axes.grid(alpha=0.3)
-        for number, (values, runs) in enumerate(groups.items()):
+        for number, (values, runs) in enumerate(groups):
             label = ", ".join(map("{} {}".format, differing, values)) or str(runs[0].folder)
             for steps, points in (metrics.curve(each.records, key) for each in runs):
                 style: dict[str, Any] = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":")[number // 10 % 3]}
@@ -107,6 +120,7 @@ def draw(results: Sequence[Result], keys: Sequence[str], path: Path) -> None:
     legend = figure.legend(handles.values(), handles.keys(), loc="outside lower center", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
+    files.make_folder(path.parent)
     with files.atomic(path) as partial:
         figure.savefig(partial, format=path.suffix[1:].lower(), dpi=100)
 
@@ -123,8 +137,7 @@ def _rounded(value: float, digits: int) -> str:
 
 def _as_text(rows: list[list[str]], as_csv: bool) -> list[str]:
     if as_csv:
-        csv.writer(buffer := io.StringIO(), lineterminator="\n").writerows(rows)
-        return [buffer.getvalue()[:-1]]
+        return [tables.as_line(row) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -141,11 +154,10 @@ def compare(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.picture and args.picture.suffix.lower() not in PICTURES:
         raise InputError(f"--picture is one of {', '.join(PICTURES)}, or none")
+    if args.picture and run_folder.owns(args.picture):
+        raise InputError(f"--picture {args.picture} belongs to the run in that folder; name another file")
 
     results = [read(folder, args.ignore) for folder in _run_folders(args.runs)]
-    for runs in grouped(results)[1].values():
-        if len({each.seed for each in runs}) < len(runs):
-            log.warning("these runs share their settings and a seed: %s", ", ".join(str(each.folder) for each in runs))
     known = {key for each in results for x in each.records for key in x if isinstance(x[key], int | float)}
     if unknown := sorted(set(args.metrics or ()) - known):
         raise InputError(f"--metrics {unknown[0]}: no run records that; they have {', '.join(sorted(known))}")
@@ -167,9 +179,13 @@ def _run_folders(paths: Iterable[Path]) -> list[Path]:
         inside = [path / "metrics.jsonl"] if (path / "metrics.jsonl").exists() else sorted(path.rglob("metrics.jsonl"))
         if not inside:
             raise InputError(f"{path}: is no run folder, and holds none")
-        found |= {each.resolve(): each.parent for each in inside}
+        for folder in (records.parent for records in inside):
+            if re.search(r"\.old-\d+$", folder.resolve().name):
+                log.info("%s was set aside by --resume restart, and is left out", folder)
+            else:
+                found[folder.resolve()] = folder
     if not found:
-        raise InputError("name run folders, not files")
+        raise InputError("name run folders: not files, nor runs that were set aside as <name>.old-<n>")
     return list(found.values())
 
 

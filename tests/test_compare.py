@@ -30,6 +30,22 @@ def test_seeds_share_a_row_and_only_real_differences_show():
     assert not Path("compare.png").exists()
 
 
+def test_only_finished_runs_with_a_seed_each_share_a_row():
+    for name, flags in [("a", "--seed 1"), ("b", "--seed 2"), ("b", "--seed 2 --resume restart")]:
+        train("--max_steps 3", flags, run=f"runs/{name}")
+    assert [row["runs"] for row in table("--picture none", *Path("runs").iterdir())] == ["2"]
+    train("--max_steps 3 --seed 3 --max_minutes 1e-9", run="runs/c")
+    shutil.copytree("runs/a", "runs/d")
+    rows = [(row["first_run"], row["runs"], row["state"]) for row in table("runs --picture none")]
+    assert rows == [("runs/a", "2", "finished"), ("runs/c", "1", "paused"), ("runs/d", "1", "repeat of runs/a")]
+    assert call("runs --picture runs/a/curves.png", main=compare.main).refused("belongs to the run")
+
+
+def test_a_folders_name_is_no_formula():
+    train("--max_steps 1", run="=1+1")
+    assert table("=1+1 --picture none")[0]["first_run"] == "'=1+1"
+
+
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_every_scripts_runs_compare(mode):
     mode.train("--max_steps 8")
