@@ -97,7 +97,8 @@ class Table:
         def feed() -> Iterator[str]:
             while line := self._ahead.popleft() if self._ahead else next(self._lines, None):
                 taken.append(line)
-                yield line[1].strip(" ") + "\n"  # a space after a closing quotation mark is no fault
+                text = line[1].rstrip(" ")  # spaces after a closing quotation mark are no fault
+                yield (text if text.endswith('"') else line[1]) + "\n"
 
         try:
             cells = next(csv.reader(feed(), delimiter=self.separator, skipinitialspace=True, strict=True), None)
@@ -127,7 +128,7 @@ def _fitting_separator(text: str, fits: Test, separators: str) -> str | None:
 
 def _cells(text: str, separator: str) -> list[str]:
     try:
-        cells = next(csv.reader([text.strip(" ")], delimiter=separator, skipinitialspace=True), [])
+        cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
     except csv.Error:
         return []
     return [cell.strip() for cell in cells]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
 import train_nmt
-from common import config, lines
+from common import config, files, lines
 from common.errors import InputError
 
 LINE = st.text(st.characters(codec="utf-8", exclude_characters="\n\0\ufeff"), max_size=8).filter(
@@ -26,10 +26,40 @@ LINE = st.text(st.characters(codec="utf-8", exclude_characters="\n\0\ufeff"), ma
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress]),
+    st.sampled_from([1, 5, lines.BLOCK]),
 )
-def test_lines_are_the_same_however_they_were_saved(content, ending, encoding, compress):
+def test_lines_are_the_same_however_they_were_saved(content, ending, encoding, compress, block):
     Path("file").write_bytes(compress("".join(line + ending for line in content).encode(encoding)))
-    assert list(lines.read_lines("file")) == content
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lines, "BLOCK", block)
+        assert list(lines.read_lines("file")) == content
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        (b"a\rb\r\rc\r", {}, ["a", "b", "", "c"]),
+        (b"a\rb\nc", {}, ["a\rb", "c"]),
+        (b"a\rb\nc\r\nd", {"any_end": True}, ["a", "b", "c", "d"]),
+        (b"It\x92s a caf\xe9\r\n", {"encoding": "cp1252"}, ["It\u2019s a café"]),
+        ("\ufeffcafé\n".encode(), {"encoding": "cp1252"}, ["café"]),
+        ("中文\n".encode("gb18030"), {"encoding": "gb18030"}, ["中文"]),
+    ],
+    ids=range(6),
+)
+def test_line_endings_and_encodings(content, options, expected):
+    Path("file").write_bytes(content)
+    assert list(lines.read_lines("file", **options)) == expected
+
+
+@pytest.mark.parametrize("name", ["out", "out.gz", "out.bz2", "out.xz", "out.zst"])
+def test_an_output_reads_back_and_keeps_the_mode_of_the_file_it_replaces(name):
+    Path(name).touch(0o600)
+    with files.open_output(name) as file:
+        file.write("café\n")
+        assert {path.stat().st_mode & 0o777 for path in Path().iterdir()} == {0o600}
+    assert list(lines.read_lines(name)) == ["café"] and Path(name).stat().st_mode & 0o777 == 0o600
+    assert (Path(name).read_bytes() == "café\n".encode()) == (name == "out")
 
 
 @given(st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b"\xfd7zXZ\x00", b"BZh91AY&SY"]), st.binary(max_size=30))
@@ -46,9 +76,9 @@ def test_any_bytes_give_text_or_a_message(start, rest):
     [
         (b"a\nb\0c\n", "line 2: a NUL byte"),
         (b"a\n\nb\xff\n", "line 3: byte 0xff"),
-        (b"a\rb\rc\r", "line 1: its lines end with a bare CR"),
+        (b"a\n" * 99_999 + b"caf\xe9\n", "line 100000: byte 0xe9.*--encoding"),
         (gzip.compress(b"a\n" * 99)[:-9], "cannot be read"),
-        (b"PK\x03\x04", "zip archive"),
+        (b"PK\x03\x04\x14\0", "archive"),
         (b"a\n" + b"b" * (lines.LONGEST_LINE + 1), "line 2: longer than"),
     ],
     ids=range(6),
@@ -113,6 +143,10 @@ def test_stored_settings_read_back(text):
 
 def test_bad_flags_and_help(capsys):
     assert call("--warm_steps 3").refused("did you mean --warm_step?")
+    for far_fetched in ("--sampling", "--lstm", "--metric"):
+        assert call(far_fetched).refused("see --help")
+    assert call("--encoding klingon").refused("not an encoding")
+    assert call("--config demo --config multi30k").refused("--config is given twice")
     assert call("--config nothing").refused("demo, multi30k, wmt14_base")
     assert call("--config demo --nhead 7").refused("--nhead 7")
     assert call("predict").refused("--model")

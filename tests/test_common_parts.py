@@ -60,13 +60,20 @@ class MakesAFolder:
 def test_foreign_files_are_refused_and_run_no_code():
     for content, message in [
         (CONTENT | {"format_version": 1, "extra": MakesAFolder()}, "not loaded"),
-        (CONTENT | {"format_version": 2}, "upgrade"),
+        (CONTENT | {"format_version": checkpoints.FORMAT_VERSION + 1}, "upgrade"),
         ({"w": torch.ones(1)}, "not a Pentatrain checkpoint"),
     ]:
         torch.save(content, "c.pth")
         with pytest.raises(InputError, match=message):
             checkpoints.load(Path("c.pth"))
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("name", ["mybot.py", "model.safetensors"])
+def test_a_file_of_another_kind_is_not_called_damaged(name):
+    Path(name).write_text("def orders(game): ...")
+    with pytest.raises(InputError, match="is not a model"):
+        checkpoints.load(Path(name))
 
 
 def test_state_that_could_not_be_loaded_is_not_saved():

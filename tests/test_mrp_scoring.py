@@ -166,5 +166,8 @@ def test_pairing_and_limits(monkeypatch):
     assert call("score --reference gold --input", write("other", ["(a / b)"])).refused("no system graph has")
 
     monkeypatch.setattr(metric, "MOST_LINKS", 5)
-    result = call("score --reference gold --input", write_graphs("system", [shuffled(each, 1) for each in golds]))
-    assert result.json["exact"] < 4 and result.json["all"]["f"] < result.json["all"]["f_upper_bound"] <= 1
+    tree = random_tree(30, "amr", 1)
+    result = call(
+        "score --reference", write_graphs("gold", [tree]), "--input", write_graphs("system", [shuffled(tree, 1)])
+    )
+    assert not result.json["exact"] and result.json["all"]["f"] < result.json["all"]["f_upper_bound"] == 1
