@@ -9,6 +9,7 @@ Shapes: N tokens of a batch, packed with no padding; B sentences; T positions; D
 V target ids; K hypotheses of a sentence.
 """
 
+import json
 import math
 import sys
 import time
@@ -33,8 +34,24 @@ from common.gradients import Gradients
 from common.logs import describe, log, progress
 from common.optim import adamw_and_muon
 from common.run import Run
+from common.skipped import Skipped
 from common.smoothing import LabelSmoothing
-from tasks.nmt import data, export, inputs, models, neutron, neutron_flags, scoring, streams, text
+from tasks.nmt import (
+    data,
+    defaults,
+    evaluation,
+    export,
+    inputs,
+    models,
+    neutron,
+    neutron_flags,
+    paragraphs,
+    scoring,
+    streams,
+    text,
+)
+from tasks.nmt.dev import DevSet
+from tasks.nmt.paragraphs import Source, Translation
 from tasks.nmt.tally import Tally
 from tasks.nmt.text import Pair
 from tasks.nmt.updates import Batch, UpdateStream, pack_sources
@@ -53,6 +70,11 @@ MAY_CHANGE = (
     "n_keep_best", "save_auto_clean", "nbest", "test_data", "fused_loss",
     *inputs.FINDING, *inputs.DATA_FILES, *inputs.STARTING_FILES, *neutron_flags.NAMES,
 )  # fmt: skip
+# Dev scores depend on these. If a forced resume changes one, the bests start anew.
+SCORED_WITH = (
+    "label_smoothing", "use_fast_loss", "forbidden_indexes", "dev_beam_size", "length_penalty", "bleu_tokenize",
+    "encoding", *defaults.LENGTHS,
+)  # fmt: skip
 
 
 def id_or_auto(value: str) -> str:
@@ -66,43 +88,44 @@ def make_parser() -> flags.Parser:
     training, with_model = "train prepare", "train prepare eval predict rank average prune export"
     # fmt: off
     flag = parser.group("models", "eval predict rank average prune export")
-    flag("--model", reads=True, nargs="+", action="extend", help="checkpoint, run folder or Neutron .h5; several are an ensemble")
+    flag("--model", reads=True, nargs="+", help="checkpoint, run folder or Neutron .h5; several are an ensemble")
     flag = parser.group("input", "eval predict score rank prune")
     flag("--input", reads=True, help="source text or Neutron data; for score, translations; - is standard input")
     flag = parser.group("references", "eval score rank prune")
-    flag("--reference", reads=True, help="target text, line for line")
+    flag("--reference", reads=True, nargs="+", help="target text, line for line; eval and score take several")
     flag = parser.group("output", "eval predict score rank average prune export")
     flag("--output", writes=True, default="-", help="file to write, or for export a folder; - is standard output")
 
     flag = parser.group("data", "train prepare eval")
-    flag("--train_src", help="source text, a sentence a line; may be compressed")
-    flag("--train_tgt", help="its translation, line for line")
-    flag("--dev_src", help="source text to validate on [--dev_size pairs of the training text]")
-    flag("--dev_tgt", help="its translation")
-    flag("--dev_size", type=count, default=1000, help="pairs held out if there is no dev set; at most 1 in 20")
-    flag("--data_dir", help="folder in which to find those four files, as <set>[.*].<lang>[.gz]")
-    flag("--src_lang", default="en", help="ending of its source files")
-    flag("--tgt_lang", default="de", help="ending of its target files")
-    flag("--train_set", nargs="+", default=["train"], help="names to try for its training files")
-    flag("--dev_set", nargs="+", default=["dev", "val", "valid"], help="names to try for its dev files")
-    flag("--train_data", help="Neutron .h5 data in place of training text; its batches are kept")
-    flag("--dev_data", help="Neutron .h5 data in place of dev text")
+    flag("--train_src", reads=True, help="source text, a sentence a line; may be compressed")
+    flag("--train_tgt", reads=True, help="its translation, line for line")
+    flag("--dev_src", reads=True, help="source text to validate on [--dev_size pairs of the training text]")
+    flag("--dev_tgt", reads=True, help="its translation")
+    flag("--dev_size", type=count, default=1000, help="most pairs to hold out without a dev set; never over 1 in 20")
+    flag("--data_dir", reads=True, help="folder in which to find those four files, as <set>[.*].<lang>[.gz]")
+    flag("--tgt_lang", reads=False, default="de", help="ending of its target files")
+    flag("--train_set", reads=False, nargs="+", default=["train"], help="names to try for its training files")
+    flag("--dev_set", reads=False, nargs="+", default=["dev", "val", "valid"], help="names to try for its dev files")
+    flag("--train_data", reads=True, help="Neutron .h5 data in place of training text; its batches are kept")
+    flag("--dev_data", reads=True, help="Neutron .h5 data in place of dev text")
     flag("--demo_pairs", type=optional(count), help="train on so many synthetic pairs if no data is named")
+    flag = parser.group("test data", "train prepare predict")
+    flag("--test_data", reads=True, help="source text to keep out of training; what predict reads without --input")
 
     flag = parser.group("vocabulary", with_model)
     flag("--tokenizer", type=str.lower, choices=("auto", "sentencepiece", "bpe", "pieces", "words"), default="auto",
          help="sentencepiece segments raw text; the others split at spaces, and join '@@ ', word marks or nothing")
-    flag("--spm_model", nargs="+", help="SentencePiece model, or one for each side [learned from the training text]")
-    flag("--src_vocab", help="Neutron .vcb file of the source, or of both sides")
-    flag("--tgt_vocab", help="Neutron .vcb file of the target")
+    flag("--spm_model", reads=True, nargs="+", help="SentencePiece model, or one for each side [learned]")
+    flag("--src_vocab", reads=True, help="Neutron .vcb file of the source, or of both sides")
+    flag("--tgt_vocab", reads=True, help="Neutron .vcb file of the target")
     flag("--use_unk", action=Switch, default=True, help="unknown tokens become <unk>; if false they are dropped")
 
     flag = parser.group("preparation", training)
-    flag("--vocab_size", type=optional(count), help="most ids of a learned vocabulary [8000 pieces or 65536 words]")
+    flag("--vocab_size", type=optional(count), help="most ids to learn [8000 pieces, more for Chinese; 65536 words]")
     flag("--spm_type", type=str.lower, choices=("bpe", "unigram"), default="bpe", help="SentencePiece algorithm")
-    flag("--character_coverage", type=positive, default=1.0, help="share of characters kept; 0.9995 suits Chinese")
-    flag("--max_len", type=count, default=256, help="training pairs with a side over so many tokens are dropped")
-    flag("--max_ratio", type=optional(positive), help="so are those with a side so many times as long as the other")
+    flag("--character_coverage", type=positive, default=1.0, help="share of characters kept, from 0.98 to 1")
+    flag("--max_len", type=optional(count), help="training pairs with a side over so many tokens go [the outliers]")
+    flag("--max_ratio", type=optional(positive), help="so do those with a side so many times as long as the other")
     flag("--max_unk_share", type=optional(share), help="and those with a side that has more unknown tokens than this")
     flag("--max_tokens_gpu", type=count, default=6144, help="size of a batch, in source plus target tokens")
     flag("--max_sentences_gpu", type=count, default=1024, help="most pairs in a batch")
@@ -124,8 +147,8 @@ def make_parser() -> flags.Parser:
     flag = parser.group("initial weights and dropout", training)
     flag("--lipschitz_initialization", action=Switch, default=True, help="if false, Glorot uniform")
     flag("--lipschitz_scale", type=positive, default=1.0, help="factor on the bounds of that initialisation")
-    flag("--src_emb", help="pretrained source embeddings: text, or Neutron .h5")
-    flag("--tgt_emb", help="pretrained target embeddings")
+    flag("--src_emb", reads=True, help="pretrained source embeddings: text, or Neutron .h5")
+    flag("--tgt_emb", reads=True, help="pretrained target embeddings")
     flag("--scale_down_emb", action=Switch, default=True, help="divide pretrained embeddings by sqrt(isize)")
     flag("--freeze_srcemb", action=Switch, help="do not train the source embedding, nor what is tied to it")
     flag("--freeze_tgtemb", action=Switch, help="do not train the target embedding, nor what is tied to it")
@@ -139,9 +162,11 @@ def make_parser() -> flags.Parser:
     flag("--use_fast_loss", action=Switch, default=True, help="cross-entropy; if false, KL with no share for <pad>")
 
     flag = parser.group("optimisation", training)
-    flag("--forbidden_indexes", type=id_or_auto, nargs="+", help="target ids never to produce; auto: all unused ones")
+    flag("--forbidden_indexes", reads=False, type=id_or_auto, nargs="+",
+         help="target ids never to produce; auto: all that no training target holds")
     flag("--fused_loss", action=Switch, default=True, help="the same loss, faster and without holding all logits")
-    flag("--tokens_optm", type=count, default=25000, help="target tokens of an update, over all processes")
+    flag("--tokens_optm", type=optional(count),
+         help="target tokens of an update, over all processes [25000, or 1/32 of an epoch if that is less]")
     flag("--optimizer", type=str.lower, choices=("adam", "adamw", "muon"), default="adam",
          help="muon takes the hidden matrices, and leaves the rest to AdamW")
     flag("--betas", type=share, nargs="+", default=[0.9, 0.98], help="Adam's two decay rates")
@@ -149,10 +174,11 @@ def make_parser() -> flags.Parser:
     flag("--weight_decay", type=amount, default=0.0, help="adam: L2 on the mean loss; else decoupled, on matrices")
     flag("--clip_grad_norm", type=amount, default=0.0, help="largest gradient norm of the mean loss; 0 is off")
     flag("--schedule", type=str.lower, choices=schedules.SHAPES, default="noam", help="the rate after the warm-up")
-    flag("--warm_step", type=whole, default=8000, help="updates of linear warm-up")
-    flag("--lr", type=optional(amount), help="peak learning rate, before lr_scale [1 / sqrt(isize * warm_step)]")
+    flag("--warm_step", type=optional(whole), help="updates of linear warm-up [8000, at most a tenth of maxrun epochs]")
+    flag("--lr", type=optional(amount),
+         help="peak learning rate, before lr_scale [1 / sqrt(isize * warm_step); with no warm_step, as for 8000]")
     flag("--lr_scale", type=amount, default=1.0, help="factor on the learning rate")
-    flag("--decay_steps", type=optional(count), help="update at which linear and cosine end [max_steps at the start]")
+    flag("--decay_steps", type=optional(count), help="update at which linear and cosine end [the end of the run]")
     flag("--dss_ws", type=optional(amount), help="dynamic sentence sampling: share of batches kept, such as 0.8")
     flag("--dss_rm", type=optional(amount), help="share of the other batches that is reviewed, such as 0.1")
 
@@ -162,7 +188,7 @@ def make_parser() -> flags.Parser:
     flag("--batch_report", "--log_every", type=optional(count), default=100, help="updates between records, or none")
     flag("--report_eva", action=Switch, help="validate at each of those records, not only after each epoch")
     flag("--dev_beam_size", type=optional(whole), help="beam of validation; 0 skips BLEU and chrF [beam_size]")
-    flag("--best_metric", type=str.lower, choices=("bleu", "chrf", "loss", "error"),
+    flag("--best_metric", type=str.lower, choices=list(scoring.METRICS),
          help="what chooses best.pth [bleu, or loss without BLEU]")
     flag("--n_keep_best", type=count, default=1, help="above 1, keep the last so many bests as top-<step>.pth")
     flag("--save_auto_clean", action=Switch, default=True, help="if false, keep every best as top-<step>.pth")
@@ -171,12 +197,21 @@ def make_parser() -> flags.Parser:
     flag("--epoch_start_checkpoint_save", type=whole, default=1, help="first epoch that writes them")
     flag("--epoch_save", action=Switch, help="keep every epoch as epoch-<n>.pth")
 
-    flag = parser.group("search and scoring", "train prepare eval predict score")
+    flag = parser.group("search", "train prepare eval predict average prune")
     flag("--beam_size", type=count, default=4, help="hypotheses for each sentence; 1 is greedy")
     flag("--length_penalty", type=amount, default=0.0, help="alpha: rank by log p / ((5 + length) / 6) ^ alpha")
-    flag("--bleu_tokenize", type=str.lower, choices=scoring.TOKENIZERS, default="13a", help="none for tokenised text")
+    flag("--output_ratio", type=optional(positive),
+         help="most tokens of a translation for each source token, where that raises the usual limit [from the data]")
+    flag("--split_over", type=optional(whole),
+         help="lines of more tokens are translated sentence by sentence [0 if the training lines are sentences]")
+    flag("--cut_over", type=optional(count),
+         help="sentences of more tokens are translated in runs of words [1.5 times the longest in training]")
+    flag("--src_lang", reads=False, default="en",
+         help="source language: its rules split sentences, and it ends the names of the source files in --data_dir")
+    flag = parser.group("scoring", "train prepare eval score average prune")
+    flag("--bleu_tokenize", type=str.lower, choices=scoring.TOKENIZERS, default="auto",
+         help="auto follows the references' script: 13a, zh or char; if_raw does so too, but is none on tokenised text")
     flag = parser.group("prediction", "predict")
-    flag("--test_data", help="what to translate if there is no --input [standard input]")
     flag("--nbest", type=optional(count), help="write so many translations of each line, with scores, as JSON")
     # fmt: on
     aliases = {"--max_steps": "--training_steps", "--init_from": "--fine_tune_m", "--compile": "--use_torch_compile"}
@@ -202,7 +237,9 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (max(len(args.nlayer), len(args.word_drop)) > 2, "--nlayer and --word_drop take one number, or two"),
         (len(args.betas) != 2, "--betas takes two numbers"),
         (args.attn_hsize % args.nhead, f"--nhead {args.nhead} does not divide the width {args.attn_hsize}"),
-        (args.max_len > text.LONGEST_SENTENCE, f"--max_len is at most {text.LONGEST_SENTENCE}"),
+        ((args.max_len or 0) > text.LONGEST_SENTENCE, f"--max_len is at most {text.LONGEST_SENTENCE}"),
+        (not 0.98 <= args.character_coverage <= 1, "--character_coverage is from 0.98 to 1"),
+        (args.length_penalty > 10, "--length_penalty is at most 10"),
         (args.max_unk_share is not None and not args.use_unk, "--max_unk_share needs --use_unk"),
         (max(args.dss_ws or 0, args.dss_rm or 0) > 1, "--dss_ws and --dss_rm are shares, from 0 to 1"),
         (args.dss_rm and not args.dss_ws, "--dss_rm needs --dss_ws"),
@@ -411,6 +448,13 @@ def ensemble_log_probs(logits: Sequence[Tensor]) -> Tensor:
     return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
 
 
+def length_limits(source_lengths: Tensor, output_ratio: float | None) -> Tensor:
+    """(B,) -> (B,): Neutron's limit, or more for a target language that takes far more tokens."""
+    usual = source_lengths + (source_lengths // 4).clamp(min=64)
+    by_ratio = (source_lengths * (output_ratio or 0)).clamp(max=text.LONGEST_SENTENCE)
+    return usual.maximum(by_ratio.long())
+
+
 def beam_search(
     ensemble: Sequence[Transformer], sources: Sequence[list[int]], width: int, alpha: float, nbest: int
 ) -> list[list[Hypothesis]]:
@@ -421,7 +465,7 @@ def beam_search(
     beams = [Beams(torch.full((len(sources),), SOS, device=device)) for _ in ensemble]
     never = torch.tensor(target.never_emitted, device=device)
     choices = min(width, len(target) - len(never))
-    limits = source.real.sum(1) + (source.real.sum(1) // 4).clamp(min=64)  # (B,) each sentence has its own
+    limits = length_limits(source.real.sum(1), ensemble[0].args.output_ratio)  # (B,) each sentence has its own
     sentences = torch.arange(len(sources), device=device)  # (B,) those still being searched
     history = torch.zeros(len(sources), 1, 0, dtype=torch.long, device=device)  # (B, K, T)
     sums, lengths = torch.zeros(2, len(sources), 1, device=device)  # (B, K) log p, and tokens with <eos>
@@ -486,23 +530,24 @@ def with_bar(batches: Iterable[Any]) -> Iterable[Any]:
 
 def translate(
     ensemble: Sequence[Transformer],
-    sources: Sequence[list[int] | None],
+    sources: Sequence[Source],
     world: World,
     width: int,
     nbest: int = 1,
     watch: Callable = with_bar,
-) -> list[list[tuple[str, float]]]:
-    """The best translations of each source, with their scores. None stands for a blank line, which stays blank."""
+) -> list[list[Translation]]:
+    """The best translations of each line, with their scores. A blank line has no sentences, and stays blank."""
     model, args = ensemble[0], ensemble[0].args
 
-    def search(batch: Sequence[list[int]]) -> list[list[tuple[str, float]]]:
+    def search(batch: Sequence[list[int]]) -> list[list[Translation]]:
         found = beam_search(ensemble, batch, width, args.length_penalty, nbest)
         return [[(model.vocabularies[1].decode(ids), score) for ids, score in each] for each in found]
 
-    real = [ids for ids in sources if ids is not None]
+    all_sentences = [ids for source in sources for ids in source]
     budget = SEARCH_BUDGET * args.micro_batch // width
-    results = iter(in_batches(search, real, lambda ids: len(ids) + 2, budget, model, world, watch))
-    return [[("", 0.0)] if ids is None else next(results) for ids in sources]
+    results = iter(in_batches(search, all_sentences, lambda ids: len(ids) + 2, budget, model, world, watch))
+    # A search that a signal cut short gives None.
+    return [paragraphs.join([next(results) or [] for _ in source], nbest) for source in sources]
 
 
 def score_pairs(
@@ -522,26 +567,25 @@ def score_pairs(
 
 
 def evaluate(
-    ensemble: Sequence[Transformer], dev: data.DevSet, world: World, width: int, run: Run | None = None
+    ensemble: Sequence[Transformer], dev: DevSet, world: World, width: int, run: Run | None = None
 ) -> dict[str, Any] | None:
     """Loss and error, and with a beam also BLEU and chrF. None if a signal to the run cut it short."""
+    model = ensemble[0]
     watch = run.until_signal if run else with_bar
     scores = score_pairs(ensemble, dev.pairs, world, watch)
-    translations = translate(ensemble, [pair.source for pair in dev.pairs], world, width, watch=watch) if width else []
+    sources = dev.sources(model.vocabularies[0], model.args) if width else []
+    translations = translate(ensemble, sources, world, width, watch=watch) if width else []
     if run and run.signalled():
         return None
-    loss, wrong = np.sum(scores, axis=0).tolist()
-    tokens = sum(len(pair.target) + 1 for pair in dev.pairs)
-    result = {"loss": loss / tokens, "error": 100 * wrong / tokens}
+    result: dict[str, Any] = scoring.per_token(scores, dev.pairs)
     if width:
         hypotheses = [best[0][0] for best in translations]
-        result |= scoring.score(hypotheses, dev.references, ensemble[0].args.bleu_tokenize)
-    return result
+        result |= scoring.score(hypotheses, dev.references, model.args.bleu_tokenize)
+    return result | {"n": len(dev.references)}
 
 
 # Training ------------------------------------------------------------------------------------------------------------
 
-HIGHER_IS_BETTER = {"bleu": True, "chrf": True, "loss": False, "error": False}
 CURVES = ("train_loss", "loss"), ("error",), ("bleu", "chrf"), ("lr",)
 
 
@@ -580,34 +624,28 @@ def limit_reached(args: Namespace, step: int, stream: UpdateStream, tally: Tally
     return None
 
 
-def validate(run: Run, model: Transformer, dev: data.DevSet, stream: UpdateStream, tally: Tally) -> None:
+def validate(run: Run, model: Transformer, dev: DevSet, stream: UpdateStream, tally: Tally) -> None:
     """Record the dev metrics, count patience, and keep the model wherever it is the best."""
     args, began = model.args, time.perf_counter()
     result = evaluate([model.eval()], dev, run.world, args.dev_beam_size, run)
     if result is None:
         return
-    better = [
-        key
-        for key, high in HIGHER_IS_BETTER.items()
-        if key in result and run.improves(metrics.Metric(key, high), result[key])
-    ]
+    better = [key for key, metric in scoring.METRICS.items() if key in result and run.improves(metric, result[key])]
     trained = tally.count_patience(bool(better), stream.epoch_ended)
     tally.note_validation(run.step, time.perf_counter() - began)
     run.record("valid", {"epoch": stream.epoch} | trained | result)
     if not (run.step or args.init_from):
         return  # an untrained model sets the marks, but is not worth keeping
 
-    headline = result[args.best_metric] * (1 if HIGHER_IS_BETTER[args.best_metric] else -1)
-    if run.improves(
-        metrics.Metric(f"best.pth by {args.best_metric}", True), headline - 1e-9 * result["loss"]
-    ):  # loss breaks ties
+    best_metric = scoring.METRICS[args.best_metric]
+    if run.improves(scoring.choosing_best(best_metric), scoring.headline(best_metric, result)):
         run.keep("best")
         if args.n_keep_best > 1 or not args.save_auto_clean:
             run.keep("top-", limit=args.n_keep_best if args.save_auto_clean else None)
     for key in set(better) - {args.best_metric}:
         run.keep(f"best-{key}")
     if stream.epoch_ended and trained:
-        if run.improves(metrics.Metric("train_loss", False), trained["epoch_train_loss"]):
+        if run.improves(scoring.TRAIN_LOSS, trained["epoch_train_loss"]):
             run.keep("best-train_loss")
         if args.epoch_save:
             run.keep(f"epoch-{stream.epoch}")
@@ -623,7 +661,7 @@ def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: model
     for table, vocabulary, path in zip(tables, vocabularies, (args.src_emb, args.tgt_emb), strict=True):
         if path and not (start and start.resumed):
             scale = args.isize**-0.5 if args.scale_down_emb else 1.0
-            table.data.copy_(neutron.read_embeddings(path, vocabulary, args.isize) * scale)
+            table.data.copy_(neutron.read_embeddings(path, vocabulary, args.isize, args.encoding) * scale)
     for table, frozen in zip(tables, (args.freeze_srcemb, args.freeze_tgtemb), strict=True):
         if frozen:
             table.requires_grad_(False)
@@ -634,10 +672,16 @@ def train(args: Namespace, world: World) -> None:
     with Run(args, world, __file__, task="nmt") as run:
         start = models.starting_point(args, run.saved, run.folder, ARCHITECTURE, __file__)
         complete(args, world.device)
-        schedules.fix_end(args, run.saved)
-        sources = data.Data(args)
-        run.check(world.on_main(lambda: sources.digests(resuming=bool(run.saved))), MAY_CHANGE)
-        vocabularies, corpus, dev = sources.prepare(world, start.vocabularies if start else None)
+        sources = data.Data(args, run.first_format)
+        digests = world.on_main(lambda: sources.digests(resuming=bool(run.saved)))
+        if run.saved:
+            defaults.keep_settled(args, run.saved)
+        if run.saved and args.resume != "force":
+            run.check(digests, MAY_CHANGE)  # another experiment is refused before its data is prepared
+        vocabularies, corpus, dev = sources.prepare(world, start)
+        if not run.saved:
+            defaults.settle(args, corpus, start)
+        run.check(digests | sources.overlap(corpus), MAY_CHANGE, validation=(*sources.dev_inputs, *SCORED_WITH))
 
         model = starting_model(args, vocabularies, start).to(world.device)
         del start
@@ -646,6 +690,9 @@ def train(args: Namespace, world: World) -> None:
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         stream, tally = UpdateStream(corpus.batch_tokens, args, world.device), Tally(world)
         run.start(model, models.carried(vocabularies), CURVES, gradients=gradients, stream=stream, tally=tally)
+        if run.scored_anew:
+            tally.restart_patience()
+            validate(run, model, dev, stream, tally)
 
         while True:
             reporting = args.report_eva and run.step % args.batch_report == 0
@@ -679,14 +726,15 @@ def train(args: Namespace, world: World) -> None:
             show_result(run, model, dev)
 
 
-def show_result(run: Run, model: Transformer, dev: data.DevSet) -> None:
+def show_result(run: Run, model: Transformer, dev: DevSet) -> None:
     """Some dev translations by the last weights, the best metrics, and what to try next."""
-    samples = [pair.source for pair in dev.pairs[:3]]
+    vocabulary = model.vocabularies[0]
+    samples = dev.sources(vocabulary, model.args)[:3]
     translations = translate([model.eval()], samples, World(model.device), model.args.beam_size)
-    sources = [model.vocabularies[0].decode(ids) for ids in samples]
-    for source, best, reference in zip(sources, translations, dev.references, strict=False):
-        log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, best[0][0], reference)
-    bests = {key: value for key, value in run.shelf.bests.items() if key in HIGHER_IS_BETTER}
+    sources = dev.texts or [vocabulary.decode(pair.source) for pair in dev.pairs[:3]]
+    for source, best, references in zip(sources, translations, dev.references, strict=False):
+        log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, best[0][0], references[0])
+    bests = {key: value for key, value in run.shelf.bests.items() if key in scoring.METRICS}
     log.info("best on validation: %s", describe(bests))
     log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=sources[0]))
 
@@ -704,17 +752,26 @@ def build(stored: models.Stored, args: Namespace, device: torch.device) -> Trans
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Transformer:
     """A checkpoint, run folder or Neutron model. `settings` are flags, such as `beam_size=5` or `src_vocab=path`."""
     args = config.parse(make_parser(), ["predict", *config.as_argv(settings)], "nmt", warn_unused=False)
+    inputs.check_verb(args)
+    if files := sorted(args.typed & {"model", "input", "output", "test_data"}):
+        raise InputError(f"load does not take {files[0]}: predict takes a list of sentences, and returns one")
     return build(models.read(path, args, __file__), args, distributed.pick_device(device))
 
 
-def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) -> list[str]:
-    """One translation for each sentence, by a model or an ensemble, searching as the (first) model's `args` say."""
+def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) -> list[Any]:
+    """One translation for each item, by a model or an ensemble, searching as the (first) model's `args` say.
+
+    With `nbest`, each is a list of `{"text", "score"}`.
+    """
     ensemble = [model] if isinstance(model, Transformer) else list(model)
     if isinstance(items, str):
         raise TypeError("predict takes a list of sentences, not one string")
-    lines, first = list(items), ensemble[0]
-    sources = streams.encode_sources(lines, 1, first.vocabularies[0], "items")
-    return [best[0][0] for best in translate(ensemble, sources, World(first.device), first.args.beam_size)]
+    first, args = ensemble[0], ensemble[0].args
+    if not all(models.encode_alike(first.vocabularies, other.vocabularies) for other in ensemble):
+        raise InputError("the models of an ensemble must have the same vocabularies")
+    sources = streams.encode_sources(list(items), 1, first.vocabularies[0], args, "items", Skipped())
+    results = translate(ensemble, sources, World(first.device), args.beam_size, args.nbest or 1)
+    return [streams.as_nbest(best) if args.nbest else best[0][0] for best in results]
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
@@ -726,41 +783,47 @@ def load_ensemble(args: Namespace, world: World) -> list[Transformer]:
 
 def run_prepare(args: Namespace, world: World) -> None:
     start = models.starting_point(args, None, Path(), ARCHITECTURE, __file__)
-    data.Data(complete(args, world.device)).prepare(world, start.vocabularies if start else None)
+    data.Data(complete(args, world.device)).prepare(world, start)
     log.info("the data is ready in %s", args.cache_dir)
 
 
 def run_eval(args: Namespace, world: World) -> None:
-    ensemble = load_ensemble(args, world)
-    dev = data.evaluation_set(args, ensemble[0].args, ensemble[0].vocabularies)
-    command.write(
-        args.output, world, [metrics.as_json(evaluate(ensemble, dev, world, ensemble[0].args.beam_size) or {})]
-    )
+    stored = models.read_all(args, __file__)
+    ensemble = [build(model, args, world.device) for model in stored]
+    dev = evaluation.chosen_set(args, stored[0])
+    result = evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
+    command.write(args.output, world, [metrics.as_json(result or {})])
 
 
 def run_predict(args: Namespace, world: World) -> None:
     ensemble = load_ensemble(args, world)
-    windows = streams.read_sources(args.input or args.test_data or "-", ensemble[0].vocabularies[0])
-    width = ensemble[0].args.beam_size
+    first = ensemble[0]
+    windows = streams.read_sources(args.input or args.test_data or "-", first.vocabularies[0], first.args)
+    width = first.args.beam_size
     results = (best for sources in windows for best in translate(ensemble, sources, world, width, args.nbest or 1))
-    command.write(args.output, world, (streams.as_nbest(best) if args.nbest else best[0][0] for best in results))
+    lines = (json.dumps(streams.as_nbest(best), ensure_ascii=False) if args.nbest else best[0][0] for best in results)
+    command.write(args.output, world, lines)
 
 
 def run_score(args: Namespace, world: World) -> None:
     if not args.reference:
         raise InputError("score needs --input (translations) and --reference")
-    result = scoring.score_files(args.input or "-", args.reference, args.bleu_tokenize)
+    result = scoring.score_files(args.input or "-", args.reference, args.bleu_tokenize, args.encoding)
     command.write(args.output, world, [metrics.as_json(result)])
 
 
 def run_rank(args: Namespace, world: World) -> None:
     ensemble = load_ensemble(args, world)
 
-    def rank(pairs: Sequence[Pair | None]) -> list[float]:
-        scores = iter(score_pairs(ensemble, [pair for pair in pairs if pair], world))
-        return [next(scores)[0] / (len(pair.target) + 1) if pair else math.inf for pair in pairs]
+    def fits(pair: Pair) -> bool:
+        return max(map(len, pair)) <= text.LONGEST_SENTENCE
 
-    windows = streams.read_pairs(args.input or "-", args.reference, ensemble[0].vocabularies)
+    def rank(pairs: Sequence[Pair]) -> list[float]:
+        """Ranking is for dirty corpora, and must get through: a pair that is too long ranks last."""
+        scores = iter(score_pairs(ensemble, list(filter(fits, pairs)), world))
+        return [next(scores)[0] / (len(pair.target) + 1) if fits(pair) else math.inf for pair in pairs]
+
+    windows = streams.read_pairs(args, ensemble[0].vocabularies)
     command.write(args.output, world, (f"{loss:.6f}" for pairs in windows for loss in rank(pairs)))
 
 
@@ -776,8 +839,7 @@ def run_average(args: Namespace, world: World) -> None:
 
 def run_prune(args: Namespace, world: World) -> None:
     (stored,) = models.read_all(args, __file__)
-    windows = streams.read_pairs(args.input or "-", args.reference, stored.vocabularies)
-    pairs = (pair for window in windows for pair in window if pair)
+    pairs = (pair for window in streams.read_pairs(args, stored.vocabularies) for pair in window)
     write_model(models.prune(stored, pairs, stored.settings["share_emb"]), args, world)
 
 
@@ -806,6 +868,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def work(argv: Sequence[str]) -> None:
         args = config.parse(make_parser(), argv, "nmt")
+        inputs.check_verb(args)
         neutron_flags.apply(args)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)

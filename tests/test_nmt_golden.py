@@ -119,13 +119,16 @@ def test_neutron_folders_and_frozen_embeddings(golden, embeddings):
 
 def test_forbidden_ids_of_a_neutron_model(golden):
     shutil.copyfile(golden / "model_a.h5", "model.h5")
-    model = train_nmt.load("model.h5", nhead=4, src_vocab=golden / "src.vcb", tgt_vocab=golden / "tgt.vcb")
+    settings = dict(nhead=4, computation_order="v1", src_vocab=golden / "src.vcb", tgt_vocab=golden / "tgt.vcb")
+    model = train_nmt.load("model.h5", **settings)
     assert "ein" in train_nmt.predict(model, ["a man"])[0].split()
     with h5py.File("model.h5", "r+") as file:
         file["dec.classifier.bias"][[0, 1, model.vocabularies[1].ids["ein"]]] = -np.inf
-    model = train_nmt.load("model.h5", nhead=4, src_vocab=golden / "src.vcb", tgt_vocab=golden / "tgt.vcb")
+    model = train_nmt.load("model.h5", **settings)
     assert "ein" not in train_nmt.predict(model, ["a man"])[0].split()
-    assert np.isfinite(call("eval --model model.h5 --nhead 4 --input", golden / "dev.h5").json["loss"])
+    assert np.isfinite(
+        call("eval --model model.h5 --nhead 4 --computation_order v1 --input", golden / "dev.h5").json["loss"]
+    )
 
 
 def test_numbered_parameters(golden):
@@ -143,13 +146,13 @@ def test_numbered_parameters(golden):
     with h5py.File(golden / "model_a.h5") as named, h5py.File("old.h5", "w") as numbered:
         for index, name in enumerate(names):
             numbered[str(index)] = named[name][()]
-    flags = "eval --model old.h5 --nhead 4 --input", golden / "dev.h5"
+    flags = "eval --model old.h5 --nhead 4 --computation_order v1 --input", golden / "dev.h5"
     assert call(*flags).refused("numbered parameters", "--nlayer")
     assert call(*flags, "--nlayer 2").json["loss"] == pytest.approx(5.755, abs=5e-4)
 
 
 def test_files_that_do_not_belong_together(golden):
-    model = "--model", golden / "model_a.h5", "--nhead 4"
+    model = "--model", golden / "model_a.h5", "--nhead 4 --computation_order v1"
     assert call("eval", *model, "--input", golden / "dev.shared.h5").refused("dev.shared.h5", "1835", "905")
     assert call("predict", *model, "--src_vocab", golden / "common.vcb").refused("model_a.h5", "905", "1835")
     assert call("eval", *model, "--input", golden / "test.h5").refused("test.h5", "no tgt side")

@@ -117,7 +117,7 @@ def test_eval_score_and_rank_agree(trained):
     result = call("eval --model", trained, *pair).json
     hypotheses = call("predict --model", trained, "--input src").lines
     scored = call("score --input", write("hyp", hypotheses), "--reference tgt").json
-    assert scored == {key: result[key] for key in ("bleu", "chrf", "bleu_signature")}
+    assert scored == {key: result[key] for key in ("bleu", "chrf", "bleu_signature", "n")}
     assert scored["bleu"] == sacrebleu.corpus_bleu(hypotheses, [TARGETS]).score > 5
     assert "tok:none" in call("score --input hyp --reference tgt --bleu_tokenize none").json["bleu_signature"]
     tokens = [len(ids) + 1 for ids in train_nmt.load(trained).vocabularies[1].encode(TARGETS)]

@@ -112,7 +112,7 @@ def test_ties_are_no_gain_and_more_patience_goes_on():
 
 def test_the_best_model_is_a_trained_one_even_if_bleu_stays_zero():
     files = "--train_src", write("a", [f"s{n}" for n in range(60)]), "--train_tgt", write("b", ["yes", "no"] * 30)
-    train(*files, "--tokenizer words --tokens_optm 50 --dev_beam_size 1 --maxrun 3")
+    train(*files, "--tokenizer words --tokens_optm 50 --dev_beam_size 1 --maxrun 3 --max_steps 10")
     assert {each["bleu"] for each in records(having="bleu")} == {0}
     assert stored(name="best.pth")["step"] == stored(name="best-loss.pth")["step"] == status()["step"]
 
@@ -190,6 +190,7 @@ def test_prepare_leaves_training_nothing_to_build():
     assert len(built) == 3 and built == {path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.h5")}
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

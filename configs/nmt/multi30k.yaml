@@ -1,10 +1,9 @@
 # Multi30k English-German on two CPU cores, at the shape of Transformer-Tiny (Wu et al. 2021). Results: docs/nmt.md.
 #   torchrun --standalone --nproc_per_node 2 train_nmt.py --config multi30k --data_dir multi30k/tok
-# For raw text, add --bleu_tokenize 13a.
 vocab_size: 4000
 share_emb: true
 forbidden_indexes: auto
-bleu_tokenize: none
+bleu_tokenize: if_raw  # tokenised text is scored as it is
 
 isize: 128
 ff_hsize: 256

@@ -7,15 +7,14 @@ dev_set: [newstest2013, dev, valid]
 vocab_size: 32000
 share_emb: true
 forbidden_indexes: auto
-bleu_tokenize: none
+bleu_tokenize: if_raw  # tokenised text is scored as it is
 
 isize: 512
 nlayer: 6
 drop: 0.1
 label_smoothing: 0.1
 
-tokens_optm: 25000
-warm_step: 8000
+# On this corpus, tokens_optm and warm_step default to Neutron's 25,000 and 8,000.
 max_steps: 100000
 save_every: 1500
 num_checkpoint: 4

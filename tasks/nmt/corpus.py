@@ -9,17 +9,21 @@ import json
 import math
 import tempfile
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
+from common.cache import Draft
 from common.lines import windows
+from common.skipped import Skipped
 from tasks.nmt.text import Pair
 
-FORMAT = 1
+FORMAT = 2
+DUPLICATES = "duplicate pair(s) dropped"
 CHUNK = 4096  # HDF5 reads a chunk whole, so it should be about the size of a batch
 
 
@@ -29,7 +33,16 @@ class Corpus:
         self._starts = file["batches"][()]
         self.batch_tokens: np.ndarray = np.diff(self._starts[:, 2])  # target tokens, <eos> included
         self.in_targets: np.ndarray = file["in_targets"][()]
-        self.counts: dict[str, int] = json.loads(file.attrs["counts"])
+        self.facts: dict[str, Any] = json.loads(file.attrs["facts"])
+
+    def skipped(self) -> Skipped:
+        return Skipped.from_json(self._file["skipped"][()])
+
+    def summary(self) -> str:
+        parts = [f"{self.facts[name]:,} {name}" for name in ("pairs", "target tokens", "batches")]
+        if held_out := self.facts.get("held out"):
+            parts.append(f"{held_out:,} pairs held out as the dev set")
+        return ", ".join(parts)
 
     def batch(self, index: int) -> list[Pair]:
         (first_pair, first_id, _), (end_pair, end_id, _) = self._starts[index : index + 2].tolist()
@@ -39,38 +52,38 @@ class Corpus:
         return list(map(Pair, sides[::2], sides[1::2]))
 
 
-def write(file: h5py.File, batches: Iterable[list[Pair]], target_size: int, counts: Counter[str]) -> None:
-    ids = file.create_dataset("ids", (0,), np.int32, maxshape=(None,), chunks=(CHUNK,))
-    lengths = file.create_dataset("lengths", (0, 2), np.int32, maxshape=(None, 2), chunks=(CHUNK // 8, 2))
+def write(file: Draft, batches: Iterable[list[Pair]], target_size: int) -> dict[str, int]:
+    """Returns the totals, for `describe`."""
     in_targets = np.zeros(target_size, bool)
     sizes = array("q", [0, 0, 0])
     for window in windows(batches, 32):
         pairs = [pair for batch in window for pair in batch]
-        _append(ids, [each for pair in pairs for side in pair for each in side])
-        _append(lengths, [(len(pair.source), len(pair.target)) for pair in pairs])
-        in_targets[[each for pair in pairs for each in pair.target]] = True
+        file.append("ids", np.array([index for pair in pairs for side in pair for index in side], np.int32), CHUNK)
+        file.append("lengths", np.array([(len(pair.source), len(pair.target)) for pair in pairs], np.int32), CHUNK // 8)
+        in_targets[[index for pair in pairs for index in pair.target]] = True
         for batch in window:
             source, target = sum(len(pair.source) for pair in batch), sum(len(pair.target) for pair in batch)
             sizes.extend([len(batch), source + target, target + len(batch)])
     starts = np.array(sizes).reshape(-1, 3).cumsum(0)
     file["batches"], file["in_targets"] = starts, in_targets
-    totals = {"pairs": int(starts[-1, 0]), "target tokens": int(starts[-1, 2]), "batches": len(starts) - 1}
-    file.attrs["counts"] = json.dumps(totals | counts)
+    pair_count, id_count, predicted = starts[-1].tolist()
+    source_tokens = id_count - (predicted - pair_count)
+    return {"pairs": pair_count, "source tokens": source_tokens, "target tokens": predicted, "batches": len(starts) - 1}
 
 
-def _append(dataset: h5py.Dataset, rows: list) -> None:
-    dataset.resize(len(dataset) + len(rows), axis=0)
-    if rows:
-        dataset[-len(rows) :] = np.array(rows, np.int32)
+def describe(file: Draft, facts: dict[str, Any], skipped: Skipped) -> None:
+    file.attrs["facts"] = json.dumps(facts)
+    file["skipped"] = skipped.to_json()
 
 
-def sort_and_deduplicate(pairs: Iterable[Pair], spool_folder: Path, counts: Counter[str]) -> Iterator[Pair]:
+def sort_and_deduplicate(pairs: Iterable[Pair], spool_folder: Path, skipped: Skipped, path: str) -> Iterator[Pair]:
     """By total length, then target length, ties shuffled.
 
     Pairs are spooled to disk grouped by their two lengths. Duplicates share a group, so memory holds one at a time.
     """
     blocks: dict[tuple[int, int], array] = defaultdict(lambda: array("q"))  # lengths -> offset, bytes, offset, ...
     rng = np.random.default_rng(0)
+    duplicates = 0
     with tempfile.TemporaryFile(dir=spool_folder) as spool:
         for window in windows(pairs, 50_000):
             groups: dict[tuple[int, int], array] = defaultdict(lambda: array("i"))
@@ -85,10 +98,11 @@ def sort_and_deduplicate(pairs: Iterable[Pair], spool_folder: Path, counts: Coun
                 data += spool.read(size)
             rows = np.frombuffer(data, f"V{4 * total}")
             distinct = np.unique(rows).view(np.int32).reshape(-1, total)
-            counts["duplicate pairs dropped"] += len(rows) - len(distinct)
+            duplicates += len(rows) - len(distinct)
             for index in rng.permutation(len(distinct)):
                 row = distinct[index].tolist()
                 yield Pair(row[: total - target_length], row[total - target_length :])
+    skipped.note(DUPLICATES, path, duplicates)
 
 
 def cut_batches(

@@ -3,90 +3,78 @@
 import itertools
 import json
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-import h5py
 import numpy as np
 
-from common import cache
+from common import cache, checkpoints
 from common.distributed import World
 from common.errors import InputError
-from common.lines import windows
 from common.logs import log, progress
-from tasks.nmt import corpus, inputs, neutron, streams, text, vocabulary
+from common.skipped import Skipped
+from tasks.nmt import corpus, dev, inputs, neutron, splits, text, vocabulary
+from tasks.nmt.cleaning import Cleaning
+from tasks.nmt.dev import DevSet
+from tasks.nmt.models import Stored
 from tasks.nmt.text import Line, Pair
-from tasks.nmt.vocabulary import EOS, UNK, Vocabulary
+from tasks.nmt.vocabulary import EOS, Vocabulary
 
-DEFAULT_PIECES, DEFAULT_WORDS = 8000, 65536
-MANY_UNKNOWN = 0.2  # a share of tokens that points to the wrong vocabulary
+DEFAULT_WORDS = 65536
+MANY_UNKNOWN = 0.25  # a share of tokens that points to the wrong vocabulary
 SAMPLE_LINES = 2000  # enough to tell whether text is segmented
-
-
-class DevSet(NamedTuple):
-    pairs: list[Pair]
-    references: list[str]
-
-
-def read_dev(source: str, target: str | None, vocabularies: Sequence[Vocabulary]) -> DevSet:
-    """Two text files, or a Neutron data file as `source`. Duplicates and long pairs stay."""
-    if target is None:
-        pairs = [pair for batch in neutron.read_batches(source, vocabularies) for pair in batch]
-        if not pairs:
-            raise InputError(f"{source}: holds no pairs")
-        return DevSet(pairs, [vocabularies[1].decode(pair.target) for pair in pairs])
-    counts: Counter[str] = Counter()
-    lines = list(text.drop_empty(text.read_parallel(source, target), counts))
-    return _encode_dev(lines, vocabularies, (source, target), counts)
-
-
-def _encode_dev(lines: list[Line], vocabularies: Sequence[Vocabulary], paths: Sequence[str], counts: Counter) -> DevSet:
-    if not lines:
-        raise InputError(f"{paths[0]} and {paths[1]} hold no pair with text on both sides")
-    pairs = text.encode_pairs(lines, vocabularies, counts)
-    for line, pair in zip(lines, pairs, strict=True):
-        for ids, path in zip(pair, paths, strict=True):
-            text.check_length(ids, path, line.number)
-    text.report("dev", {"pairs": len(pairs)} | counts)
-    if counts["unknown tokens"] > MANY_UNKNOWN * sum(len(side) for pair in pairs for side in pair):
-        log.warning("many tokens of %s are unknown; is the vocabulary right, and the text segmented alike?", paths[0])
-    return DevSet(pairs, [vocabularies[1].join(line.target) for line in lines])
+# Among a run's digests. A test file may come or go between launches, as long as the same pairs are trained on.
+OVERLAP = "both training and held-out files"
 
 
 class Data:
-    """The data that the flags name."""
+    """The data that the flags name. A run that began in format 1 keeps the split that it had."""
 
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Namespace, first_format: int = checkpoints.FORMAT_VERSION) -> None:
         self.files = inputs.locate(args)
         self.args, self.cache_dir = args, Path(args.cache_dir)
-        inputs.warn_of_unused(args, self.files)
+        self.enforced = first_format > 1
+        self.holds_out = not self.files.keys() & {"dev_src", "dev_data"}
+        self._train_files = [path for name, path in self.files.items() if name.startswith("train")]
+
+    @property
+    def dev_inputs(self) -> tuple[str, ...]:
+        """The files and flags that decide what the dev set holds."""
+        return (*inputs.DEV_FILES, "train_src", "train_tgt", "dev_size") if self.holds_out else inputs.DEV_FILES
 
     def digests(self, resuming: bool) -> dict[str, str | None]:
-        found: dict[str, str | None] = {name: cache.digest(path, self.cache_dir) for name, path in self.files.items()}
+        """`OVERLAP` is None here; `overlap` gives it once the corpus is prepared."""
+        found: dict[str, str | None] = {name: self._digest(path) for name, path in self.files.items()}
         for name in inputs.STARTING_FILES:
             if value := getattr(self.args, name):
                 paths = value if isinstance(value, list) else [value]
                 gone = resuming and not all(Path(path).exists() for path in paths)
-                found[name] = None if gone else " ".join(cache.digest(path, self.cache_dir) for path in paths)
-        return found
+                found[name] = None if gone else " ".join(map(self._digest, paths))
+        return found | {OVERLAP: None} if self.enforced else found
 
-    def prepare(
-        self, world: World, known: list[Vocabulary] | None = None
-    ) -> tuple[list[Vocabulary], corpus.Corpus, DevSet]:
-        """Everything that training reads. `known` are the vocabularies of the model that it starts from."""
-        source, target = vocabularies = world.on_main(lambda: known or self.vocabularies())
-        if self.args.share_emb and source.tokens != target.tokens:
-            raise InputError("--share_emb needs one vocabulary for both sides")
-        if "ids" in (source.kind, target.kind) and {"train_src", "dev_src"} & self.files.keys():
-            raise InputError("text cannot be read without the words of the ids; give --src_vocab and --tgt_vocab")
+    def overlap(self, train: corpus.Corpus) -> dict[str, str]:
+        return {OVERLAP: train.facts["overlap"]} if self.enforced else {}
+
+    def prepare(self, world: World, start: Stored | None = None) -> tuple[list[Vocabulary], corpus.Corpus, DevSet]:
+        """Everything that training reads. `start` is the model that it goes on from."""
+        inputs.check_unused(self.args, self.files, self.enforced)
+        if self.enforced:
+            world.on_main(lambda: self._check_text(start))
+        source, target = vocabularies = world.on_main(lambda: start.vocabularies if start else self.vocabularies())
+        inputs.check_vocabularies(self.args, self.files, vocabularies)
         with world.main_first():
-            dev, train = self.dev(vocabularies), self.train(vocabularies)
-        target.forbidden = forbidden_ids(self.args.forbidden_indexes, target, train.in_targets, dev)
+            dev_set, train = self.dev(vocabularies), self.train(vocabularies)
+        if not (start and start.resumed):
+            self._check_known(train, vocabularies)
+
+        in_targets = train.in_targets.copy()
+        if not self.enforced:
+            in_targets[[index for pair in dev_set.pairs for index in pair.target]] = True
+        target.forbidden = forbidden_ids(self.args.forbidden_indexes, target, in_targets)
         log.info("%d source and %d target ids, %d forbidden", len(source), len(target), len(target.forbidden))
-        return vocabularies, train, dev
+        dev.note_forbidden(dev_set, target)
+        return vocabularies, train, dev_set
 
     def vocabularies(self) -> list[Vocabulary]:
         """Given, or learned from the training text: a joint one if the embeddings are shared."""
@@ -100,84 +88,127 @@ class Data:
             log.warning("without --src_vocab and --tgt_vocab, translations and BLEU are over ids, not words")
             return [vocabulary.of_ids(size, args.use_unk) for size in neutron.data_sizes(self.files["train_data"])]
 
-        def build(file: h5py.File) -> None:
+        def build(file: cache.Draft) -> None:
             for sides in [("source", "target")] if args.share_emb else [("source",), ("target",)]:
                 learned = self._learn(sides)
                 for side in sides:
                     file[side] = json.dumps(learned.to_dict() | {"spm": (learned.spm or b"").hex()})
 
-        names = "tokenizer", "use_unk", "share_emb", *inputs.LEARNING
-        with cache.cached(self.cache_dir, "nmt-vocabulary", self._key(*names), build) as file:
+        key = [self._key("tokenizer", "use_unk", "share_emb", *inputs.LEARNING), self._held_out_digests]
+        with cache.cached(self.cache_dir, "nmt-vocabulary", key, build) as file:
             states = [json.loads(file[side][()]) for side in ("source", "target")]
         return [Vocabulary.from_dict(state | {"spm": bytes.fromhex(state["spm"]) or None}) for state in states]
 
     def train(self, vocabularies: Sequence[Vocabulary]) -> corpus.Corpus:
         args = self.args
 
-        def build(file: h5py.File) -> None:
-            counts: Counter[str] = Counter()
+        def build(file: cache.Draft) -> None:
+            cleaning = self._cleaning(vocabularies[0])
             if "train_data" in self.files:
-                batches = neutron.read_batches(self.files["train_data"], vocabularies)
+                batches = cleaning.neutron_batches(vocabularies)
             else:
-                pairs = corpus.sort_and_deduplicate(self._train_pairs(vocabularies, counts), self.cache_dir, counts)
+                pairs = cleaning.pairs(self._lines(cleaning, "encoding"), vocabularies)
+                pairs = corpus.sort_and_deduplicate(pairs, self.cache_dir, cleaning.skipped, self._train_files[0])
                 batches = corpus.cut_batches(pairs, *(getattr(args, name) for name in inputs.BATCHING))
-            corpus.write(file, batches, len(vocabularies[1]), counts)
+            totals = corpus.write(file, batches, len(vocabularies[1]))
+            if not totals["pairs"]:
+                cause = cleaning.skipped.summary() or "it has too few pairs to hold out a dev set"
+                raise InputError(f"{self._train_files[0]}: no pair is left to train on: {cause}")
+            corpus.describe(file, totals | cleaning.facts(), cleaning.skipped)
 
-        key = [self._key(*inputs.CLEANING, *inputs.BATCHING), [each.fingerprint for each in vocabularies]]
+        fingerprints = [known.fingerprint for known in vocabularies]
+        key = [self._key("src_lang", *inputs.CLEANING, *inputs.BATCHING), self._held_out_digests, fingerprints]
         result = corpus.Corpus(cache.cached(self.cache_dir, "nmt-corpus", key, build))
-        text.report("train", result.counts)
-        if not len(result.batch_tokens):
-            raise InputError(f"{self._train_files[0]}: no pair is left to train on; see --max_len and --dev_size")
+        log.info("train: %s", result.summary())
+        result.skipped().report()
         return result
 
     def dev(self, vocabularies: Sequence[Vocabulary]) -> DevSet:
-        if self._holds_out:
-            return _encode_dev(self._held_out, vocabularies, self._train_files, Counter())
-        return read_dev(self.files.get("dev_src") or self.files["dev_data"], self.files.get("dev_tgt"), vocabularies)
+        if self.holds_out:
+            return dev.of_lines(self._dev_lines, vocabularies, self._train_files)
+        source, *targets = (self.files[name] for name in inputs.DEV_FILES if name in self.files)
+        return dev.read(source, targets, vocabularies, self.args.encoding, whole=self.enforced)
 
-    @property
-    def _train_files(self) -> list[str]:
-        return [path for name, path in self.files.items() if name.startswith("train")]
+    def _check_text(self, start: Stored | None) -> None:
+        if "train_src" not in self.files:
+            return
+        source, target = self._train_files
+        digest = self._digest(source)  # which also refuses a pipe, before anything is read from it
+        self._digest(target)
+        text.check_sides_differ(text.read_parallel(source, target, self.args.encoding), source, target)
+        for path in self._train_files:
+            text.check_plain(path, self.args.encoding)
+        if self.holds_out and start and (start.resumed or start.digests.get("train_src") == digest):
+            if start.digests.keys() & inputs.DEV_FILES:
+                raise InputError(f"{start.path}: held nothing out of its training text; name --dev_src and --dev_tgt")
+            if self.args.dev_size > (earlier := start.settings["dev_size"]):
+                raise InputError(
+                    f"--dev_size {self.args.dev_size} would hold out pairs that {start.path} was trained on; "
+                    f"give --dev_size {earlier}, or --dev_src and --dev_tgt"
+                )
 
-    @property
-    def _holds_out(self) -> bool:
-        return not self.files.keys() & {"dev_src", "dev_data"}
+    def _check_known(self, train: corpus.Corpus, vocabularies: Sequence[Vocabulary]) -> None:
+        """Refuse text that the vocabulary cannot spell, unless `--max_unk_share` says what to do with it."""
+        if self.args.max_unk_share is not None or "train_data" in self.files:
+            return
+        for side, known, path in zip(Pair._fields, vocabularies, self._train_files, strict=True):
+            unknown = train.skipped().counts[text.unknown_tokens(side, known)]
+            share = unknown / (train.facts[f"{side} tokens read"] + (0 if known.use_unk else unknown))
+            if share > MANY_UNKNOWN:
+                flag = next(filter(vars(self.args).get, ("init_from", *inputs.VOCABULARY_FILES)), "vocab_size")
+                raise InputError(
+                    f"{path}: {share:.0%} of its tokens are not in the vocabulary that --{flag} gives, so it cannot "
+                    f"be learned. Leave out --{flag}, segment the text as that vocabulary's was, or keep only the "
+                    "pairs that it can spell with --max_unk_share"
+                )
+
+    def _digest(self, path: str) -> str:
+        return cache.digest(path, self.cache_dir)
 
     def _key(self, *settings: str) -> list:
-        contents = [cache.digest(path, self.cache_dir) for path in self._train_files]
-        values = [getattr(self.args, name) for name in settings]
-        return [corpus.FORMAT, contents, self._holds_out and self.args.dev_size, values]
+        values = [getattr(self.args, name) for name in ("encoding", *settings)]
+        contents = list(map(self._digest, self._train_files))
+        return [corpus.FORMAT, contents, self.holds_out and self.args.dev_size, values]
 
     @cached_property
-    def _held_out(self) -> list[Line]:
-        def build(file: h5py.File) -> None:
-            lines = text.drop_empty(text.read_parallel(*self._train_files), Counter())
-            file["lines"] = json.dumps(text.choose_held_out(lines, self.args.dev_size))
+    def _held_out_files(self) -> dict[str, str]:
+        """The source side of each dev and test set, with what messages call it."""
+        dev_files = {self.files[name]: "the dev set" for name in ("dev_src", "dev_data") if name in self.files}
+        tests = inputs.test_files(self.args, self.files) if self.enforced else []
+        return dev_files | {path: Path(path).name for path in tests if path not in dev_files}
 
-        if not self._holds_out:
+    @property
+    def _held_out_digests(self) -> list:
+        return [self.enforced, *map(self._digest, self._held_out_files)]
+
+    @cached_property
+    def _dev_lines(self) -> list[Line]:
+        """Those that are taken from the training text."""
+
+        def build(file: cache.Draft) -> None:
+            source, target = self._train_files
+            lines = text.drop_empty(text.read_parallel(source, target, self.args.encoding), source, Skipped())
+            file["lines"] = json.dumps(splits.choose_dev(lines, self.args.dev_size))
+
+        if not self.holds_out:
             return []
         with cache.cached(self.cache_dir, "nmt-held-out", self._key(), build) as file:
             return [Line(*line) for line in json.loads(file["lines"][()])]
 
-    def _train_lines(self, title: str, counts: Counter[str]) -> Iterator[Line]:
-        held_out = {line.source for line in self._held_out}
-        for line in progress(text.drop_empty(text.read_parallel(*self._train_files), counts), title, "pairs"):
-            if line.source in held_out:
-                counts["pairs held out as the dev set"] += 1
-            else:
-                yield line
+    def _cleaning(self, source_vocabulary: Vocabulary | None) -> Cleaning:
+        skipped = Skipped()
+        held = splits.HeldOutSources(skipped, self.enforced, source_vocabulary, "train_data" in self.files)
+        held.add_sentences([line.source for line in self._dev_lines], "the dev set")
+        for path, name in self._held_out_files.items():
+            held.add_file(path, self.args.encoding, name)
+        return Cleaning(self.args, self._train_files, held, skipped)
 
-    def _train_pairs(self, vocabularies: Sequence[Vocabulary], counts: Counter[str]) -> Iterator[Pair]:
-        for lines in windows(self._train_lines("encoding", counts)):
-            for pair in text.encode_pairs(lines, vocabularies, counts):
-                if reason := _reason_to_drop(pair, self.args):
-                    counts[reason] += 1
-                else:
-                    yield pair
+    def _lines(self, cleaning: Cleaning, title: str) -> Iterator[Line]:
+        return iter(progress(cleaning.lines(self._dev_lines), title, "pairs"))
 
     def _learn(self, sides: Sequence[str]) -> Vocabulary:
         args = self.args
-        lines = (getattr(line, side) for line in self._train_lines("reading", Counter()) for side in sides)
+        lines = (getattr(line, side) for line in self._lines(self._cleaning(None), "reading") for side in sides)
         sample = list(itertools.islice(lines, SAMPLE_LINES))
         if not sample:
             raise InputError(f"{' and '.join(self._train_files)} hold too few pairs with text on both sides")
@@ -188,57 +219,20 @@ class Data:
         whole = itertools.chain(sample, lines)
         if kind != "sentencepiece":
             return vocabulary.count_words(whole, args.vocab_size or DEFAULT_WORDS, kind, args.use_unk)
-        size = args.vocab_size or DEFAULT_PIECES
-        return vocabulary.learn_sentencepiece(whole, size, args.spm_type, args.character_coverage, args.use_unk)
+        return vocabulary.learn_sentencepiece(
+            whole, args.vocab_size, args.spm_type, args.character_coverage, args.use_unk
+        )
 
 
-def _reason_to_drop(pair: Pair, args: Namespace) -> str | None:
-    shorter, longer = sorted(map(len, pair))
-    if not shorter:
-        return text.EMPTY_SIDE
-    if longer > args.max_len:
-        return f"pairs over {args.max_len} tokens dropped"
-    if args.max_ratio and longer > args.max_ratio * shorter:
-        return f"pairs with a length ratio over {args.max_ratio:g} dropped"
-    if args.max_unk_share is not None and any(side.count(UNK) > args.max_unk_share * len(side) for side in pair):
-        return "pairs with too many unknown tokens dropped"
-    return None
-
-
-def forbidden_ids(setting: list[str] | None, target: Vocabulary, in_train: np.ndarray, dev: DevSet) -> list[int]:
-    """Ids as listed, or with `auto` all that no target holds. If unset, a starting model's that are still unused."""
-    used = {EOS, *in_train.nonzero()[0].tolist(), *(each for pair in dev.pairs for each in pair.target)}
+def forbidden_ids(setting: list[str] | None, target: Vocabulary, in_targets: np.ndarray) -> list[int]:
+    """Ids as listed, or with `auto` all that no training target holds. If unset, a starting model's still unused."""
+    used = {EOS, *in_targets.nonzero()[0].tolist()}
     if setting is None:
         return sorted(set(target.forbidden) - used)
-    listed = {int(each) for each in setting if each.isdecimal()}
+    listed = {int(word) for word in setting if word.isdecimal()}
     for index in listed:
         if index >= len(target):
             raise InputError(f"--forbidden_indexes: {index} is past the last target id, {len(target) - 1}")
         if index in used:
-            raise InputError(f"--forbidden_indexes: {index} ({target.tokens[index]}) occurs in train or dev targets")
+            raise InputError(f"--forbidden_indexes: {index} ({target.tokens[index]}) occurs in the training targets")
     return sorted(set(range(len(target))) - used if "auto" in setting else listed)
-
-
-def evaluation_set(args: Namespace, trained_with: Namespace, vocabularies: Sequence[Vocabulary]) -> DevSet:
-    """What `eval` reads: `--input`, or dev files named now, or else the dev set of the model's run."""
-    source, target = (args.input, args.reference) if args.input else (args.dev_src or args.dev_data, args.dev_tgt)
-    if source:
-        streams.check_pair_files(source, target, vocabularies)
-        dev = read_dev(source, target, vocabularies)
-    elif args.reference:
-        raise InputError("--reference needs --input")
-    else:
-        if args.data_dir or args.train_src or "dev_set" in args.given:  # the run's own paths give way
-            vars(trained_with).update({name: getattr(args, name) for name in inputs.DATA_FILES if "dev" in name})
-            if "dev_set" in args.given and not trained_with.data_dir:
-                raise InputError("--dev_set needs --data_dir")
-        try:
-            dev = Data(trained_with).dev(vocabularies)
-        except InputError as error:
-            raise InputError(f"the run's dev set is not to be had ({error}); give --input and --reference") from error
-    forbidden = set(vocabularies[1].forbidden)
-    if impossible := sum(each in forbidden for pair in dev.pairs for each in pair.target):
-        log.warning(
-            "%d reference tokens are forbidden to this model; each adds about 50 to the summed loss", impossible
-        )
-    return dev

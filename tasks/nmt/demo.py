@@ -48,11 +48,13 @@ def sentence_pair(rng: random.Random) -> tuple[str, str]:
 
 
 def write(cache_dir: Path, pairs: int) -> tuple[str, str]:
-    """Make the two text files if they are not there, and return their paths."""
+    """Make the two text files, unless they are there and sound, and return their paths."""
     paths = [cache_dir / f"nmt-synthetic-{VERSION}-{pairs}.{side}" for side in ("src", "tgt")]
-    if not all(path.exists() for path in paths):
-        files.make_folder(cache_dir)
-        rng = random.Random(0)
-        for path, lines in zip(paths, zip(*(sentence_pair(rng) for _ in range(pairs)), strict=True), strict=True):
-            files.write_text(path, "".join(f"{line}\n" for line in lines))
+    rng = random.Random(0)
+    sides = zip(*(sentence_pair(rng) for _ in range(pairs)), strict=True)
+    for path, lines in zip(paths, sides, strict=True):
+        content = "".join(f"{line}\n" for line in lines)
+        if not path.exists() or path.read_text("utf-8", "replace") != content:
+            files.make_folder(cache_dir)
+            files.write_text(path, content)
     return str(paths[0]), str(paths[1])

@@ -1,5 +1,8 @@
 """Export to CTranslate2."""
 
+import hashlib
+import shutil
+import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from common import files
+from common import cache, files, paths
 from common.errors import InputError, require
 from tasks.nmt.vocabulary import EOS, SOS, SPECIALS, UNK, Vocabulary
 
@@ -23,6 +26,12 @@ MATRICES = {
     "feed_forward": [["up"], ["down"]],
 }
 NEVER = -1e4  # the classifier bias of a forbidden id
+# What CTranslate2 reads in a folder, and our two SentencePiece models.
+FILES = (
+    "model.bin", "config.json", "source.spm", "target.spm",
+    *(f"{side}_vocabulary.{ending}" for side in ("shared", "source", "target") for ending in ("json", "txt")),
+)  # fmt: skip
+RECEIPT = ".exported.json"  # the checksums of the files that an export wrote, and that the next may replace
 
 
 def to_ctranslate2(
@@ -33,8 +42,7 @@ def to_ctranslate2(
     folder, pre_norm = Path(output), args.computation_order == "v2"
     if output == "-" or folder.is_file():
         raise InputError("name a folder to write as --output")
-    if folder.exists() and any(folder.iterdir()) and not (folder / "model.bin").exists():
-        raise InputError(f"{folder}: is neither empty nor an earlier export; name another folder")
+    _check_replaceable(folder)
     if not (pre_norm or args.norm_output) or args.attn_hsize != args.isize:
         raise InputError("CTranslate2 cannot hold order v1 without norm_output, or an attn_hsize other than isize")
 
@@ -68,12 +76,36 @@ def to_ctranslate2(
     spec.validate()
     spec.optimize()
     files.make_folder(folder)
-    for stale in (*folder.glob("*_vocabulary.json"), folder / "source.spm", folder / "target.spm"):
-        stale.unlink(missing_ok=True)
-    spec.save(str(folder))
-    for side, vocabulary in zip(("source", "target"), vocabularies, strict=True):
-        if vocabulary.spm:
-            (folder / f"{side}.spm").write_bytes(vocabulary.spm)
+    with tempfile.TemporaryDirectory(prefix=files.PARTIAL, dir=folder) as draft:
+        spec.save(draft)
+        for side, vocabulary in zip(("source", "target"), vocabularies, strict=True):
+            if vocabulary.spm:
+                Path(draft, f"{side}.spm").write_bytes(vocabulary.spm)
+        _publish(Path(draft), folder)
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _check_replaceable(folder: Path) -> None:
+    exported = cache.recall(folder / RECEIPT) or []
+    for path in (folder / name for name in FILES):
+        paths.note_written(path, "the exported")
+        if path.exists() and not (path.is_file() and _checksum(path) in exported):
+            raise InputError(f"{path}: would be lost, and is not as an earlier export left it; name another --output")
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    """The receipt comes first and lists old files and new, so that an export that is cut short can be repeated."""
+    present = [path for name in FILES for path in (folder / name, draft / name) if path.exists()]
+    cache.remember(folder / RECEIPT, sorted(set(map(_checksum, present))))
+    for name in FILES:
+        if (draft / name).exists():
+            with files.atomic(folder / name) as partial:
+                shutil.copyfile(draft / name, partial)
+        else:
+            (folder / name).unlink(missing_ok=True)
 
 
 def _spellings(vocabulary: Vocabulary) -> list[str]:

@@ -1,15 +1,14 @@
 """Stored models, ours or Neutron's, as weights with their settings and vocabularies."""
 
-import copy
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from common import checkpoints, config, files, run_folder
+from common import checkpoints, config, files, paths, stored
 from common.errors import InputError
 from common.logs import log
 from tasks.nmt import inputs, neutron, vocabulary
@@ -17,7 +16,7 @@ from tasks.nmt.text import Pair
 from tasks.nmt.vocabulary import Vocabulary
 
 UNTOLD = "nhead", "computation_order"  # no weight's shape shows these
-NEVER_INHERITED = {"device", "precision", "micro_batch", "compile", "nbest", *inputs.VOCABULARY_FILES}
+NEVER_INHERITED = {"nbest", *inputs.VOCABULARY_FILES}
 
 
 @dataclass
@@ -27,13 +26,16 @@ class Stored:
     settings: dict[str, Any]
     vocabularies: list[Vocabulary]
     step: int = 0
+    digests: dict[str, str | None] = field(default_factory=dict)  # of the data that it was trained with
+    first_format: int = checkpoints.FORMAT_VERSION
     resumed: bool = False
 
     def settings_under(self, args: Namespace) -> Namespace:
         """The model's own settings, overridden by those that the user gave."""
-        merged = copy.copy(args)
-        config.inherit(merged, self.settings, self.settings.keys() - NEVER_INHERITED)
-        return merged
+        settings = {"cache_dir": args.cache_dir} | self.settings
+        if self.first_format == 1 and settings.get("bleu_tokenize") == "13a":  # then the default, for any script
+            settings["bleu_tokenize"] = "auto"
+        return stored.settings_under({"config": settings}, args, NEVER_INHERITED)
 
 
 def carried(vocabularies: Sequence[Vocabulary]) -> dict[str, Any]:
@@ -42,39 +44,43 @@ def carried(vocabularies: Sequence[Vocabulary]) -> dict[str, Any]:
 
 
 def of_checkpoint(content: dict[str, Any], path: str | Path) -> Stored:
-    if content.get("task") != "nmt":
-        raise InputError(f"{path}: is no translation model; it was trained by {content['script']}")
+    stored.of_task(content, path, "nmt")
     vocabularies = [Vocabulary.from_dict(state) for state in content["vocabularies"]]
-    return Stored(str(path), content["model"], content["config"], vocabularies, content["step"])
+    model = Stored(str(path), content["model"], content["config"], vocabularies, content["step"])
+    return replace(model, digests=content.get("data", {}), first_format=content["first_format"])
 
 
 def read(path: str | Path, args: Namespace, script: str) -> Stored:
     """A checkpoint, a run folder or a Neutron `.h5`. Vocabulary flags give words to a model that has none."""
     if neutron.is_h5(path):
-        stored = _read_neutron(path, args)
+        model = _read_neutron(path, args)
     else:
-        stored = of_checkpoint(checkpoints.load_model(path, script), path)
+        model = of_checkpoint(checkpoints.load_model(path, script), path)
         for name in (name for name in (*UNTOLD, "use_unk") if name in args.given):
-            if getattr(args, name) != stored.settings[name]:
-                raise InputError(f"{path}: was trained with {name} {stored.settings[name]}, not {getattr(args, name)}")
-    given = inputs.given_vocabularies(stored.settings_under(args))
-    for side, (name, own, new) in enumerate(zip(("source", "target"), stored.vocabularies, given, strict=True)):
+            if getattr(args, name) != model.settings[name]:
+                raise InputError(f"{path}: was trained with {name} {model.settings[name]}, not {getattr(args, name)}")
+    given = inputs.given_vocabularies(model.settings_under(args))
+    for side, (name, old, new) in enumerate(zip(("source", "target"), model.vocabularies, given, strict=True)):
         if new is None:
-            if "tokenizer" in args.typed and args.tokenizer not in ("auto", own.kind):
-                log.warning("--tokenizer has no effect: the %s vocabulary of %s is of %s", name, path, own.kind)
-        elif len(own) != len(new):
-            raise InputError(f"{path}: has {len(own)} {name} ids, but the {name} vocabulary given has {len(new)}")
-        elif own.kind != "ids" and own.tokens != new.tokens:
+            if "tokenizer" in args.typed and args.tokenizer not in ("auto", old.kind):
+                raise InputError(f"--tokenizer {args.tokenizer}: {path} reads its {name} as {old.kind}; leave it out")
+        elif len(old) != len(new):
+            raise InputError(f"{path}: has {len(old)} {name} ids, but the {name} vocabulary given has {len(new)}")
+        elif old.kind != "ids" and old.tokens != new.tokens:
             raise InputError(f"{path}: carries its own {name} vocabulary, which differs from the one given")
-        elif own.spm is None:
-            stored.vocabularies[side] = replace(new, forbidden=own.forbidden)
-    return stored
+        elif old.spm is None:
+            model.vocabularies[side] = replace(new, forbidden=old.forbidden)
+    return model
 
 
 def _read_neutron(path: str | Path, args: Namespace) -> Stored:
     weights, settings, forbidden = neutron.read_model(path, args)
-    if untold := [f"--{name}" for name in UNTOLD if name not in args.given]:
-        log.warning("%s does not record %s; taking Neutron's default", path, " or ".join(untold))
+    if untold := [f"--{name}" for name in UNTOLD if name not in args.given or getattr(args, name) is None]:
+        raise InputError(
+            f"{path}: does not record {' or '.join(untold)}, and a wrong guess would spoil every translation. Give "
+            f"what its cnfg/ had; Neutron's defaults are --nhead {max(1, settings['isize'] // 64)} "
+            "--computation_order v1"
+        )
     source, target = (
         vocabulary.of_ids(len(weights[f"{s}_embedding.weight"]), args.use_unk) for s in ("source", "target")
     )
@@ -89,9 +95,13 @@ def read_all(args: Namespace, script: str) -> list[Stored]:
     if others and args.verb in ("export", "prune"):
         raise InputError(f"{args.verb} takes one model; average several first")
     for other in others:
-        if [each.fingerprint for each in other.vocabularies] != [each.fingerprint for each in first.vocabularies]:
+        if not encode_alike(first.vocabularies, other.vocabularies):
             raise InputError(f"{first.path} and {other.path} have different vocabularies")
     return [first, *others]
+
+
+def encode_alike(first: Sequence[Vocabulary], other: Sequence[Vocabulary]) -> bool:
+    return first is other or [known.fingerprint for known in first] == [known.fingerprint for known in other]
 
 
 def starting_point(
@@ -142,9 +152,10 @@ def write(path: str, model: Stored, built: nn.Module, args: Namespace, script: s
     """Store `model`, whose weights and complete settings are those of `built`."""
     if path == "-" or Path(path).suffix.lower() == ".h5" or Path(path).is_dir():
         raise InputError("name a .pth file to write as --output")
-    if Path(path).name in (*run_folder.CHECKPOINTS, "best.pth") and run_folder.is_run(Path(path).parent):
-        raise InputError(f"{path}: belongs to the run in that folder; choose another name")
+    paths.note_written(path, "--output")
     files.make_folder(Path(path).parent)
-    header = {"script": Path(script).name, "task": "nmt", "config": config.settings_of(args), "step": model.step}
+    settings = config.settings_of(args) | {"encoding": model.settings.get("encoding", "utf-8")}  # of its run's files
+    header = {"script": Path(script).name, "task": "nmt", "config": settings, "step": model.step}
+    header |= {"data": model.digests, "first_format": model.first_format}
     checkpoints.save(Path(path), header | carried(model.vocabularies) | {"model": checkpoints.weights_of(built)})
     log.info("wrote %s", path)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common import paths
 from common.errors import InputError
 from common.lines import read_lines
 from common.logs import log
@@ -45,6 +46,7 @@ def is_h5(path: str | Path) -> bool:
 
 @contextlib.contextmanager
 def _open(path: str | Path, what: str) -> Iterator[h5py.File]:
+    paths.note_read(path)
     try:
         with h5py.File(path, "r", locking=False) as file:
             yield file
@@ -54,11 +56,11 @@ def _open(path: str | Path, what: str) -> Iterator[h5py.File]:
         raise InputError(f"{path}: cannot be read as a Neutron {what} file: {error}") from error
 
 
-def read_vocabulary(path: str, kind: str, use_unk: bool) -> Vocabulary:
+def read_vocabulary(path: str, kind: str, use_unk: bool, encoding: str) -> Vocabulary:
     """Each line is a count, then all tokens with that count."""
     words: dict[str, None] = {}
     previous = math.inf
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if not (fields := line.split()):
             continue
         if not re.fullmatch(r"[0-9]{1,18}", fields[0]) or int(fields[0]) > previous:
@@ -169,10 +171,10 @@ def _name_by_position(stored: dict[str, Tensor], args: Namespace, path: str | Pa
     return {name: stored[str(index)] for index, name in enumerate(names)}
 
 
-def read_embeddings(path: str, known: Vocabulary, width: int) -> Tensor:
+def read_embeddings(path: str, known: Vocabulary, width: int, encoding: str) -> Tensor:
     """(ids, width) from Neutron's `.h5`, whose surplus rows are cut, or from text with `word v1 ... vd` a line."""
     if not is_h5(path):
-        return _read_text_embeddings(path, known, width)
+        return _read_text_embeddings(path, known, width, encoding)
     with _open(path, "embedding") as file:
         table = file["0"]
         if table.ndim != 2 or len(table) < len(known) or table.shape[1] != width:
@@ -180,10 +182,10 @@ def read_embeddings(path: str, known: Vocabulary, width: int) -> Tensor:
         return torch.from_numpy(table[: len(known)]).float()
 
 
-def _read_text_embeddings(path: str, known: Vocabulary, width: int) -> Tensor:
+def _read_text_embeddings(path: str, known: Vocabulary, width: int, encoding: str) -> Tensor:
     """Tokens without a vector get the file's `<unk>` vector, else zeros."""
     vectors: dict[str, np.ndarray] = {}
-    entries = ((number, line.split()) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    entries = ((number, line.split()) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
     for index, (number, fields) in enumerate(entries):
         if index == 0 and len(fields) == 2 and fields[0].isdecimal() and fields[1] == str(width):
             continue  # word2vec's header

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from common import distributed
+from common.errors import InputError
 from common.flags import Parser, Switch
 from common.logs import log
 
-NAMES = "exp_dir", "data_id", "group_id", "run_id", "use_cuda", "gpuid", "use_amp"
+NAMES = "exp_dir", "data_id", "group_id", "run_id", "use_cuda", "gpuid", "use_amp", "train_statesf"
 IGNORED = {
-    "--train_statesf": "the same command resumes from the run folder",
     "--save_train_state": "the training state is always saved",
     "--overwrite_eva": "each metric keeps its own best model",
     "--multi_gpu_optimizer": "launch one process for each GPU with torchrun",
@@ -22,19 +22,25 @@ IGNORED = {
 
 def add(parser: Parser) -> None:
     flag = parser.group("Neutron's folders", "train prepare predict")
-    flag("--exp_dir", help="with any of these four, the run folder is <exp_dir>/<data_id>/<group_id>/<run_id> [expm]")
-    flag("--data_id", help="also finds train.h5, dev.h5 and test.h5 in <cache_dir>/<data_id> [w14ed32]")
-    flag("--group_id", help="[std]")
-    flag("--run_id", help="[base]")
-    flag = parser.add_argument_group("Neutron's hardware").add_argument
+    flag("--exp_dir", reads=False, help="with any of these four, the run folder is <exp_dir>/<data_id>/... [expm]")
+    flag("--data_id", reads=False, help="also finds train.h5, dev.h5 and test.h5 in <cache_dir>/<data_id> [w14ed32]")
+    flag("--group_id", reads=False, help="the folder in that [std]")
+    flag("--run_id", reads=False, help="and the run's own in that [base]")
+    flag("--train_statesf", reads=True, help="refused: a run resumes from its own folder")
+    flag = parser.group("Neutron's hardware")
     flag("--use_cuda", action=Switch, default=None, help="false is --device cpu")
-    flag("--gpuid", help="one GPU, as cuda:N, if there is any")
+    flag("--gpuid", reads=False, help="one GPU, as cuda:N, if there is any")
     flag("--use_amp", action=Switch, default=None, help="on a GPU, true is --precision fp16 and false is fp32")
     parser.ignore(IGNORED)
 
 
 def apply(args: Namespace) -> None:
     """Set our own flags from these, where the user has not."""
+    if args.train_statesf and args.verb == "train":
+        raise InputError(
+            "--train_statesf: Neutron's training state cannot be taken over. Without it, --fine_tune_m starts from "
+            "the weights at step 0, and the same command resumes that run"
+        )
     if not args.run_dir and (args.exp_dir or args.data_id or args.group_id or args.run_id):
         parts = args.exp_dir or "expm", args.data_id or "w14ed32", args.group_id or "std", args.run_id or "base"
         args.run_dir = str(Path(*parts))

@@ -1,29 +1,32 @@
 """The inputs and outputs of `predict` and `rank`, a window at a time: text or Neutron data, no line dropped."""
 
 import itertools
-import json
 import sys
-from collections import Counter, deque
+from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from common import command
 from common.errors import InputError
 from common.lines import WINDOW, read_lines, windows
-from tasks.nmt import neutron, text
+from common.skipped import Skipped
+from tasks.nmt import neutron, paragraphs, text
+from tasks.nmt.paragraphs import Source, Translation
 from tasks.nmt.text import Pair
 from tasks.nmt.vocabulary import Vocabulary
 
 
-def check_pair_files(source: str, target: str | None, vocabularies: Sequence[Vocabulary]) -> None:
-    if neutron.is_h5(source) and target:
+def check_pair_files(source: str, targets: Sequence[str], vocabularies: Sequence[Vocabulary]) -> None:
+    if neutron.is_h5(source) and targets:
         raise InputError(f"{source}: holds its own targets; leave out --reference")
-    if not neutron.is_h5(source) and not target:
-        raise InputError(f"{source}: is no Neutron .h5 data file, so its translations are needed as --reference")
-    if target:
+    if not neutron.is_h5(source) and not targets:
+        raise InputError(f"{source}: needs its translations as --reference; {text.TWO_FILES}")
+    if targets:
         for vocabulary in vocabularies:
             _check_words(vocabulary)
-        command.check_stdin(source, target)
+        command.check_stdin(source, *targets)
 
 
 def _check_words(vocabulary: Vocabulary) -> None:
@@ -31,50 +34,56 @@ def _check_words(vocabulary: Vocabulary) -> None:
         raise InputError("this model has no words for its ids; to read text it needs --src_vocab and --tgt_vocab")
 
 
-def read_sources(path: str, vocabulary: Vocabulary) -> Iterator[Sequence[list[int] | None]]:
-    """The ids of each line, or None for a blank one."""
+def read_sources(path: str, vocabulary: Vocabulary, args: Namespace) -> Iterator[Sequence[Source]]:
     if neutron.is_h5(path):
         batches = neutron.read_batches(path, [vocabulary])
-        yield from windows(pair.source for batch in batches for pair in batch)
+        yield from windows([pair.source] for batch in batches for pair in batch)
         return
     command.check_stdin(path)
+    text.check_plain(path, args.encoding)
     if Path(path).is_file():  # a fault on the last line should not show only after hours of translating
-        for number, line in enumerate(read_lines(path), 1):
+        for number, line in enumerate(read_lines(path, args.encoding, text.LONGEST_PARAGRAPH), 1):
             if len(line) > text.LONGEST_SENTENCE // 4:  # a character is at most four byte pieces
-                encode_sources([line], number, vocabulary, path)
-    counts: Counter[str] = Counter()
+                encode_sources([line], number, vocabulary, args, path, Skipped())
+    skipped = Skipped()
     size = 1 if path == "-" and sys.stdin.isatty() else WINDOW
-    for index, lines in enumerate(windows(read_lines(path), size)):
-        yield encode_sources(lines, index * size + 1, vocabulary, path, counts)
-    text.report(path, counts)
+    for index, lines in enumerate(windows(read_lines(path, args.encoding, text.LONGEST_PARAGRAPH), size)):
+        yield encode_sources(lines, index * size + 1, vocabulary, args, path, skipped)
+    skipped.report()
 
 
 def encode_sources(
-    lines: Sequence[str], first_number: int, vocabulary: Vocabulary, path: str, counts: Counter[str] | None = None
-) -> list[list[int] | None]:
+    lines: Sequence[str], first_number: int, vocabulary: Vocabulary, args: Namespace, path: str, skipped: Skipped
+) -> list[Source]:
     _check_words(vocabulary)
-    encoded = vocabulary.encode(lines, counts)
-    for number, ids in enumerate(encoded, first_number):
-        text.check_length(ids, path, number)
-    return [ids if line.strip() else None for line, ids in zip(lines, encoded, strict=True)]
+    encoded, unknown = vocabulary.encode_and_count(lines)
+    sources = []
+    for index, (line, ids) in enumerate(zip(lines, encoded, strict=True)):
+        place = f"{path}, line {first_number + index}"
+        skipped.note(text.unknown_tokens("source", vocabulary), place, unknown.get(index, 0))
+        sources.append(paragraphs.encode(line, ids, vocabulary, args, place))
+    return sources
 
 
-def read_pairs(source: str, target: str | None, vocabularies: Sequence[Vocabulary]) -> Iterator[Sequence[Pair | None]]:
-    """The ids of each pair, or None for one that is too long: ranking is for dirty corpora, and must get through."""
-    check_pair_files(source, target, vocabularies)
-    if target is None:
+def read_pairs(args: Namespace, vocabularies: Sequence[Vocabulary]) -> Iterator[Sequence[Pair]]:
+    """The ids of each pair of `--input` and `--reference`, however long."""
+    source, targets = args.input or "-", args.reference or []
+    if len(targets) > 1:
+        raise InputError(f"{args.verb} takes one --reference, not {len(targets)}")
+    check_pair_files(source, targets, vocabularies)
+    if not targets:
         yield from windows(itertools.chain.from_iterable(neutron.read_batches(source, vocabularies)))
         return
-    if Path(source).is_file() and Path(target).is_file():
-        deque(text.read_parallel(source, target), maxlen=0)  # refuses unequal files before any work
-    counts: Counter[str] = Counter()
-    for lines in windows(text.read_parallel(source, target)):
-        pairs = text.encode_pairs(lines, vocabularies, counts)
-        fitting = [pair if max(map(len, pair)) <= text.LONGEST_SENTENCE else None for pair in pairs]
-        counts[f"pairs over {text.LONGEST_SENTENCE} tokens scored inf"] += fitting.count(None)
-        yield fitting
-    text.report(source, counts)
+    paths = source, targets[0]
+    for path in paths:
+        text.check_plain(path, args.encoding)
+    if all(Path(path).is_file() for path in paths):
+        deque(text.read_parallel(*paths, args.encoding), maxlen=0)  # refuses unequal files before any work
+    skipped = Skipped()
+    for lines in windows(text.read_parallel(*paths, args.encoding)):
+        yield text.encode_pairs(lines, vocabularies, paths, skipped)
+    skipped.report()
 
 
-def as_nbest(translations: Sequence[tuple[str, float]]) -> str:
-    return json.dumps([{"text": each, "score": round(score, 6)} for each, score in translations], ensure_ascii=False)
+def as_nbest(translations: Sequence[Translation]) -> list[dict[str, Any]]:
+    return [{"text": translation, "score": round(score, 6)} for translation, score in translations]

@@ -30,6 +30,9 @@ class Tally(stream.Tally):
             self._in_epoch.sums, self._gained = {}, False
         return trained
 
+    def restart_patience(self) -> None:
+        self.epochs_without_gain, self._gained, self.validated_step = 0, False, -1
+
     def state_dict(self) -> dict[str, Any]:
         patience = {"epochs_without_gain": self.epochs_without_gain, "gained": self._gained}
         return super().state_dict() | patience | {"in_epoch": self._in_epoch.state_dict()}

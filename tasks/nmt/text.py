@@ -1,21 +1,22 @@
-"""Parallel text: finding the files, pairing their lines, and encoding them."""
+"""Parallel text: pairing the lines of its files, and encoding them."""
 
-import glob
-import hashlib
-import heapq
 import itertools
-from collections import Counter
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import InputError
-from common.lines import COMPRESSED, read_lines
-from common.logs import log
-from tasks.nmt.vocabulary import Vocabulary
+from common.lines import LONGEST_LINE, read_lines
+from common.skipped import Skipped
+from tasks.nmt.vocabulary import Vocabulary, single_spaced
 
-LONGEST_SENTENCE = 2048  # tokens, in text to translate or score
-EMPTY_SIDE = "pairs with an empty side dropped"
+LONGEST_SENTENCE = 2048  # tokens that the model is given at once
+LONGEST_PARAGRAPH = 200_000  # characters, in a line to translate or score
+EMPTY_SIDE = "pair(s) with an empty side dropped"
+TWO_FILES = "text takes a file for each language, line for line (`cut -f1` and `cut -f2` make them from a TSV)"
+LINES_TO_TELL_A_TABLE = 100
+_JSON_RECORD = re.compile(r'\[?\{\s*"[^"]*"\s*:.*\}\]?')
 
 
 class Pair(NamedTuple):
@@ -35,74 +36,96 @@ class Line(NamedTuple):
     target: str
 
 
-def find_file(folder: str, stems: Sequence[str], language: str) -> str | None:
-    """`<stem>.<language>`, else the only `<stem>.*.<language>`, compressed or not, for the first stem that has one."""
-    for stem, infix in itertools.product(stems, ("", ".*")):
-        pattern = f"{glob.escape(stem)}{infix}.{glob.escape(language)}"
-        for ending in ("", *COMPRESSED):
-            found = sorted(Path(folder).glob(pattern + ending))
-            if len(found) > 1:
-                names = " and ".join(path.name for path in found)
-                raise InputError(f"{folder}: holds {names}; choose by a longer stem, or name the files themselves")
-            if found:
-                return str(found[0])
-    return None
+def read_aligned(paths: Sequence[str], encoding: str, longest: int = LONGEST_LINE) -> Iterator[list[str]]:
+    """For each line of the first file, that line of every file, single-spaced.
 
-
-def read_parallel(source: str, target: str) -> Iterator[Line]:
-    """Every pair of lines, with white space made single spaces.
-
-    One file may end with more blank lines than the other, but only if the text of both ends on the same line.
+    A file may end with more blank lines than another, but only if the text of both ends on the same line.
     """
-    if source == target == "-":
-        raise InputError("standard input can be only one of the two files")
-    lengths, text_ends = [0, 0], [0, 0]
-    for number, sides in enumerate(itertools.zip_longest(read_lines(source), read_lines(target)), 1):
-        left, right = (" ".join((side or "").split()) for side in sides)
-        lengths = [number if side is not None else length for side, length in zip(sides, lengths, strict=True)]
-        text_ends = [number if left else text_ends[0], number if right else text_ends[1]]
-        if lengths[0] == number and (lengths[1] == number or not left):
-            yield Line(number, left, right)
-    if lengths[0] != lengths[1] and text_ends[0] != text_ends[1]:
-        raise InputError(f"{source} has {lengths[0]} lines but {target} has {lengths[1]}; they must pair line by line")
+    if paths.count("-") > 1:
+        raise InputError("standard input can be only one of the files")
+    lengths = [0] * len(paths)
+    text_ends = [0] * len(paths)
+    files = [read_lines(path, encoding, longest) for path in paths]
+    for number, lines in enumerate(itertools.zip_longest(*files), 1):
+        row = [single_spaced(line or "") for line in lines]
+        for index, line in enumerate(lines):
+            if line is not None:
+                lengths[index] = number
+            if row[index]:
+                text_ends[index] = number
+        if None not in lines or (lines[0] is not None and not row[0]):
+            yield row
+    for path, length, text_end in zip(paths, lengths, text_ends, strict=True):
+        if length != lengths[0] and text_end != text_ends[0]:
+            raise InputError(f"{paths[0]} has {lengths[0]} lines but {path} has {length}; they must pair line by line")
 
 
-def drop_empty(lines: Iterable[Line], counts: Counter[str]) -> Iterator[Line]:
+def read_parallel(source: str, target: str, encoding: str) -> Iterator[Line]:
+    for number, row in enumerate(read_aligned([source, target], encoding), 1):
+        yield Line(number, *row)
+
+
+def read_to_score(paths: Sequence[str], encoding: str) -> list[list[str]]:
+    """Sources or translations, each with its references. Every line counts, up to the last that has text."""
+    for path in paths:
+        check_plain(path, encoding)
+    rows = list(read_aligned(paths, encoding, LONGEST_PARAGRAPH))
+    while rows and not any(rows[-1]):
+        rows.pop()
+    for column, path in enumerate(paths[1:], 1):
+        if not any(row[column] for row in rows):
+            raise InputError(f"{path}: holds no text to score against")
+    return rows
+
+
+def check_plain(path: str, encoding: str) -> None:
+    """Refuse a table or JSON lines, whose other fields would pass for words. A pipe cannot be looked into."""
+    if not Path(path).is_file():
+        return
+    filled = filter(None, map(str.strip, read_lines(path, encoding)))
+    lines = list(itertools.islice(filled, LINES_TO_TELL_A_TABLE))
+    if lines and all(map(_JSON_RECORD.fullmatch, lines)):
+        raise InputError(f"{path}: holds JSON lines; give plain text, a sentence a line")
+    if len(lines) > 1 and all("\t" in line for line in lines):
+        raise InputError(f"{path}: has a tab in every line, as a table does; {TWO_FILES}. Other tabs should be spaces")
+
+
+def check_sides_differ(lines: Iterable[Line], source: str, target: str) -> None:
+    """Refuse a file that is paired with itself or its copy. Real translations end this at their first line."""
+    copied = False
+    for line in lines:
+        if line.source != line.target:
+            return
+        copied |= bool(line.source)
+    if copied:
+        raise InputError(f"{source} and {target} hold the same text, and not a text and its translation; {TWO_FILES}")
+
+
+def drop_empty(lines: Iterable[Line], path: str, skipped: Skipped) -> Iterator[Line]:
     for line in lines:
         if line.source and line.target:
             yield line
         else:
-            counts[EMPTY_SIDE] += 1
+            skipped.note(EMPTY_SIDE, f"{path}, line {line.number}")
 
 
-def choose_held_out(lines: Iterable[Line], most: int) -> list[Line]:
-    """Up to `most` pairs, and at most one in 20, with distinct sources. Chosen by hash, so order does not matter."""
-    chosen: list[tuple[int, Line]] = []  # a heap, the worst candidate on top
-    sources = set()
-    total = 0
-    for line in lines:
-        total += 1
-        if line.source not in sources and max(len(line.source), len(line.target)) < LONGEST_SENTENCE:
-            sources.add(line.source)
-            heapq.heappush(chosen, (int.from_bytes(hashlib.sha1(line.source.encode()).digest()[:8], "big"), line))
-            if len(chosen) > most:
-                sources.remove(heapq.heappop(chosen)[1].source)
-    return sorted(line for _, line in heapq.nlargest(max(1, total // 20), chosen))
-
-
-def check_length(ids: list[int], path: str, number: int) -> None:
+def check_length(ids: list[int], place: str) -> None:
     if len(ids) > LONGEST_SENTENCE:
-        raise InputError(
-            f"{path}, line {number}: has {len(ids)} tokens, and the limit is {LONGEST_SENTENCE}; split it up"
-        )
+        raise InputError(f"{place}: has {len(ids)} tokens in one piece, and the limit is {LONGEST_SENTENCE}; split it")
 
 
-def encode_pairs(lines: Sequence[Line], vocabularies: Sequence[Vocabulary], counts: Counter[str]) -> list[Pair]:
-    sources = vocabularies[0].encode([line.source for line in lines], counts)
-    targets = vocabularies[1].encode([line.target for line in lines], counts)
-    return list(map(Pair, sources, targets))
+def unknown_tokens(side: str, vocabulary: Vocabulary) -> str:
+    """The reason under which they are counted."""
+    return f"{side} token(s) are unknown, and {'read as <unk>' if vocabulary.use_unk else 'dropped'}"
 
 
-def report(title: str, counts: dict[str, int]) -> None:
-    if any(counts.values()):
-        log.info("%s: %s", title, ", ".join(f"{number:,} {what}" for what, number in counts.items() if number))
+def encode_pairs(
+    lines: Sequence[Line], vocabularies: Sequence[Vocabulary], paths: Sequence[str], skipped: Skipped
+) -> list[Pair]:
+    sides = []
+    for side, vocabulary, path in zip(Pair._fields, vocabularies, paths, strict=True):
+        rows, unknown = vocabulary.encode_and_count([getattr(line, side) for line in lines])
+        for index, count in unknown.items():
+            skipped.note(unknown_tokens(side, vocabulary), f"{path}, line {lines[index].number}", count)
+        sides.append(rows)
+    return list(map(Pair, *sides))

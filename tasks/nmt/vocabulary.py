@@ -2,15 +2,16 @@
 
 import io
 import random
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common import cache
+from common import cache, paths
 from common.errors import InputError, require
 
 PAD, SOS, EOS, UNK = range(4)
@@ -18,6 +19,20 @@ SPECIALS = "<pad>", "<sos>", "<eos>", "<unk>"
 WORD_START = "▁"
 CONTINUED = "@@"
 LEARNING_SAMPLE = 1_000_000  # sentences; bounds the memory that SentencePiece needs
+LEARNING_CHARACTERS = 1000  # of a sentence: SentencePiece passes over those of more than 4,192 bytes
+RESERVED = "\u2585"  # and those that hold this character
+DEFAULT_PIECES = 8000
+BYTES = 256
+_BREAKING_SPACES = re.compile(r"[^\S\xa0\u2000-\u200a\u202f\u3000]+")
+
+
+def single_spaced(line: str) -> str:
+    """Tabs, line breaks and runs of spaces become one space. No-break, thin and ideographic ones are spelling."""
+    return plain_spaced(line) if line.isascii() else _BREAKING_SPACES.sub(" ", line).strip()
+
+
+def plain_spaced(line: str) -> str:
+    return " ".join(line.split())
 
 
 @dataclass
@@ -33,6 +48,7 @@ class Vocabulary:
     use_unk: bool = True  # without it words start at id 3, and unknown ones are dropped
     spm: bytes | None = None
     forbidden: list[int] = field(default_factory=list)  # ids that a model never produces
+    keeps_spaces: bool = False  # whether the `spm` model learned no-break spaces and their kin as they are
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -48,11 +64,12 @@ class Vocabulary:
             "use_unk": self.use_unk,
             "spm": self.spm,
             "forbidden": self.forbidden,
+            "keeps_spaces": self.keeps_spaces,
         }
 
     @staticmethod
     def from_dict(stored: dict[str, Any]) -> "Vocabulary":
-        return Vocabulary(stored["tokens"], stored["kind"], stored["use_unk"], stored["spm"], stored["forbidden"])
+        return Vocabulary(**stored)
 
     @property
     def specials(self) -> int:
@@ -61,7 +78,7 @@ class Vocabulary:
     @property
     def fingerprint(self) -> str:
         """Equal for vocabularies that encode alike."""
-        return cache.key_of([self.tokens, self.use_unk, self.spm and self.spm.hex()])
+        return cache.key_of([self.tokens, self.use_unk, self.spm and self.spm.hex(), self.keeps_spaces])
 
     @property
     def never_emitted(self) -> list[int]:
@@ -75,29 +92,39 @@ class Vocabulary:
     def _segmenter(self) -> Any:
         return require("sentencepiece", "nmt").SentencePieceProcessor(model_proto=self.spm)
 
+    def _spaced(self, line: str) -> str:
+        return single_spaced(line) if self.keeps_spaces else plain_spaced(line)
+
     def segment(self, lines: Sequence[str]) -> list[list[str]]:
         if self.spm is None:
             return [line.split() for line in lines]
-        return self._segmenter.encode([" ".join(line.split()) for line in lines], out_type=str, num_threads=1)
+        return self._segmenter.encode(list(map(self._spaced, lines)), out_type=str, num_threads=1)
 
-    def encode(self, lines: Sequence[str], counts: Counter[str] | None = None) -> list[list[int]]:
-        """Ids without specials. Unknown tokens are added to `counts`."""
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        """Ids without specials."""
+        return self.encode_and_count(lines)[0]
+
+    def encode_and_count(self, lines: Sequence[str]) -> tuple[list[list[int]], dict[int, int]]:
+        """Also the number of unknown tokens, by the index of each line that has any."""
+        rows = self._look_up(lines)
+        unknown = {}
+        for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
+            if -1 in row and not line.isascii():
+                row = min(row, *self._look_up(_other_spellings(line)), key=lambda ids: ids.count(-1))
+                rows[index] = row
+            if -1 in row:
+                unknown[index] = row.count(-1)
+                rows[index] = [UNK if token < 0 else token for token in row if token >= 0 or self.use_unk]
+        return rows, unknown
+
+    def _look_up(self, lines: Sequence[str]) -> list[list[int]]:
         ids = self.ids
-        encoded = [[ids.get(token, -1) for token in tokens] for tokens in self.segment(lines)]
-        for line, row in zip(lines, encoded, strict=True):
-            if -1 in row and not line.isascii():  # an accent may be one character or two, as macOS has it
-                forms = self.segment([unicodedata.normalize(form, line) for form in ("NFC", "NFD")])
-                row[:] = min(row, *([ids.get(token, -1) for token in x] for x in forms), key=lambda x: x.count(-1))
-        for row in (row for row in encoded if -1 in row):
-            if counts is not None:
-                counts["unknown tokens" if self.use_unk else "unknown tokens dropped"] += row.count(-1)
-            row[:] = [UNK if each < 0 else each for each in row if each >= 0 or self.use_unk]
-        return encoded
+        return [[ids.get(token, -1) for token in tokens] for tokens in self.segment(lines)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        tokens = [self.tokens[each] for each in ids]
+        tokens = [self.tokens[index] for index in ids]
         if self.spm is not None:  # an unknown piece belongs to its word, and byte pieces may spell a line break
-            return " ".join(self._segmenter.decode_pieces(tokens).split()) if tokens else ""
+            return self._spaced(self._segmenter.decode_pieces(tokens)) if tokens else ""
         return self.join(" ".join(tokens))
 
     def join(self, line: str) -> str:
@@ -108,6 +135,12 @@ class Vocabulary:
         if self.kind == "pieces" and WORD_START in line:
             tokens = "".join(tokens).replace(WORD_START, " ").split()
         return " ".join(tokens)
+
+
+def _other_spellings(line: str) -> list[str]:
+    """An accent may be one character or two, as macOS has it, and a no-break space may be new to the model."""
+    spacings = dict.fromkeys([line, plain_spaced(line)])
+    return [unicodedata.normalize(form, spaced) for spaced in spacings for form in ("NFC", "NFD")]
 
 
 def _is_continued(token: str) -> bool:
@@ -146,6 +179,7 @@ def of_sentencepiece(model: bytes, use_unk: bool) -> Vocabulary:
 
 
 def read_sentencepiece(path: str, use_unk: bool) -> Vocabulary:
+    paths.note_read(path)
     try:
         return of_sentencepiece(Path(path).read_bytes(), use_unk)
     except OSError as error:
@@ -154,24 +188,35 @@ def read_sentencepiece(path: str, use_unk: bool) -> Vocabulary:
         raise InputError(f"{path}: is not a SentencePiece .model file") from error
 
 
-def learn_sentencepiece(lines: Iterable[str], size: int, algorithm: str, coverage: float, use_unk: bool) -> Vocabulary:
-    """At most `size` ids. Nothing is normalised but white space, so decoding gives the text back."""
-    sample: list[str] = []
-    rng = random.Random(0)
-    for seen, line in enumerate(lines):
-        if seen < LEARNING_SAMPLE:
-            sample.append(line)
-        elif (place := rng.randrange(seen + 1)) < LEARNING_SAMPLE:
-            sample[place] = line
+def learn_sentencepiece(
+    lines: Iterable[str], size: int | None, algorithm: str, coverage: float, use_unk: bool
+) -> Vocabulary:
+    """At most `size` ids. Nothing is normalised but breaking white space, so decoding gives the text back."""
+    sample = _learning_sample(lines)
+    characters: Counter[str] = Counter()
+    for sentence in sample:
+        characters.update(sentence)
+    size = size or max(DEFAULT_PIECES, 2 * len(characters))
+    pieces = size - UNK - use_unk
+    needed = len(characters.keys() | {" "})
+    by_bytes = coverage == 1 and needed > pieces
+    if by_bytes and pieces < BYTES + 4:
+        enough = size - pieces + min(needed, BYTES + 4)
+        raise InputError(f"--vocab_size {size} cannot spell the {needed} characters of this text; {enough} would")
+    if by_bytes:  # rare characters are spelled as bytes, which leaves room for pieces of several frequent ones
+        rare = [character for character, _ in characters.most_common()[(pieces - BYTES) * 3 // 4 :]]
+        blanked = str.maketrans(dict.fromkeys(rare, " "))
+        sample = [sentence.translate(blanked) for sentence in sample]
     model = io.BytesIO()
     try:
         require("sentencepiece", "nmt").SentencePieceTrainer.train(
             sentence_iterator=iter(sample),
             model_writer=model,
             model_type=algorithm,
-            vocab_size=size + 1 - UNK - use_unk,  # its only special is its own unknown piece
+            vocab_size=pieces + 1,  # its only special is its own unknown piece
             hard_vocab_limit=False,
             character_coverage=coverage,
+            byte_fallback=by_bytes,
             normalization_rule_name="identity",
             bos_id=-1,
             eos_id=-1,
@@ -181,4 +226,20 @@ def learn_sentencepiece(lines: Iterable[str], size: int, algorithm: str, coverag
     except (RuntimeError, ValueError) as error:
         cause = str(error).rpartition("] ")[2] or str(error)
         raise InputError(f"SentencePiece cannot learn --vocab_size {size} from this text: {cause}") from error
-    return of_sentencepiece(model.getvalue(), use_unk)
+    return replace(of_sentencepiece(model.getvalue(), use_unk), keeps_spaces=True)
+
+
+def _learning_sample(lines: Iterable[str]) -> list[str]:
+    sentences = (
+        line[start : start + LEARNING_CHARACTERS].replace(RESERVED, " ")
+        for line in lines
+        for start in range(0, len(line), LEARNING_CHARACTERS)
+    )
+    sample: list[str] = []
+    rng = random.Random(0)
+    for seen, sentence in enumerate(sentences):
+        if seen < LEARNING_SAMPLE:
+            sample.append(sentence)
+        elif (place := rng.randrange(seen + 1)) < LEARNING_SAMPLE:
+            sample[place] = sentence
+    return sample

@@ -1,9 +1,9 @@
-from collections import Counter
 from pathlib import Path
 
 import helpers
 
 from common import config
+from common.skipped import Skipped
 from readers.sample import TEXT, Reader
 from tasks.nmt import neutron, text, vocabulary
 
@@ -15,11 +15,11 @@ def settings(path):
 
 def parallel(path):
     other = helpers.write("other.txt", ["one", "two", "three"])
-    return [line[1:] for line in text.drop_empty(text.read_parallel(path, str(other)), Counter())]
+    return [line[1:] for line in text.drop_empty(text.read_parallel(path, str(other), "utf-8"), path, Skipped())]
 
 
 def embeddings(path):
-    return neutron.read_embeddings(path, vocabulary.of_words(["the", "café"], "words", True), 3).tolist()
+    return neutron.read_embeddings(path, vocabulary.of_words(["the", "café"], "words", True), 3, "utf-8").tolist()
 
 
 READERS = {
@@ -27,6 +27,8 @@ READERS = {
         settings, "isize: 64\nlr: 0.001\nnlayer: [2, 3]\nshare_emb: true\nsrc_lang: no\noptimizer: muon\n"
     ),
     "parallel.txt": Reader(parallel, TEXT),
-    "vocabulary.vcb": Reader(lambda path: neutron.read_vocabulary(path, "words", True).tokens, "9 the a\n2 café\n"),
+    "vocabulary.vcb": Reader(
+        lambda path: neutron.read_vocabulary(path, "words", True, "utf-8").tokens, "9 the a\n2 café\n"
+    ),
     "embeddings.txt": Reader(embeddings, "the 0.5 -1 2e-1\ncafé 1 2 3\n<unk> 0 0 1\n"),
 }

@@ -1,0 +1,69 @@
+"""Settings that follow the training data unless given. A run settles them once, and they are stored with it."""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+from common import limits, schedules
+from common.logs import log
+from tasks.nmt import scoring
+from tasks.nmt.corpus import Corpus
+from tasks.nmt.models import Stored
+
+NEUTRON_TOKENS, NEUTRON_WARMUP = 25000, 8000  # meant for millions of pairs
+UPDATES_AN_EPOCH = 32  # at least, if there are so many batches
+PARAGRAPH_SHARE = 0.2  # of the training lines; from here on, a model has learned to go on after a full stop
+MARGIN = 1.5  # over the lengths that training had
+LENGTHS = "split_over", "cut_over", "output_ratio"
+
+
+def keep_settled(args: Namespace, saved: dict[str, Any]) -> None:
+    """For a run that resumes."""
+    for name in ("tokens_optm", "max_len", *LENGTHS):
+        limits.settle(args, saved, name, lambda: None)
+    if args.warm_step is None:
+        args.warm_step = saved["config"]["warm_step"]
+        limits.settle(args, saved, "lr", lambda: None)
+    if saved["first_format"] == 1 and args.bleu_tokenize in scoring.AUTOMATIC:
+        args.bleu_tokenize = saved["config"]["bleu_tokenize"]  # by which its bests were chosen
+    schedules.fix_end(args, saved)
+
+
+def settle(args: Namespace, corpus: Corpus, start: Stored | None) -> None:
+    """For a run that begins."""
+    _settle_schedule(args, corpus)
+    lengths = _lengths(corpus.facts)
+    for name in LENGTHS:
+        value = lengths[name]
+        if start and start.settings.get(name) is not None:  # it has seen both corpora
+            value = max(value or 0, start.settings[name])
+        elif start and not lengths["split_over"]:  # a few short sentences do not tell what else it has seen
+            value = None
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+
+
+def _settle_schedule(args: Namespace, corpus: Corpus) -> None:
+    epoch_tokens = corpus.facts["target tokens"]
+    if args.tokens_optm is None:
+        args.tokens_optm = min(NEUTRON_TOKENS, math.ceil(epoch_tokens / UPDATES_AN_EPOCH))
+    # No fewer than the run will make, since an update takes whole batches.
+    planned = min(math.ceil(args.maxrun * epoch_tokens / args.tokens_optm), args.maxrun * len(corpus.batch_tokens))
+    if args.warm_step is None:
+        args.warm_step = limits.warmup(NEUTRON_WARMUP, planned)
+        if args.lr is None:  # Neutron's formula would answer a short warm-up with a rate that diverges
+            args.lr = (args.isize * NEUTRON_WARMUP) ** -0.5
+        log.info("updates of %d target tokens or more, with a warm-up of %d", args.tokens_optm, args.warm_step)
+    elif args.max_steps is None or args.max_steps > args.warm_step:  # else it is a short trial
+        limits.check_warmup("--warm_step", args.warm_step, planned, "--maxrun")
+    schedules.fix_end(args, None, planned)
+
+
+def _lengths(facts: dict[str, Any]) -> dict[str, Any]:
+    too_long = math.ceil(MARGIN * facts["longest source"])
+    of_paragraphs = facts.get("sampled paragraphs", 0) > PARAGRAPH_SHARE * facts.get("sampled lines", 0)
+    return {
+        "split_over": too_long if of_paragraphs else 0,
+        "cut_over": too_long,
+        "output_ratio": round(MARGIN * facts["target tokens"] / max(1, facts["source tokens"]), 2),
+    }

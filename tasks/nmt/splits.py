@@ -1,0 +1,60 @@
+"""Which pairs are held out: a source sentence of a dev or test set is never trained on, whatever its translation."""
+
+import hashlib
+import html
+from collections.abc import Iterable, Iterator, Sequence
+
+from common import held_out
+from common.held_out import HeldOut
+from common.lines import read_lines
+from common.skipped import Skipped
+from tasks.nmt import neutron
+from tasks.nmt.text import LONGEST_SENTENCE, Line
+from tasks.nmt.vocabulary import CONTINUED, WORD_START, Vocabulary, plain_spaced
+
+
+def choose_dev(lines: Iterable[Line], most: int) -> list[Line]:
+    """Up to `most` pairs, and at most one in 20, with distinct sources."""
+    total = 0
+
+    def candidates() -> Iterator[Line]:
+        nonlocal total
+        for line in lines:
+            total += 1
+            if max(len(plain_spaced(line.source)), len(plain_spaced(line.target))) < LONGEST_SENTENCE:
+                yield line
+
+    chosen = held_out.choose(candidates(), _rank, most)
+    return sorted(chosen[: max(1, total // 20)])
+
+
+def _rank(line: Line) -> int:
+    return -int.from_bytes(hashlib.sha1(plain_spaced(line.source).encode()).digest()[:8], "big")
+
+
+def content(sentence: str) -> str:
+    """What a sentence shares with its tokenised, escaped or segmented forms."""
+    joined = sentence.replace(f"{CONTINUED} ", "").replace(WORD_START, "")
+    return held_out.text_content(html.unescape(joined) if "&" in joined else joined)
+
+
+class HeldOutSources:
+    """Text is compared with text. Where either side is Neutron data, which has only ids, those are compared."""
+
+    def __init__(self, skipped: Skipped, enforced: bool, vocabulary: Vocabulary | None, trains_on_ids: bool) -> None:
+        """`vocabulary` is the source's, and None while it is being learned, which needs no ids."""
+        self.texts = HeldOut("pair(s)", skipped, enforced)
+        self.ids = HeldOut("pair(s)", skipped, enforced)
+        self._vocabulary, self._trains_on_ids = vocabulary, trains_on_ids
+
+    def add_sentences(self, sentences: Sequence[str], name: str) -> None:
+        self.texts.add(map(content, sentences), name)
+        if self._vocabulary and self._trains_on_ids:
+            self.ids.add(map(tuple, self._vocabulary.encode(sentences)), name)
+
+    def add_file(self, path: str, encoding: str, name: str) -> None:
+        if not neutron.is_h5(path):
+            self.add_sentences([line for line in read_lines(path, encoding) if line.strip()], name)
+        elif self._vocabulary:
+            batches = neutron.read_batches(path, [self._vocabulary])
+            self.ids.add((tuple(pair.source) for batch in batches for pair in batch), name)
