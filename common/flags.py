@@ -199,7 +199,7 @@ def add_run_flags(
     flag("--wandb_watch", action=Switch, help="--wandb, with histograms of weights and gradients")
 
     flag = parser.group("text files")
-    flag("--encoding", type=encoding, default="utf-8", help="of the text files that are read, such as cp1252")
+    flag("--encoding", reads=False, type=encoding, default="utf-8", help="of the text files that are read, as cp1252")
 
     flag = parser.group("hardware")
     flag(*names("--cache_dir"), reads=False, default="cache", help="folder of prepared data, shared between runs")

@@ -55,6 +55,7 @@ def test_common_holds_only_what_two_scripts_need():
     assert [module for module, names in users.items() if len(names) < 2] == ["compare"]  # a command of its own
 
 
+@pytest.mark.slow
 @each_script
 def test_a_copy_with_another_loss_runs_under_torchrun_and_learns_otherwise(name):
     mode = MODES[name]

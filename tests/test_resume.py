@@ -66,6 +66,7 @@ def test_stop_signals_save_and_the_same_command_goes_on(unbroken):
     assert_same_run("run", unbroken)
 
 
+@pytest.mark.slow
 def test_sigkill(unbroken):
     for step in (25, 85):
         assert stop_at(step, signal.SIGKILL) == -signal.SIGKILL
@@ -86,6 +87,7 @@ def test_sigkill_during_preparation_and_saves(unbroken):
     assert_same_run("run", unbroken)
 
 
+@pytest.mark.slow
 def test_a_signal_during_validation_stops_at_once_and_repeats_it(unbroken):
     old = "    scores = score_pairs(ensemble, dev.pairs, world, watch)\n"
     new = "    if run.step and not run.step_at_launch:\n        __import__('signal').raise_signal(15)\n"
@@ -170,7 +172,8 @@ def test_another_experiment_is_refused_and_named():
     assert status() == before
 
     shutil.copy(source, "moved")
-    assert call(*flags, "--train_src moved --max_steps 3 --micro_batch 99 --batch_report 1").status == 0
+    moved = flags[1].replace(source, "moved")
+    assert call(TINY, moved, "--max_steps 3 --micro_batch 99 --batch_report 1").status == 0
     assert call("--config run/config.yaml --max_steps 4").status == 0 and stored()["step"] == 4
     Path(source).write_text(Path(source).read_text().replace("dog", "the big hound"))
     assert call(*flags).refused("the data in train_src has changed")
@@ -243,7 +246,8 @@ def test_torchrun_stopped_or_killed_ends_as_an_unbroken_run():
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("launcher", ["srun", pytest.param("two nodes", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["srun", "two nodes"])
 def test_other_launchers(launcher):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -277,7 +281,8 @@ def test_two_processes_predict_as_one_and_report_bad_input_once(trained):
     flags = "predict --model", trained, "--input", source
     assert launch(*flags, processes=2).lines == call(*flags).lines
     Path("bad").write_bytes(b"\xff\n")
-    result = launch(TINY, "--train_src bad --train_tgt bad --run_dir run", processes=2)
+    Path("good").write_bytes(b"text\n")
+    result = launch(TINY, "--train_src bad --train_tgt good --run_dir run", processes=2)
     assert result.err.count("bad, line 1") == 1 and "bad, line 1" in status()["reason"]
 
 

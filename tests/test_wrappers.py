@@ -72,6 +72,14 @@ def test_cron_runs_its_snapshot_quietly_night_after_night():
 
 
 @pytest.mark.slow
+def test_cron_goes_on_with_a_run_that_was_moved():
+    helpers.train("--max_steps 1", run="a")
+    Path("a").rename("b")
+    assert night(nightly(helpers.SCRIPT, "--config b/config.yaml --max_steps 2")) == (0, "")
+    assert stored("b")["step"] == 2 and not Path("a").exists()
+
+
+@pytest.mark.slow
 def test_cron_does_not_overlap_with_itself_and_stops_on_a_signal():
     mode = MODES["nmt"]
     command = nightly(edited(mode), mode.flags, options="--minutes=60")

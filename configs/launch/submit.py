@@ -44,7 +44,7 @@ def snapshot(script: Path, job: Path) -> Path:
     """The script's copy, beside copies of all that it imports."""
     root = script.parent if (script.parent / "common").is_dir() and (script.parent / "tasks").is_dir() else ROOT
     for source in (root / "common", root / "tasks", (root if (root / "configs/launch").is_dir() else ROOT) / "configs"):
-        shutil.copytree(source, job / "code" / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(source, job / "code" / source.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for module in {script, *script.parent.glob("*.py")} - {script.with_name("__init__.py")}:
         shutil.copy(module, job / "code")
     return job / "code" / script.name
@@ -52,10 +52,12 @@ def snapshot(script: Path, job: Path) -> Path:
 
 def frozen(arguments: list[str], folder: Path) -> list[str]:
     """With each config or Python file that they name replaced by a copy of the same name."""
-    found = []
+    found: list[str] = []
     for number, (before, word) in enumerate(itertools.pairwise(["", *arguments])):
         flag, sign, value = word.partition("=") if word.startswith("--") else ("", "", word)
         if os.path.isfile(value) and ("--config" in (before, flag) or value.lower().endswith(OWN_CODE)):
+            if Path(value).name == "config.yaml" and Path(value).with_name("status.json").exists():
+                found[:0] = ["--run_dir", str(Path(value).parent)]  # the copy would not know where its run now is
             (folder / str(number)).mkdir(parents=True)
             value = str(shutil.copy(value, folder / str(number)))
         found.append(flag + sign + value)
@@ -89,6 +91,10 @@ def main() -> int:
         (not is_cron and not shutil.which("sbatch"), "there is no sbatch on this machine"),
         (wrapper.stem == "array" and not tasks[0][0], "give --seeds, --configs or both"),
         (any(each.startswith(("-a", "--array")) for each in for_sbatch), "make an array with --seeds or --configs"),
+        (
+            not is_cron and args.configs and any(word.partition("=")[0] == "--config" for word in arguments),
+            "a run has one config: give --configs, or the script's --config",
+        ),
         (len(dict(tasks)) < len(tasks), "two tasks would share a run folder; give each config a name of its own"),
     ]:
         if broken:
