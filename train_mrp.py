@@ -33,9 +33,10 @@ from common import (
     compiling,
     config,
     distributed,
-    files,
     flags,
+    limits,
     metrics,
+    paths,
     precision,
     pretrained,
     schedules,
@@ -54,10 +55,23 @@ from common.optim import Muon
 from common.run import Run
 from common.skipped import Skipped
 from common.stream import Epochs, Tally
-from tasks.mrp import ceiling, data, decoding, demo, encoders, graphs, matching, metric, notation, reading
+from tasks.mrp import (
+    ceiling,
+    data,
+    decoding,
+    demo,
+    encoders,
+    graphs,
+    matching,
+    metric,
+    notation,
+    reading,
+    splits,
+    validation,
+)
 from tasks.mrp.batch import LOSSES, Batch, Gold, cut, padded, weights_of
+from tasks.mrp.dataset import Dataset
 from tasks.mrp.examples import CLASSES, FLAG, SOURCE, TOP, UNKNOWN_CHARACTER, UNSEEN, Example
-from tasks.mrp.frameworks import FRAMEWORKS
 from tasks.mrp.graphs import Graph
 from tasks.mrp.inventory import Inventory
 from tasks.mrp.tokens import Companion
@@ -73,7 +87,21 @@ ARCHITECTURE = (
 # Those of one use of a model; it does not remember them.
 OF_ONE_USE = "input_format", "format", "anchors", "dot", "predictions"
 # These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
-MAY_CHANGE = ("epochs", "log_every", "name", *OF_ONE_USE, *data.PATHS)
+MAY_CHANGE = ("epochs", "log_every", "name", *OF_ONE_USE, *splits.PATHS)
+# If a forced resume changes one of these, new scores do not compare with the old.
+VALIDATION = (
+    "dev_data",
+    "dev_share",
+    "frameworks",
+    "companion",
+    "forms_as_lemmas",
+    "encoding",
+    "window_tokens",
+    "blank_scale",
+)
+# A verb that does not read one of these refuses it, since the user expects another result than it would give.
+NEVER_IDLE = "model", "init_from", "input", "output", "reference", "test_data", *OF_ONE_USE
+FEWEST_UPDATES = 500  # of a run whose --epochs are not given
 IGNORED = {
     "save_checkpoints": "checkpoints are always saved",
     "wandb_log_mode": "use --wandb_watch",
@@ -88,8 +116,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def framework(name: str) -> str:
     name = name.lower().replace(",", ":")
-    if not re.fullmatch(rf"({'|'.join(FRAMEWORKS)})(:[\w-]+)?", name):
-        raise ArgumentTypeError(f"{name!r} is none of {', '.join(FRAMEWORKS)}, alone or with a language as in drg:deu")
+    if not re.fullmatch(r"[\w.-]+(:[\w-]+)?", name):
+        raise ArgumentTypeError(f"{name!r} is no framework such as amr, alone or with a language as in drg:deu")
     return name
 
 
@@ -108,43 +136,53 @@ def make_parser() -> flags.Parser:
     flag("--reference", reads=True, nargs="+", help="gold graphs, MRP or PENMAN")
     flag = parser.group("parses", "eval")
     flag("--predictions", writes=True, help="also write them to this file, as MRP")
-    flag = parser.group("parses", "predict")
+    flag = parser.group("sentences to parse", f"{training} predict")
     flag("--input_format", type=str.lower, choices=("auto", "text", "mrp", "penman"), default="auto",
-         help="auto goes by the first line")
+         help="of --test_data, or of predict's --input; auto goes by the first line")
+    flag = parser.group("parses", "predict")
     flag("--format", type=str.lower, choices=("mrp", "penman"), default="mrp", help="of the output")
     flag("--anchors", action=Switch, help="give AMR and DRG nodes the words that they came from")
     flag("--dot", writes=True, help="also write the graphs to this Graphviz file")
 
     flag = parser.group("graphs", f"{parsing} score")
-    flag("--frameworks", nargs="+", type=framework, help="such as amr, or drg:deu [all that the files or model have]")
+    flag("--frameworks", reads=False, nargs="+", type=framework,
+         help="such as amr, or drg:deu [all that the files or model have]")
     flag = parser.group("graphs", with_data)
-    flag("--train_data", nargs="+", help="MRP or PENMAN files")
-    flag("--dev_data", nargs="+", help="those to validate on [dev_share of the training graphs]")
-    flag("--data_dir", "--data_directory", help="folder of files named train, dev and test; or the shared task's")
+    flag("--train_data", reads=True, nargs="+", help="MRP or PENMAN files")
+    flag("--dev_data", reads=True, nargs="+", help="those to validate on [dev_share of the training graphs]")
+    flag("--data_dir", "--data_directory", reads=True,
+         help="folder of files named train, dev and test; or the shared task's")
     flag("--dev_share", type=share, default=0.05, help="share of sentences held out where there is no dev set")
-    flag("--demo_sentences", type=optional(count), help="train on so many synthetic graphs if none are named")
-    flag = parser.group("test set", "train")
-    flag("--test_data", nargs="+", help="graphs, parser input or text for the best model to parse at the end")
+    flag("--skip_bad_graphs", action=Switch, help="skip and count training graphs that cannot be read")
+    demo_size = flags.number(int, f"from 1 to {demo.MOST_SENTENCES}", lambda size: 1 <= size <= demo.MOST_SENTENCES)
+    flag("--demo_sentences", type=optional(demo_size), help="train on so many synthetic graphs if none are named")
+    flag = parser.group("test set", training)
+    flag("--test_data", reads=True, nargs="+",
+         help="graphs, parser input or text: kept out of training, and parsed by the best model at the end")
     flag = parser.group("sentences", parsing)
-    flag("--companion", nargs="+", help="MRP files of tokens with lemmas [a lemma is its form]")
-    flag("--window_tokens", type=count, default=200, help="a longer sentence is parsed in windows, which are joined")
+    flag("--companion", reads=True, nargs="+", help="MRP files of tokens with lemmas [a lemma is its form]")
+    flag("--forms_as_lemmas", action=Switch, help="let a model that is trained with lemmas parse sentences without")
+    flag("--window_tokens", type=optional(count),
+         help="a longer sentence is parsed in windows, which are joined [200, or max_tokens if that is more]")
     flag("--blank_scale", type=positive, default=1.0, help="factor on the blank's probability; below 1, more nodes")
 
     flag = parser.group("preparation", training)
-    flag("--max_tokens", type=count, default=80, help="longer training sentences are skipped")
+    flag("--max_tokens", type=optional(count), help="longer training sentences are skipped [only outliers, over 80]")
     flag("--normalize", action=Switch, default=True, help="turn inverted AMR and EDS edges round")
     flag("--rule_min_overlap", type=count, default=1, help="fewest characters that a label rule takes from a word")
-    flag("--valency_lexicon", help="lines of a lemma and its PTG frames [only those seen in training]")
+    flag("--valency_lexicon", reads=True, help="lines of a lemma and its PTG frames [only those seen in training]")
 
     flag = parser.group("encoder", training)
-    flag("--encoder", default="FacebookAI/xlm-roberta-base", help="Hugging Face name or folder; scratch is a small one")
+    flag("--encoder", reads=True, default="FacebookAI/xlm-roberta-base",
+         help="Hugging Face name or folder; scratch is a small one")
     flag("--encoder_freeze_embedding", action=Switch, default=True, help="do not train its embeddings")
     flag("--encoder_freeze_layers", type=whole, default=0, help="nor so many of its lowest layers")
     flag("--char_embedding", action=Switch, default=True, help="also read forms and lemmas by character")
     flag("--char_embedding_size", type=count, default=128, help="width of a character")
 
     flag = parser.group("decoder and heads", training)
-    flag("--query_length", type=count, default=4, help="queries of each token: the most nodes that it can bring")
+    flag("--query_length", type=optional(count),
+         help="queries of each token: the most nodes that it can bring [4, or as many as the graphs need]")
     flag("--hidden_size", type=optional(count), help="width [the encoder's]")
     flag("--n_layers", type=count, default=3, help="layers")
     flag("--n_attention_heads", type=count, default=8, help="attention heads")
@@ -175,27 +213,48 @@ def make_parser() -> flags.Parser:
     flag("--grad_norm_every", type=count, default=1, help="updates between their steps")
 
     flag = parser.group("optimisation", training)
-    flag("--epochs", "--max_epochs", type=count, default=100, help="of the whole run")
+    flag("--epochs", "--max_epochs", type=optional(count),
+         help=f"of the whole run [min_epochs, or more if those make under {FEWEST_UPDATES} updates]")
+    flag("--min_epochs", type=count, default=100, help="see --epochs")
     flag("--batch_size", type=count, default=16, help="sentences of about one length, over all processes")
     flag("--accumulation_steps", type=count, default=2, help="such batches in an update")
     flag("--optimizer", type=str.lower, choices=("adamw", "muon"), default="adamw",
          help="muon takes the decoder's matrices, and leaves the rest to AdamW")
     flag("--beta_2", type=share, default=0.98, help="Adam's decay rate for the squared gradient")
     flag("--schedule", type=str.lower, choices=schedules.SHAPES, default="noam", help="of the rates after warm-up")
-    flag("--warmup_steps", type=whole, default=6000, help="updates over which a rate rises, after its delay")
+    flag("--warmup_steps", type=optional(whole),
+         help="updates over which a rate rises, after its delay [6000, or a tenth of the run if that is less]")
     flag("--decay_steps", type=optional(count), help="update at which linear and cosine end [the run's last]")
-    for part, rate, decay, delay in (("encoder", 6e-5, 1e-2, 2000), ("decoder", 6e-4, 1.2e-6, 0)):
+    for part, rate, decay in (("encoder", 6e-5, 1e-2), ("decoder", 6e-4, 1.2e-6)):
         flag(f"--{part}_learning_rate", type=amount, default=rate, help="peak rate")
         flag(f"--{part}_weight_decay", type=amount, default=decay, help="decoupled weight decay")
-        flag(f"--{part}_delay_steps", type=whole, default=delay, help="updates before it starts to learn")
+    flag("--encoder_delay_steps", type=optional(whole),
+         help="updates before it starts to learn [2000, or a thirtieth of the run if that is less]")
+    flag("--decoder_delay_steps", type=whole, default=0, help="updates before it starts to learn")
     flag("--layerwise_lr_decay", type=positive, default=1.0, help="factor on the rate, from each encoder layer down")
     flag("--validate_every", type=count, default=1, help="epochs between validations")
     flag("--log_every", type=count, default=10, help="updates between training records")
-    flag("--name", help="names the run folder, runs/<script>/<name>, if --run_dir does not")
+    flag("--name", reads=False, help="names the run folder, runs/<script>/<name>, if --run_dir does not")
     # fmt: on
     parser.ignore(IGNORED)
     flags.add_run_flags(parser, seed=123, max_steps=None, micro_batch_unit="tokens", aliases={"--wandb": "--log_wandb"})
     return parser
+
+
+def parse_flags(argv: Sequence[str]) -> Namespace:
+    parser = make_parser()
+    args = config.parse(parser, argv, "mrp", warn_unused=False)
+    for name in sorted(args.given):
+        if args.verb in parser.verbs_of.get(name, [args.verb]):
+            continue
+        if name == "model" and args.verb in ("train", "prepare"):
+            raise InputError("--model (--checkpoint) is for eval and predict; to train on from it, give --init_from")
+        if name == "test_data" and name in args.typed:
+            raise InputError(f"{args.verb} takes its graphs or sentences as --input, not --test_data")
+        if name in NEVER_IDLE and name in args.typed:
+            raise InputError(f"--{name} is for {', '.join(parser.verbs_of[name])}, and not for {args.verb}")
+        flags.warn_of_idle(args, [(True, name, f"{args.verb} does not read it")])
+    return args
 
 
 def complete(args: Namespace, device: torch.device) -> Namespace:
@@ -205,10 +264,38 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (not args.balance_loss_weights, flags.starting_with(args, "grad_norm_"), "the losses' weights are fixed"),
         (not args.char_embedding, "char_embedding_size dropout_word", "there is no --char_embedding"),
         (args.balance_loss_weights and args.n_layers == 1, "compile", "GradNorm needs the last layer as it is"),
-        (args.init_from, "valency_lexicon rule_min_overlap", "the starting model brings its rules and frames"),
         (args.data_dir or args.train_data, "demo_sentences", "real graphs are named"),
+        ("epochs" in args.given, "min_epochs", "--epochs is given"),
     ])  # fmt: skip
     return args
+
+
+def check_fixed(args: Namespace, content: dict[str, Any], names: Iterable[str]) -> None:
+    """Refuse another value for a setting that is built into a stored model."""
+    for name in sorted(args.given.intersection(names)):
+        if getattr(args, name) is None:
+            setattr(args, name, content["config"][name])
+        if paths.hidden(getattr(args, name)) != paths.hidden(content["config"][name]):
+            raise InputError(
+                f"--{name} is {getattr(args, name)}, but the stored model was built with {content['config'][name]} "
+                "and keeps that; leave it out, or train a new model"
+            )
+
+
+def plan_updates(args: Namespace, saved: dict[str, Any] | None, per_epoch: int) -> None:
+    """Fit the run's length, its warm-up and the encoder's delay to the data, unless they are given."""
+    limits.settle(args, saved, "epochs", lambda: max(args.min_epochs, math.ceil(FEWEST_UPDATES / per_epoch)))
+    updates = args.epochs * per_epoch
+    limits.settle(args, saved, "warmup_steps", lambda: limits.warmup(6000, updates))
+    limits.settle(args, saved, "encoder_delay_steps", lambda: limits.warmup(2000, updates // 3))
+    schedules.fix_end(args, saved, updates)
+    if saved or args.max_steps is not None:
+        return
+    limits.check_warmup("--warmup_steps", args.warmup_steps, updates, "--epochs")
+    for part in ("encoder", "decoder"):
+        if getattr(args, f"{part}_learning_rate"):
+            peak = getattr(args, f"{part}_delay_steps") + args.warmup_steps
+            limits.check_warmup(f"--{part}_delay_steps", peak, updates, "--epochs")
 
 
 # Model ---------------------------------------------------------------------------------------------------------------
@@ -922,31 +1009,26 @@ def validate(
             return
         result = outcome[0]
         of_pairs = result.get("by_framework", {golds[0].pair: result})
-        f1 = sum(each["all"]["f"] * each["all"]["g"] for each in of_pairs.values()) / result["all"]["g"]
-        scores = {"f1": f1} | {f"{kind}_f1": result[kind]["f"] for kind in metric.KINDS if result[kind]["g"]}
-        scores |= {f"{pair}/f1": each["all"]["f"] for pair, each in of_pairs.items() if len(of_pairs) > 1}
-        scores |= {"precision": result["all"]["p"], "recall": result["all"]["r"]}
+        scores = validation.scores(result, of_pairs)
         means = {key: value for key, value in result.items() if key.endswith("_loss")}
         run.record("valid", {"epoch": epoch} | scores | means, logged=False)
         log.info("valid %s", describe({"step": run.step, "epoch": epoch} | scores))
-        if run.improves(metrics.Metric("f1", True), f1):
+        if run.improves(validation.F1, scores[validation.F1.name]):
             run.keep("best")
-        for pair, own in of_pairs.items() if run.world.is_main else ():
-            full = {key: own[key] for key in ("n", "null", "exact", *metric.KINDS, "all")}
-            files.write_text(run.folder / f"results_{pair.replace(':', '_')}.json", json.dumps(full, indent=1) + "\n")
+        if run.world.is_main:
+            validation.write_results(
+                run.folder, {pair: of_pairs[pair] for pair in model.setting.pairs if pair in of_pairs}
+            )
     tally.note_validation(run.step, time.perf_counter() - began)
 
 
-def predict_test_set(run: Run, model: Parser, sentences: Sequence[Graph], companion: Companion) -> bool:
+def predict_test_set(run: Run, model: Parser, sentences: Sequence[Graph], pieces: Sequence[data.Piece]) -> bool:
     """With the best weights. False if a signal cut it short."""
     run.save()
     path, best = run.folder / "best.pth", copy.deepcopy(model, {id(model.setting): model.setting})
     if weights := run.world.on_main(lambda: checkpoints.load(path)["model"] if path.exists() else None):
         checkpoints.load_weights(best, weights, path)
-    outcome = parse(
-        best.eval(), sentences, data.pieces_of(sentences, model.setting, model.args, companion), run.world, run
-    )
-    companion.skipped.report()
+    outcome = parse(best.eval(), sentences, pieces, run.world, run)
     if outcome is None:
         return False
     for pair in sorted({each.pair for each in sentences}):
@@ -957,27 +1039,40 @@ def predict_test_set(run: Run, model: Parser, sentences: Sequence[Graph], compan
 
 
 def prepare(
-    args: Namespace, world: World, origin: dict[str, Any] | None
-) -> tuple[Namespace, data.Dataset, dict[str, Tensor] | None]:
-    """The settings with their files found, the training set, and the weights of an encoder that was just fetched."""
+    args: Namespace, world: World, origin: dict[str, Any] | None, saved: dict[str, Any] | None = None
+) -> tuple[splits.Files, Dataset, dict[str, Tensor] | None]:
+    """The files, the training set, and the weights of an encoder that was just fetched."""
+    if origin:
+        check_fixed(args, origin, {"encoder", "char_embedding", "normalize"})
+    if origin and not saved:  # it brings its rules and frames
+        check_fixed(args, origin, {"valency_lexicon"} | (args.typed & {"rule_min_overlap"}))
     with world.main_first():
-        found, fetching = data.locate(args), not origin and args.encoder != encoders.SCRATCH
+        data_files = splits.locate(args, saved["first_format"] if saved else checkpoints.FORMAT_VERSION)
+        fetching = not origin and args.encoder != encoders.SCRATCH
         encoder, weights = encoders.fetch(args.encoder) if fetching else (None, None)
-    return found, data.Dataset(found, encoder, data.Setting.of(origin) if origin else None), weights
+    dataset = Dataset(args, data_files, encoder, data.Setting.of(origin) if origin else None, saved)
+    limits.settle(args, saved, "window_tokens", lambda: max(200, args.max_tokens))
+    return data_files, dataset, weights
 
 
 def train(args: Namespace, world: World) -> None:
     args.run_dir = args.run_dir or (args.name and str(Path("runs", Path(__file__).stem, args.name)))
     with Run(args, world, __file__, task="mrp") as run:
         origin = stored.origin(args, run.saved, ARCHITECTURE, __file__, "mrp")
-        found, dataset, encoder_weights = prepare(complete(args, world.device), world, origin)
+        data_files, dataset, encoder_weights = prepare(complete(args, world.device), world, origin, run.saved)
         setting, epochs, skipped = dataset.setting, Epochs(dataset.plan), Skipped()
-        schedules.fix_end(args, run.saved, args.epochs * len(epochs))
-        run.check(data.digests(found), MAY_CHANGE)
-        companion = Companion(found.companion, skipped)
-        golds = data.evaluation_graphs(found, setting, None, skipped)
-        pieces = data.pieces_of(golds, setting, args, companion)
-        tests = list(sentences_of(found.test_data or [], setting, args, skipped))
+        plan_updates(args, run.saved, len(epochs))
+        digests = data_files.digests(["train_data", "dev_data", "companion", "valency_lexicon"], args.cache_dir)
+        if dataset.test_overlap:  # else the test set may change, as it does not shape the experiment
+            digests["test_data"] = dataset.test_overlap
+        dev, dev_share = splits.validation_graphs(data_files, args, setting.pairs, skipped)
+        run.check(digests, MAY_CHANGE, [*VALIDATION, "train_data"] if dev_share else VALIDATION)
+        golds = dev + dev_share
+        args.forms_as_lemmas |= run.first_format == 1  # such runs began without being asked
+        companion = Companion(data_files.companion, args.encoding)
+        pieces = data.pieces_of(golds, setting, args, companion, skipped)
+        tests = list(sentences_of(data_files.test_data, setting, args, skipped))
+        test_pieces = data.pieces_of(tests, setting, args, companion, skipped)
         skipped.report()
 
         torch.manual_seed(args.seed)
@@ -993,15 +1088,14 @@ def train(args: Namespace, world: World) -> None:
             compiling.compile_each(model.layers[: -1 if args.balance_loss_weights else None])
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         weights, clip, tally = LossWeights(model), AutoClip(gradients.params), Tally(world, "sentences")
-        updates, ready = args.epochs * len(epochs), args.encoder_delay_steps + args.warmup_steps
-        if ready > updates and args.max_steps is None:
-            log.warning("the encoder's delay and warm-up take %d updates, but the run has only %d", ready, updates)
         state = {"gradients": gradients, "epochs": epochs, "weights": weights, "clip": clip, "tally": tally}
         run.start(model, setting.carried(), curves(model), **state)
+        if run.scored_anew:
+            tally.validated_step = -1
 
         while True:
             limit = limit_reached(args, run.step, epochs)
-            due = epochs.just_ended and epochs.done % args.validate_every == 0
+            due = tally.validated_step < 0 or (epochs.just_ended and epochs.done % args.validate_every == 0)
             if (due or limit) and tally.validated_step != run.step:
                 validate(run, model, golds, pieces, epochs.elapsed, tally)
                 # If a signal cut it short, the run is not finished yet.
@@ -1028,67 +1122,79 @@ def train(args: Namespace, world: World) -> None:
                 shown = {key.removeprefix("train_"): value for key, value in report.items() if "/" not in key}
                 log.info("train %s", describe({"step": run.step} | shown))
 
-        if limit and tests and not predict_test_set(run, model, tests, companion):
+        if limit and tests and not predict_test_set(run, model, tests, test_pieces):
             limit = None
         run.finish(limit)
         if limit and run.step > run.step_at_launch and world.is_main:
-            show_result(run, model, golds)
+            show_result(run, model, pieces)
 
 
-def show_result(run: Run, model: Parser, golds: Sequence[Graph]) -> None:
+def show_result(run: Run, model: Parser, pieces: Sequence[data.Piece]) -> None:
     """A parse by the last weights, the best score, and what to try next."""
-    sentence = next((each.input for each in golds if 20 < len(each.input or "") < 100), None) or demo.EXAMPLE
-    log.info("sample\n%s", notation.write(parsed(model.eval(), [sentence])[0]).rstrip())
+    sentence = demo.EXAMPLE
+    if short := [piece for piece in pieces if len(piece.request.input or "") < 100]:
+        piece = next((piece for piece in short if len(piece.request.input or "") > 20), short[0])
+        outcome = parse(model.eval(), [piece.request], [piece._replace(number=0)], World(model.device))
+        assert outcome
+        log.info("sample\n%s", notation.write(outcome[0][0]).rstrip())
+        sentence = piece.request.input or sentence
     if run.shelf.bests:
         log.info("best on validation: %s", describe(run.shelf.bests))
-    log.info(
-        "next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, "--format", "penman", stdin=sentence)
-    )
+    predicting = ["predict", "--model", run.folder, "--format", "penman"]
+    if any(inventory.has_lemmas for inventory in model.setting.inventories):
+        predicting.append("--forms_as_lemmas")
+    log.info("next: %s", command.how_to_run(__file__, *predicting, stdin=sentence))
 
 
 # From a notebook -----------------------------------------------------------------------------------------------------
 
 
-def build(path: str | Path | None, args: Namespace, device: torch.device) -> Parser:
-    content, own = stored.read(path, __file__, "mrp"), {*OF_ONE_USE}
-    if args.verb == "predict" or args.input or args.given & {"data_dir", "train_data"}:
-        own |= {*data.PATHS, "frameworks"}
+def build(content: dict[str, Any], args: Namespace, device: torch.device) -> Parser:
+    check_fixed(args, content, ARCHITECTURE)
+    not_inherited = {*OF_ONE_USE}
+    if args.verb == "predict" or args.input:
+        not_inherited |= {*splits.PATHS, "frameworks"}
+    elif args.given & {"data_dir", "train_data"}:  # the run's data, in another place
+        not_inherited |= {*splits.PATHS}
+    settings = complete(stored.settings_under(content, args, not_inherited), device)
+    limits.settle(settings, content, "window_tokens", lambda: 200)
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-        model = Parser(complete(stored.settings_under(content, args, own), device), data.Setting.of(content))
-    checkpoints.load_weights(model, content["model"], str(path))
-    if "companion" in own and not args.companion and any(each.has_lemmas for each in model.setting.inventories):
-        log.warning("this model was trained with lemmas; without --companion, forms stand in for them")
+        model = Parser(settings, data.Setting.of(content))
+    checkpoints.load_weights(model, content["model"], args.model)
     return model.to(device).eval()
 
 
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Parser:
     """A checkpoint or a run folder. `settings` are flags, such as `format="penman"` or `frameworks=["amr"]`."""
-    args = config.parse(make_parser(), ["predict", *config.as_argv(settings)], "mrp", warn_unused=False)
-    return build(path, args, distributed.pick_device(device))
+    for name in sorted(settings.keys() & {"model", "input", "input_format", "output", "dot"}):
+        raise InputError(f"{name} is for the command; `predict` takes its sentences as a list, and returns the graphs")
+    args = parse_flags(["predict", *config.as_argv({"model": path} | settings)])
+    return build(stored.read(path, __file__, "mrp"), args, distributed.pick_device(device))
 
 
-def sentences_of(paths: Iterable[str], setting: data.Setting, args: Namespace, skipped: Skipped) -> Iterator[Graph]:
-    found = (graph for path in paths for graph in reading.read_graphs(path, args.input_format, text_allowed=True))
-    return reading.requests(found, data.chosen_pairs(setting, args.frameworks), skipped)
+def sentences_of(names: Iterable[str], setting: data.Setting, args: Namespace, skipped: Skipped) -> Iterator[Graph]:
+    sentences = reading.sentences(names, args.input_format, args.encoding)
+    return reading.requests(sentences, data.chosen_pairs(setting, args.frameworks), skipped)
 
 
-def parses_of(model: Parser, sentences: Iterable[Graph], companion: Companion, world: World) -> Iterator[Graph]:
-    for some in windows(sentences, 2000):
-        outcome = parse(model, some, data.pieces_of(some, model.setting, model.args, companion), world)
+def parses_of(model: Parser, sentences: Iterable[Graph], skipped: Skipped, world: World) -> Iterator[Graph]:
+    companion = Companion(model.args.companion, model.args.encoding)
+    for window in windows(sentences, 2000):
+        outcome = parse(model, window, data.pieces_of(window, model.setting, model.args, companion, skipped), world)
         yield from outcome[0] if outcome else ()
-    companion.skipped.report()
+    skipped.report()
 
 
 def parsed(model: Parser, items: Iterable[Any]) -> list[Graph]:
     given = (
-        Graph(str(number), each, place=f"item {number}").checked()
-        if isinstance(each, str)
-        else graphs.from_json(each, f"item {number}")
-        for number, each in enumerate(items, 1)
+        Graph(str(number), item, place=f"item {number}").checked()
+        if isinstance(item, str)
+        else graphs.from_json(item, f"item {number}")
+        for number, item in enumerate(items, 1)
     )
-    companion = Companion(model.args.companion, Skipped())
-    sentences = reading.requests(given, data.chosen_pairs(model.setting, model.args.frameworks), companion.skipped)
-    return list(parses_of(model, sentences, companion, World(model.device)))
+    skipped = Skipped()
+    sentences = reading.requests(given, data.chosen_pairs(model.setting, model.args.frameworks), skipped)
+    return list(parses_of(model, sentences, skipped, World(model.device)))
 
 
 def predict(model: Parser, items: Iterable[Any]) -> list[Any]:
@@ -1112,15 +1218,24 @@ def run_prepare(args: Namespace, world: World) -> None:
 
 
 def run_eval(args: Namespace, world: World) -> None:
-    if "test_data" in args.typed:
-        raise InputError("eval takes its graphs as --input, not --test_data")
     command.check_stdin(*args.input or [])
-    model, skipped = build(args.model, args, world.device), Skipped()
-    with world.main_first():
-        found = model.args if args.input else data.locate(model.args)
-    if not (golds := data.evaluation_graphs(found, model.setting, args.input, skipped)):
+    content = stored.read(args.model, __file__, "mrp")
+    model, skipped = build(content, args, world.device), Skipped()
+    settings, pairs = model.args, model.setting.pairs
+    if "frameworks" in args.given:
+        data.chosen_pairs(model.setting, args.frameworks)
+    if args.input:
+        golds = splits.gold_graphs(args.input, settings, pairs, skipped)
+        companion = Companion(settings.companion, settings.encoding)
+    else:
+        with world.main_first():
+            golds, data_files = splits.own_validation(content, settings, pairs, skipped)
+        companion = Companion(data_files.companion, data_files.encoding)
+        settings.forms_as_lemmas |= content["first_format"] == 1  # as its run was validated
+    del content
+    if not golds:
         raise InputError("this run has no validation graphs; name some as --input")
-    pieces = data.pieces_of(golds, model.setting, found, Companion(found.companion, skipped))
+    pieces = data.pieces_of(golds, model.setting, settings, companion, skipped)
     skipped.report()
     outcome = evaluate(model, golds, pieces, world)
     assert outcome
@@ -1137,13 +1252,14 @@ def report(args: Namespace, world: World, result: dict[str, Any]) -> None:
 
 def run_predict(args: Namespace, world: World) -> None:
     def lines() -> Iterator[str]:
-        for graph in parses_of(model, sentences, Companion(args.companion, skipped), world):
+        for graph in parses_of(model, sentences, skipped, world):
             if args.dot:
                 drawings.append(notation.dot(graph))
             yield notation.write(graph) if model.args.format == "penman" else as_mrp(graph)
 
     command.check_stdin(*args.input or ["-"])
-    model, skipped, drawings = build(args.model, args, world.device), Skipped(), list[str]()
+    model = build(stored.read(args.model, __file__, "mrp"), args, world.device)
+    skipped, drawings = Skipped(), list[str]()
     sentences = sentences_of(args.input or ["-"], model.setting, model.args, skipped)
     command.write(args.output, world, lines())
     if args.dot:
@@ -1159,7 +1275,7 @@ def run_score(args: Namespace, world: World) -> None:
         [
             graph
             for path in paths
-            for graph in reading.read_graphs(path)
+            for graph in reading.read_graphs(path, args.encoding)
             if reading.is_wanted(graph.pair, args.frameworks)
         ]
         for paths in (args.reference, args.input or ["-"])
@@ -1170,8 +1286,18 @@ def run_score(args: Namespace, world: World) -> None:
 
 
 def run_ceiling(args: Namespace, world: World) -> None:
-    found, dataset, _ = prepare(complete(args, world.device), world, None)
-    score(args, world, ceiling.pairs(found, dataset.setting))
+    data_files, dataset, _ = prepare(complete(args, world.device), world, None)
+    setting, skipped = dataset.setting, Skipped()
+    if args.input:
+        golds = splits.gold_graphs(args.input, args, setting.pairs, skipped)
+    else:
+        dev, dev_share = splits.validation_graphs(data_files, args, setting.pairs, skipped)
+        golds = dev + dev_share
+    if not golds:
+        raise InputError("there are no validation graphs; name some as --input")
+    skipped.report()
+    companion = Companion(data_files.companion, args.encoding)
+    score(args, world, [(gold, ceiling.restored(gold, setting, args, companion)) for gold in golds])
 
 
 def score(args: Namespace, world: World, pairs: Sequence[tuple[Graph, Graph]]) -> None:
@@ -1189,7 +1315,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
 
     def work(argv: Sequence[str]) -> None:
-        args = config.parse(make_parser(), argv, "mrp")
+        args = parse_flags(argv)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 

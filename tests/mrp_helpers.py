@@ -10,6 +10,7 @@ import torch
 import train_mrp
 from common import config
 from common.batches import keyed_rng
+from common.distributed import World
 from common.skipped import Skipped
 from tasks.mrp import data, demo, graphs, metric, reading
 from tasks.mrp.graphs import Edge, Graph, Node
@@ -120,9 +121,10 @@ def shuffled(graph, seed):
 def random_model(golds, flags=""):
     """No weight is left at zero, so that every term matters."""
     path = write_graphs("golds.mrp", golds)
-    args = parse(SHAPE, flags, "--train_data", path, "--dev_data", path)
+    args = parse(SHAPE, flags, "--train_data", path, "--dev_share 0")
+    _, dataset, _ = train_mrp.prepare(args, World(helpers.CPU), None)
     torch.manual_seed(0)
-    model = train_mrp.Parser(args, data.Dataset(args, None, None).setting)
+    model = train_mrp.Parser(args, dataset.setting)
     with torch.no_grad():
         for param in model.parameters():
             param += 0.3 * torch.randn_like(param)
@@ -130,7 +132,7 @@ def random_model(golds, flags=""):
 
 
 def pieces(model, found: list[Graph]):
-    return data.pieces_of(found, model.setting, model.args, Companion(None, Skipped()))
+    return data.pieces_of(found, model.setting, model.args, Companion(None), Skipped())
 
 
 def encoder_folder(kind):

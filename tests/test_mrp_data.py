@@ -198,7 +198,7 @@ def test_an_example_survives_the_cache(shapes):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_made_up_graphs_come_back_whole(framework):
     path = write_graphs("g.mrp", [made_up(framework, number) for number in range(12)])
-    assert call("ceiling", SHAPE, "--train_data", path, "--dev_data", path).json["all"]["f"] == 1
+    assert call("ceiling", SHAPE, "--train_data", path, "--dev_share 0 --input", path).json["all"]["f"] == 1
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_made_up_graphs_come_back_whole(framework):
 )
 def test_real_graphs_come_back(banks, name):
     path = banks / f"{name}.mrp.gz"
-    assert call("ceiling", SHAPE, "--train_data", path, "--dev_data", path).json["all"]["f"] > 0.995
+    assert call("ceiling", SHAPE, "--train_data", path, "--dev_share 0 --input", path).json["all"]["f"] > 0.995
 
 
 def test_a_perin_config_on_the_shared_tasks_folders():

@@ -26,7 +26,7 @@ label_smoothing: 0.02
 grad_norm_every: 8
 grad_norm_lr: 0.005
 
-epochs: 6
+min_epochs: 6
 accumulation_steps: 1
 schedule: linear
 warmup_steps: 30

@@ -32,7 +32,7 @@ label_smoothing: 0.02
 grad_norm_lr: 0.005
 grad_norm_every: 8
 
-epochs: 4
+min_epochs: 4
 batch_size: 16
 accumulation_steps: 1
 optimizer: muon

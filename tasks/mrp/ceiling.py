@@ -1,11 +1,9 @@
 """What a perfect model would give: gold graphs taken through preparation and decoding."""
 
 from argparse import Namespace
-from collections.abc import Sequence
 
 import numpy as np
 
-from common.skipped import Skipped
 from tasks.mrp import data, examples
 from tasks.mrp.decoding import Draft, Guess, joined
 from tasks.mrp.examples import CLASSES, FLAG, TOP
@@ -16,12 +14,13 @@ from tasks.mrp.tokens import Companion
 
 def restored(gold: Graph, setting: data.Setting, args: Namespace, companion: Companion) -> Graph:
     """Decoded from probabilities of 0 and 1. Limits on tokens and queries do not apply; unseen labels are lost."""
-    tokens, inventory = companion.tokens(gold), setting.inventories[setting.pairs.index(gold.pair)]
-    if not tokens or not gold.nodes:
+    if gold.pair not in setting.pairs or not gold.nodes:
         return joined(gold, [])
-    example = examples.with_target(
-        setting.example(gold.pair, tokens), target_of(gold, tokens, args.normalize), inventory
-    )
+    tokens, inventory = setting.tokens_of(gold, companion, args.forms_as_lemmas), setting.inventory_of(gold.pair)
+    if not tokens:
+        return joined(gold, [])
+    target = target_of(gold, tokens, inventory.framework, args.normalize)
+    example = examples.with_target(setting.example(gold.pair, tokens), target, inventory)
     size, framework = len(example.nodes), inventory.framework
 
     def marked(rows: np.ndarray, *shape: int) -> np.ndarray:
@@ -49,15 +48,3 @@ def restored(gold: Graph, setting: data.Setting, args: Namespace, companion: Com
     )
     draft = Draft(guess, tokens, gold.input or "", inventory)
     return draft.graph(gold, of_pairs(example.edge_labels, len(inventory.edge_labels))[tuple(draft.pairs.T)])
-
-
-def pairs(args: Namespace, setting: data.Setting) -> Sequence[tuple[Graph, Graph]]:
-    """Each graph of `input`, or else of the dev set, with what is restored of it."""
-    skipped = Skipped()
-    golds, companion = (
-        data.evaluation_graphs(args, setting, args.input, skipped),
-        Companion(args.companion, skipped),
-    )
-    found = [(gold, restored(gold, setting, args, companion)) for gold in golds]
-    skipped.report()
-    return found

@@ -11,7 +11,7 @@ from tasks.mrp.frameworks import FRAME, IN, INNER, LEAF, PROPERTY, ROLE, UNLABEL
 from tasks.mrp.graphs import Edge, Graph, Node
 from tasks.mrp.inventory import Inventory
 from tasks.mrp.rules import MOST_JOINED
-from tasks.mrp.tokens import Token, merged_spans
+from tasks.mrp.tokens import Token, merged_spans, visible
 
 
 class Guess(NamedTuple):
@@ -115,7 +115,7 @@ class Draft:
         return node
 
     def _spelled(self, label: str, own: Sequence[Token], flagged: bool) -> str:
-        source = self.text[own[0].start : own[-1].end]
+        source = visible(self.text[own[0].start : own[-1].end])
         at = source.lower().find(label) if self.inventory.copies_case[flagged] and (flagged or own[0].start) else -1
         as_written = source[at : at + len(label)] if at >= 0 else ""
         return self.inventory.spellings[flagged].get(label) or (as_written if as_written.lower() == label else label)

@@ -7,6 +7,7 @@ import numpy as np
 
 from common import files
 from common.batches import keyed_rng
+from common.errors import RunError
 from tasks.mrp.graphs import Edge, Graph, Node, to_json
 
 NOUNS = "dog", "cat", "farmer", "sailor", "robot", "teacher", "child", "fox", "baker", "king", "queen", "pilot"
@@ -15,22 +16,28 @@ NAMES = "Ada", "Boris", "Clara", "Dmitri", "Elif", "Farid", "Greta", "Hiro"
 VERBS = "follow", "greet", "help", "call", "paint", "visit", "warn", "thank"
 WISHES = "want", "need", "plan"
 PLACES = "garden", "forest", "city", "market"
+MOST_SENTENCES = 1_000_000  # the grammar has only a few times as many
 EXAMPLE = "The clever fox wants to visit Greta in the forest."
 
 
 def write(cache_dir: Path, sentences: int) -> Path:
     """A folder with train.mrp, and a tenth as many other sentences in each of dev.mrp and test.mrp."""
     folder, held = cache_dir / f"mrp-demo-{sentences}", max(1, sentences // 10)
-    if not (folder / "train.mrp").exists():
+    graphs: dict[str | None, Graph] = {}
+    rng = keyed_rng(0, "sentences")
+    while len(graphs) < sentences + 2 * held:
+        graph = sentence(rng, f"synthetic-{len(graphs)}")
+        graphs.setdefault(graph.input, graph)
+    lines = [json.dumps(to_json(graph) | {"time": "2020-01-01"}) + "\n" for graph in graphs.values()]
+    for name, part in (("dev", lines[:held]), ("test", lines[held : 2 * held]), ("train", lines[2 * held :])):
+        path, text = folder / f"{name}.mrp", "".join(part)
+        if path.is_file() and path.read_bytes().splitlines() == text.encode().splitlines():
+            continue
         files.make_folder(folder)
-        graphs: dict[str | None, Graph] = {}
-        rng = keyed_rng(0, "sentences")
-        while len(graphs) < sentences + 2 * held:
-            graph = sentence(rng, f"synthetic-{len(graphs)}")
-            graphs.setdefault(graph.input, graph)
-        lines = [json.dumps(to_json(graph) | {"time": "2020-01-01"}) + "\n" for graph in graphs.values()]
-        for name, own in (("dev", lines[:held]), ("test", lines[held : 2 * held]), ("train", lines[2 * held :])):
-            files.write_text(folder / f"{name}.mrp", "".join(own))
+        try:
+            files.write_text(path, text)
+        except OSError as error:
+            raise RunError(f"{path}: could not be written ({error.strerror}); use another --cache_dir") from error
     return folder
 
 

@@ -3,13 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from common import pretrained
+from common import paths, pretrained
 from common.errors import InputError, require
 from tasks.mrp.tokens import Token
 
@@ -23,15 +23,24 @@ def fetch(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What a checkpoint carries of the encoder besides its weights; and those."""
     with pretrained.fetching("--encoder", name, "mrp") as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # for any weights that its file lacks, such as a pooler's
-            network = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+    network, _ = pretrained.load_model("--encoder", name, "mrp")
+    for path in Path(name).glob("*"):
+        paths.note_read(path, "--encoder")
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"--encoder {name}: has no fast tokenizer, whose offsets are needed")
     config = network.config
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 514) - 2
     described = {"config": json.loads(config.to_json_string(False)), "tokenizer": tokenizer.backend_tokenizer.to_str()}
-    return described | {"longest": min(longest, 510)}, stack_of(network).state_dict()
+    return without_path(described) | {"longest": min(longest, 510)}, stack_of(network).state_dict()
+
+
+def without_path(described: dict[str, Any]) -> dict[str, Any]:
+    """`transformers` notes in a config where it was loaded from, which is not for those who get the checkpoint."""
+    return {
+        key: without_path(value) if isinstance(value, dict) else value
+        for key, value in described.items()
+        if key != "_name_or_path"
+    }
 
 
 def stack_of(network: Any) -> Any:
@@ -59,6 +68,7 @@ class Subwords:
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
         self.longest = encoder["longest"]
+        self.unknown_ids = {self.tokenizer.token_to_id(name) for name in ("[UNK]", "<unk>")} - {None}
 
     def __call__(self, tokens: Sequence[Token]) -> np.ndarray:
         """(subwords, 2): each one's id and its token, or -1 for a special one. A token may have none."""

@@ -45,13 +45,14 @@ FRAMEWORKS = {
 }
 
 
-def framework_of(pair: str) -> Framework:
+def framework_of(pair: str, anchored: bool = True) -> Framework:
+    """`anchored` is whether its training graphs have anchors, which Chinese AMR may or may not."""
     name = pair.partition(":")[0]
     if name not in FRAMEWORKS:
         raise InputError(f"the framework {name[:40]!r} is none of {', '.join(FRAMEWORKS)}")
-    return (
-        replace(FRAMEWORKS[name], anchors="any", separators=("", "+", "-")) if pair == "amr:zho" else FRAMEWORKS[name]
-    )
+    if pair == "amr:zho" and anchored:
+        return replace(FRAMEWORKS[name], anchors="any", separators=("", "+", "-"))
+    return FRAMEWORKS[name]
 
 
 @dataclass
@@ -68,13 +69,14 @@ class Point:
 @dataclass
 class Target:
     pair: str
+    framework: Framework
     tokens: list[Token]
     points: list[Point]
     edges: list[Edge]  # a label of None is not learned
     place: str
 
     def case(self, point: Point) -> rules.Case:
-        framework, label = framework_of(self.pair), point.label.lower()
+        framework, label = self.framework, point.label.lower()
         if label in (UNLABELLED, LEAF, INNER) or label.startswith(ROLE):
             return rules.Case(label, ())
         own = [self.tokens[each] for each in point.tokens] if framework.anchors else self.tokens
@@ -91,8 +93,7 @@ def words_of(tokens: Sequence[Token], framework: Framework) -> rules.Words:
     return tuple((token.form.lower(), token.lemma.lower()) for token in tokens)
 
 
-def target_of(graph: Graph, tokens: list[Token], normalize: bool = True) -> Target:
-    framework = framework_of(graph.pair)
+def target_of(graph: Graph, tokens: list[Token], framework: Framework, normalize: bool) -> Target:
     edges = [each.normalized() if normalize and framework.name in ("amr", "eds") else each for each in graph.edges]
     edges = [Edge(each.source, each.target, each.label or "", None, each.marked()) for each in edges]
     points = [
@@ -115,7 +116,7 @@ def target_of(graph: Graph, tokens: list[Token], normalize: bool = True) -> Targ
         points, edges = _without_roles(points, edges)
     elif framework.name == "ucca":
         _anchor_units(points, edges)
-    return _in_canonical_order(Target(graph.pair, tokens, points, edges, graph.place))
+    return _in_canonical_order(Target(graph.pair, framework, tokens, points, edges, graph.place))
 
 
 def _without_roles(points: list[Point], edges: list[Edge]) -> tuple[list[Point], list[Edge]]:

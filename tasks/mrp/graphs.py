@@ -55,6 +55,8 @@ class Graph:
     tops: list[int] = field(default_factory=list)
     targets: list[str] | None = None  # of parser input: the frameworks wanted
     place: str = field(default="", compare=False)  # where it was read, for messages
+    has_id: bool = field(default=True, compare=False)  # else `id` is only its number
+    fault: str = field(default="", compare=False)  # why it could not be read; then it has at most its id and sentence
 
     @property
     def pair(self) -> str:
@@ -112,6 +114,18 @@ def from_json(entry: Any, place: str) -> Graph:
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{place}: is no well-formed MRP graph: {error}") from error
     return Graph(str(entry["id"]), text, framework, language, nodes, edges, tops, targets, place).checked()
+
+
+def broken(entry: Any, place: str, fault: InputError) -> Graph:
+    """What stands in for an entry that `from_json` refused."""
+    fields = entry if isinstance(entry, dict) else {}
+    graph = Graph(str(fields.get("id")), place=place, has_id=isinstance(fields.get("id"), str | int), fault=str(fault))
+    if isinstance(fields.get("input"), str) and len(fields["input"]) <= LONGEST_INPUT:
+        graph.input = fields["input"]
+    for key in ("framework", "language"):
+        if isinstance(fields.get(key), str):
+            setattr(graph, key, fields[key].strip().lower() or None)
+    return graph
 
 
 def _list(entry: dict[str, Any], key: str) -> list[Any]:

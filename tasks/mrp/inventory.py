@@ -30,10 +30,11 @@ class Inventory:
     frames: dict[str, dict[str, str]]  # lemma -> the predicted part of a valency frame -> the whole
     has_lemmas: bool
     counts: dict[str, Any] = field(default_factory=dict)  # in the training set, for the heads' first biases
+    anchored: bool = True
 
     @functools.cached_property
     def framework(self) -> Framework:
-        return framework_of(self.pair)
+        return framework_of(self.pair, self.anchored)
 
     @functools.cached_property
     def rule_set(self) -> RuleSet:
@@ -60,8 +61,9 @@ def learn(
     pair: str, targets: Sequence[Target], graphs: Iterable[Graph], lexicon: Sequence[tuple[str, str]], min_overlap: int
 ) -> tuple[Inventory, bool]:
     """The inventory, and whether its rule set is proven minimal. A framework's languages share their edge labels."""
-    framework, own = framework_of(pair), [target for target in targets if target.pair == pair]
-    kin = [target for target in targets if framework_of(target.pair).name == framework.name]
+    own = [target for target in targets if target.pair == pair]
+    framework = own[0].framework
+    kin = [target for target in targets if target.framework.name == framework.name]
     has_lemmas = any(token.lemma != token.form for target in own for token in target.tokens)
     kinds = ("form", "lemma") if has_lemmas else ("form",)
     thousands = "_" if framework.name == "ptg" else ""
@@ -103,13 +105,14 @@ def learn(
         copies_case=[each > 0 for each in votes],
         frames=dict(frames),
         has_lemmas=has_lemmas,
+        anchored=framework.anchors is not None,
     ), proven
 
 
-def read_lexicon(path: str | None) -> list[tuple[str, str]]:
+def read_lexicon(path: str, encoding: str) -> list[tuple[str, str]]:
     """Lines of a lemma and its frames, apart by blanks."""
     entries = []
-    for number, line in enumerate(read_lines(path) if path else (), 1):
+    for number, line in enumerate(read_lines(path, encoding), 1):
         lemma, *frames = line.split() or [""]
         if lemma and not (frames and all(map(FRAME.fullmatch, frames))):
             raise InputError(f"{path}, line {number}: expected a lemma and its frames, as in `be en-v#ev-w218f2`")

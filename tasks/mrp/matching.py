@@ -29,6 +29,11 @@ def fits(example: Example, per_token: int) -> bool:
     return True
 
 
+def queries_needed(example: Example) -> int:
+    """The fewest queries a token with which every node gets one."""
+    return next(per_token for per_token in itertools.count(1) if fits(example, per_token))
+
+
 @functools.cache
 def _permutations(size: int) -> np.ndarray:
     return np.array(list(itertools.permutations(range(size))))

@@ -10,17 +10,40 @@ from common.json_values import json_values
 from common.lines import read_lines
 from common.skipped import Skipped
 from tasks.mrp import notation
-from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph, from_json
+from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph, broken, from_json
 
 _MRP = re.compile(r'\s*(\[\s*)?\{\s*("|$)|\s*\[\s*$')
 _PENMAN = re.compile(r"\s*\(\s*[A-Za-z]\w*\s*/|#.*::(id|snt|tok)\b")
 _LANGUAGE_IN_NAME = re.compile(r"\.(deu|ces|zho|eng)[._]")
 LOOKED_AT = 50  # lines
+NO_SENTENCE = "has no sentence (`input` in MRP, `# ::snt` in PENMAN)"
 
 
-def read_graphs(path: str | Path, kind: str = "auto", text_allowed: bool = False) -> Iterator[Graph]:
-    """A line of plain text becomes a graph without nodes, whose id is its line number."""
-    lines, start = read_lines(path), list[str]()
+def read_graphs(path: str | Path, encoding: str = "utf-8") -> Iterator[Graph]:
+    """The graphs of an MRP or PENMAN file, all of which must be sound."""
+    return map(sound, entries([path], encoding))
+
+
+def sound(graph: Graph) -> Graph:
+    if graph.fault:
+        raise InputError(graph.fault)
+    return graph
+
+
+def entries(
+    paths: Iterable[str | Path], encoding: str, kind: str = "auto", text_allowed: bool = False
+) -> Iterator[Graph]:
+    """Graphs, bad ones too, which have a `fault`. Those without an id are numbered through all the files."""
+    graphs = (graph for path in paths for graph in _entries_of(path, encoding, kind, text_allowed))
+    for number, graph in enumerate(graphs, 1):
+        if not graph.has_id:
+            graph.id = str(number)
+        yield graph
+
+
+def _entries_of(path: str | Path, encoding: str, kind: str, text_allowed: bool) -> Iterator[Graph]:
+    """A line of plain text becomes a graph without nodes."""
+    lines, start = read_lines(path, encoding), list[str]()
     for line in lines:
         start.append(line)
         if _PENMAN.match(line) or len(start) >= LOOKED_AT or (line.strip() and not line.startswith("#")):
@@ -30,8 +53,8 @@ def read_graphs(path: str | Path, kind: str = "auto", text_allowed: bool = False
         has_sentences = last.startswith("#") and _PENMAN.match(last)  # which PENMAN keeps in its comments
         kind = "mrp" if _MRP.match(last) else "penman" if has_sentences or not text_allowed else "text"
     if kind == "text":
-        numbered = enumerate(lines, 1)
-        yield from (Graph(str(number), line, place=f"{path}, line {number}").checked() for number, line in numbered)
+        for number, line in enumerate(lines, 1):
+            yield Graph("", line, place=f"{path}, line {number}", has_id=False).checked()
         return
     if kind == "penman" and last.strip() and not last.lstrip().startswith(("#", "(")):
         raise InputError(f"{path}, line {len(start)}: is neither MRP (a JSON object a line) nor PENMAN")
@@ -42,8 +65,13 @@ def read_graphs(path: str | Path, kind: str = "auto", text_allowed: bool = False
 
 
 def _mrp(lines: Iterable[str], path: str | Path) -> Iterator[Graph]:
-    for line, value in json_values(lines, path):
-        yield from (from_json(each, f"{path}, line {line}") for each in (value if isinstance(value, list) else [value]))
+    for number, value in json_values(lines, path):
+        place = f"{path}, line {number}"
+        for entry in value if isinstance(value, list) else [value]:
+            try:
+                yield from_json(entry, place)
+            except InputError as fault:
+                yield broken(entry, place, fault)
 
 
 def is_wanted(pair: str, wanted: Sequence[str] | None) -> bool:
@@ -51,21 +79,45 @@ def is_wanted(pair: str, wanted: Sequence[str] | None) -> bool:
     return wanted is None or pair in wanted or pair.partition(":")[0] in wanted
 
 
-def gold_graphs(paths: Iterable[str | Path], wanted: Sequence[str] | None, skipped: Skipped) -> list[Graph]:
-    """Those of the wanted frameworks. Each must have its sentence."""
-    graphs = []
-    for graph in (each for path in paths for each in read_graphs(path)):
-        if graph.framework is None and wanted and len(names := {each.partition(":")[0] for each in wanted}) == 1:
-            graph.framework = names.pop()
-        if graph.framework is None:
+def banked_graphs(
+    paths: Iterable[str | Path],
+    wanted: Sequence[str] | None,
+    skipped: Skipped,
+    encoding: str = "utf-8",
+    expected: Sequence[str] | None = None,
+) -> Iterator[Graph]:
+    """Those of the wanted frameworks, bad ones too. One that names no framework gets the only one `expected`."""
+    frameworks = {pair.partition(":")[0] for pair in expected or wanted or ()}
+    for graph in entries(paths, encoding):
+        if graph.framework is None and len(frameworks) == 1:
+            (graph.framework,) = frameworks
+        if graph.framework is None and not graph.fault:
             raise InputError(f"{graph.place}: has no `framework`; name one with --frameworks")
-        if not is_wanted(graph.pair, wanted):
-            skipped.note(f"graph(s) of {graph.pair} were left out, as not among the frameworks", graph.place)
-        elif graph.input is None:
-            raise InputError(f"{graph.place}: has no sentence (`input` in MRP, `# ::snt` in PENMAN)")
-        else:
-            graphs.append(graph)
-    return graphs
+        if graph.framework and not is_wanted(graph.pair, wanted):
+            skipped.note(f"graph(s) of {graph.pair} were left out, as not among --frameworks", graph.place)
+            continue
+        if graph.input is None:
+            graph.fault = graph.fault or f"{graph.place}: {NO_SENTENCE}"
+        yield graph
+
+
+def gold_graphs(
+    paths: Iterable[str | Path],
+    wanted: Sequence[str] | None,
+    skipped: Skipped,
+    encoding: str = "utf-8",
+    expected: Sequence[str] | None = None,
+) -> list[Graph]:
+    """The same, to be scored against, so none may be bad."""
+    return list(map(sound, banked_graphs(paths, wanted, skipped, encoding, expected)))
+
+
+def sentences(paths: Iterable[str | Path], kind: str, encoding: str) -> Iterator[Graph]:
+    """From text, or from graphs, whose faults do not matter as long as they have their sentences."""
+    for graph in entries(paths, encoding, kind, text_allowed=True):
+        if graph.input is None:
+            raise InputError(graph.fault or f"{graph.place}: {NO_SENTENCE}")
+        yield graph
 
 
 def requests(graphs: Iterable[Graph], pairs: Sequence[str], skipped: Skipped) -> Iterator[Graph]:
@@ -73,7 +125,7 @@ def requests(graphs: Iterable[Graph], pairs: Sequence[str], skipped: Skipped) ->
     frameworks, answered = {pair.partition(":")[0] for pair in pairs}, False
     for graph in graphs:
         if graph.input is None:
-            raise InputError(f"{graph.place}: has no sentence (`input` in MRP, `# ::snt` in PENMAN)")
+            raise InputError(f"{graph.place}: {NO_SENTENCE}")
         asked = (
             graph.targets if graph.targets is not None else [graph.framework] if graph.framework in frameworks else None
         )

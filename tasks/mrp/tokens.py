@@ -1,19 +1,39 @@
 """A sentence's tokens, each with its span in the untouched text, and lemmas from a companion file."""
 
-import functools
+import bisect
 import itertools
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from common.letters import marks
-from common.skipped import Skipped
+import regex
+
+from common.letters import INVISIBLE, UNSPACED
 from tasks.mrp.graphs import Graph, Span
 from tasks.mrp.reading import read_graphs
 
-_TAG = r"""</?[A-Za-z][\w-]{0,30}(?:\s+[\w:-]+=(?:"[^"<>]*"|'[^'<>]*'))*\s*/?>"""
-_HAN = "\u3400-\u9fff"
+_TAG = r"""(?P<tag></?[A-Za-z][\w-]{0,30}(?:\s+[\w:-]+=(?:"[^"<>]*"|'[^'<>]*'))*\s*/?>)"""
+_BLANK = r"\s\x1c-\x1f"
+_ALPHABETIC = r"\p{L}\p{Nl}\p{No}"
+_LETTER = rf"[[{_ALPHABETIC}]--[{UNSPACED}]]"
+_KATAKANA = r"[\p{Word_Break=Katakana}&&\p{L}]"
+_THAI_VOWELS = r"\u0e30\u0e32\u0e33\u0e45\u0eb0\u0eb2\u0eb3"  # and Lao's: those that are written after a consonant
+_KINDS_OF_TOKEN = (
+    _TAG,
+    rf"{_LETTER}(?:[{INVISIBLE}]*+[{_LETTER}\p{{M}}])*+",
+    rf"{_KATAKANA}(?:[{INVISIBLE}]*+[{_KATAKANA}\p{{M}}])*+",
+    rf"\d(?:[{INVISIBLE}]*+\d)*+",
+    # Where no spaces are written, a token is one character with its marks and vowels; label rules join those.
+    rf"(?:\p{{Logical_Order_Exception}}(?=\p{{Line_Break=SA}}))?[^{_BLANK}{INVISIBLE}\u200b][\p{{M}}{_THAI_VOWELS}]*+",
+)
+# By version: a model reads text as it was read in its training.
+_PATTERNS = {
+    1: regex.compile(rf"(?V1){_TAG}|[[[{_ALPHABETIC}]--[\u3400-\u9fff]][\p{{M}}&&[\u0300-\u1fff]]]+|\d+|[^{_BLANK}]"),
+    2: regex.compile("(?V1)" + "|".join(_KINDS_OF_TOKEN)),
+}
+VERSION = max(_PATTERNS)
+# Joiners are part of the spelling in Persian and in Indic scripts, and labels have them too.
+_UNSEEN = regex.compile(r"\p{Word_Break=Format}|(?<=[\p{Latin}\p{Greek}\p{Cyrillic}\d])[\u200c\u200d]+")
 Lemmas = list[tuple[int, int, str]]  # the span of each companion token, and its lemma
 
 
@@ -24,15 +44,15 @@ class Token(NamedTuple):
     lemma: str
 
 
-@functools.cache
-def _pattern() -> re.Pattern[str]:
-    return re.compile(rf"(?P<tag>{_TAG})|(?:[^\W\d_{_HAN}]|[{marks()}])+|\d+|\S")
+def visible(text: str) -> str:
+    """Without soft hyphens, direction marks and their like."""
+    return text if text.isascii() else _UNSEEN.sub("", text)
 
 
-def tokenize(text: str, companion: Lemmas | None = None) -> list[Token]:
+def tokenize(text: str, companion: Lemmas | None = None, version: int = VERSION) -> list[Token]:
     """Runs of letters, runs of digits, and each other symbol. Markup tags are left out, unless they are all."""
-    found = list(_pattern().finditer(text))
-    spans = [each.span() for each in found if not each["tag"]] or [each.span() for each in found]
+    matches = list(_PATTERNS[version].finditer(text))
+    spans = [match.span() for match in matches if not match["tag"]] or [match.span() for match in matches]
     cuts = {edge for start, end, _ in companion or () for edge in (start, end)}
     lemma_at = {
         at: lemma
@@ -44,14 +64,18 @@ def tokenize(text: str, companion: Lemmas | None = None) -> list[Token]:
     for whole_start, whole_end in spans:
         edges = [whole_start, *(at for at in range(whole_start + 1, whole_end) if at in cuts), whole_end]
         for start, end in itertools.pairwise(edges):
-            form = unicodedata.normalize("NFC", text[start:end])
-            tokens.append(Token(start, end, form, lemma_at.get(start, form)))
+            written = text[start:end] if version == 1 else visible(text[start:end])
+            if form := unicodedata.normalize("NFC", written):
+                tokens.append(Token(start, end, form, lemma_at.get(start, form)))
     return tokens
 
 
 def overlapping(tokens: Sequence[Token], spans: Sequence[Span]) -> tuple[int, ...]:
-    own = {index for start, end in spans for index, each in enumerate(tokens) if each.start < end and start < each.end}
-    return tuple(sorted(own))
+    indices: set[int] = set()
+    for start, end in spans:
+        first = bisect.bisect_right(tokens, start, key=lambda token: token.end)
+        indices.update(range(first, bisect.bisect_left(tokens, end, key=lambda token: token.start)))
+    return tuple(sorted(indices))
 
 
 def merged_spans(tokens: Iterable[Token]) -> list[Span]:
@@ -63,20 +87,17 @@ def merged_spans(tokens: Iterable[Token]) -> list[Span]:
 
 
 class Companion:
-    def __init__(self, paths: Sequence[str] | None, skipped: Skipped) -> None:
-        self.skipped, self.given = skipped, bool(paths)
-        self.entries: dict[tuple[str, str | None], Lemmas] = {}
-        for graph in (each for path in paths or () for each in read_graphs(path)):
-            self.entries[graph.id, graph.input] = [
+    """The lemmas of sentences, by their text; among equal texts, by id."""
+
+    def __init__(self, paths: Sequence[str] | None, encoding: str = "utf-8") -> None:
+        self._lemmas: dict[str | None, dict[str, Lemmas]] = {}
+        for graph in (graph for path in paths or () for graph in read_graphs(path, encoding)):
+            self._lemmas.setdefault(graph.input, {})[graph.id] = [
                 (*node.anchors[0], lemma)
                 for node in graph.nodes
                 if node.anchors and (lemma := dict(node.properties).get("lemma"))
             ]
 
-    def tokens(self, graph: Graph) -> list[Token]:
-        lemmas = self.entries.get((graph.id, graph.input))
-        if self.given and lemmas is None:
-            self.skipped.note(
-                "sentence(s) have no companion of the same id and input; forms serve as lemmas", graph.place
-            )
-        return tokenize(graph.input or "", lemmas)
+    def lemmas(self, graph: Graph) -> Lemmas | None:
+        by_id = self._lemmas.get(graph.input, {})
+        return by_id.get(graph.id, next(iter(by_id.values()), None))

@@ -14,7 +14,7 @@ def meanings(path):
 
 
 def sentences(path):
-    found = mrp_reading.read_graphs(path, text_allowed=True)
+    found = mrp_reading.entries([path], "utf-8", text_allowed=True)
     return [tokens.tokenize(each.input) for each in found if each.input]
 
 

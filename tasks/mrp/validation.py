@@ -1,0 +1,30 @@
+"""What a run records of the MRP metric."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from common import files, paths
+from common.metrics import Metric
+from tasks.mrp.metric import KINDS
+
+F1 = Metric("f1", higher_is_better=True)
+Result = dict[str, Any]  # as `metric.report` gives it
+
+
+def scores(result: Result, of_pairs: dict[str, Result]) -> dict[str, float]:
+    """`f1` is the mean over frameworks and languages, weighted by their gold tuples."""
+    weighted = sum(of_pair["all"]["f"] * of_pair["all"]["g"] for of_pair in of_pairs.values())
+    record = {F1.name: weighted / max(1, result["all"]["g"])}
+    record |= {f"{kind}_f1": result[kind]["f"] for kind in KINDS if result[kind]["g"]}
+    if len(of_pairs) > 1:
+        record |= {f"{pair}/f1": of_pair["all"]["f"] for pair, of_pair in of_pairs.items()}
+    return record | {"precision": result["all"]["p"], "recall": result["all"]["r"], "n": result["n"]}
+
+
+def write_results(folder: Path, of_pairs: dict[str, Result]) -> None:
+    for pair, result in of_pairs.items():
+        path = folder / f"results_{pair.replace(':', '_')}.json"
+        paths.note_written(path)
+        without_losses = {key: value for key, value in result.items() if not key.endswith("_loss")}
+        files.write_text(path, json.dumps(without_losses, indent=1) + "\n")
