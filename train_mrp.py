@@ -1153,7 +1153,7 @@ def build(content: dict[str, Any], args: Namespace, device: torch.device) -> Par
     check_fixed(args, content, ARCHITECTURE)
     not_inherited = {*OF_ONE_USE}
     if args.verb == "predict" or args.input:
-        not_inherited |= {*splits.PATHS, "frameworks"}
+        not_inherited |= {*splits.PATHS, "frameworks", "forms_as_lemmas"}
     elif args.given & {"data_dir", "train_data"}:  # the run's data, in another place
         not_inherited |= {*splits.PATHS}
     settings = complete(stored.settings_under(content, args, not_inherited), device)
@@ -1245,8 +1245,6 @@ def run_eval(args: Namespace, world: World) -> None:
 
 
 def report(args: Namespace, world: World, result: dict[str, Any]) -> None:
-    if unproven := result["n"] - result["exact"]:
-        log.warning("the search hit its limit on %d graph(s), so `c` may be below the true figure", unproven)
     command.write(args.output, world, [metrics.as_json(result)])
 
 

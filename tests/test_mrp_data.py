@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 import penman
 import pytest
+import regex
 from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
 from mrp_helpers import SHAPE, TINY, call, f1, made_up, parse, read, train, write_graphs
 
+from common import letters
 from common.errors import InputError
 from tasks.mrp import encoders, graphs, notation, numerals, rules
 from tasks.mrp.examples import Example
@@ -123,7 +125,9 @@ def test_bad_graphs_are_named(line, phrases):
 @given(st.text(max_size=30))
 def test_tokens_cover_the_text_and_subwords_find_their_tokens(text):
     tokens = tokenize(text := text.replace("<", ""))
-    assert "".join(text[each.start : each.end] for each in tokens) == re.sub(r"\s", "", text)
+    unseen = regex.compile(rf"[\s\x1c-\x1f\u200b{letters.INVISIBLE}]")
+    covered = "".join(text[token.start : token.end] for token in tokens)
+    assert unseen.sub("", covered) == unseen.sub("", text) and not re.search(r"\s", covered)
     if tokens and not re.search("[\ud800-\udfff]", text):
         owners = encoders.Subwords(encoders.from_scratch([tokens]))(tokens)[:, 1]
         assert (
@@ -216,8 +220,8 @@ def test_real_graphs_come_back(banks, name):
 
 def test_a_perin_config_on_the_shared_tasks_folders():
     eng, deu = [made_up("drg", each) for each in range(8)], [made_up("drg", each, None) for each in range(8, 16)]
-    for split in ("training", "validation"):
-        write_graphs(f"data/2020/cf/{split}/drg.mrp", eng)
+    for split, part in (("training", eng[:6]), ("validation", eng[6:])):
+        write_graphs(f"data/2020/cf/{split}/drg.mrp", part)
         write(f"data/2020/cf/{split}/amr.mrp", ["not read"])
     for name, own in (("", deu), ("_train", deu[:5]), ("_val", deu[5:])):
         write_graphs(f"data/2020/cl/training/drg.deu{name}.mrp", own)
@@ -230,13 +234,15 @@ def test_a_perin_config_on_the_shared_tasks_folders():
         "perin.yaml",
         ["frameworks:", '  - ["drg", "eng"]', '  - ["drg", "deu"]', "group_ops: false", "grad_norm_lr: 1.0e-3"],
     )
-    result = train(TINY, "--config perin.yaml --data_directory data --name mine --save_checkpoints --workers 2")
-    assert "1 sentence(s) were left out" in result.err and "5 sentence(s) have no companion" in result.err
+    flags = TINY, "--config perin.yaml --data_directory data --name mine --save_checkpoints --workers 2 --epochs 3"
+    assert call(*flags).refused("input.mrp, line 1", "--forms_as_lemmas")
+    result = train(*flags, "--forms_as_lemmas")
+    assert "1 sentence(s) were left out" in result.err and "5 training sentence(s) have no companion" in result.err
     run = Path("runs/train_mrp/mine")
     assert [each.id for each in read(run / "prediction_drg_eng.json")] == ["1"] and (
         run / "results_drg_deu.json"
     ).exists()
-    assert "trained with lemmas" in call("predict --input", write("in", ["A."]), "--model", run).err
+    assert call("predict --input", write("in", ["A."]), "--model", run).refused("trained with lemmas")
     assert parse("--config perin_ucca").frameworks == ["ucca:eng", "ucca:deu"]
 
 
@@ -254,7 +260,8 @@ def test_a_valency_lexicon_adds_frames_of_unseen_lemmas():
     golds = [made_up("ptg", number) for number in range(6)]
     unseen = made_up("ptg", 0)
     unseen.nodes[0].properties.append(("frame", "ev-w77f1"))
-    flags = "ceiling", SHAPE, "--train_data", write_graphs("train", golds), "--dev_data", write_graphs("dev", [unseen])
+    write_graphs("train", golds), write_graphs("dev", [unseen])
+    flags = "ceiling", SHAPE, "--train_data train --dev_share 0 --input dev"
     lexicon = write("lexicon", [f"{unseen.nodes[0].label} ev-w77f0 ev-w77f1"])
     assert (
         call(*flags).json["properties"]["r"] < call(*flags, "--valency_lexicon", lexicon).json["properties"]["r"] == 1
@@ -267,7 +274,7 @@ def test_skipped_graphs_are_counted():
     crowded = replace(golds[0], input="a", nodes=[Node(str(each), [], [(0, 1)]) for each in range(5)], edges=[])
     path = write_graphs("g.mrp", [*golds, crowded, replace(golds[0], input=golds[0].input + " a" * 90)])
     for _ in range(2):  # also from the cache
-        err = train("prepare", SHAPE, "--train_data", path, "--dev_share 0").err
+        err = train("prepare", SHAPE, "--train_data", path, "--dev_share 0 --query_length 4").err
         assert re.search(r"1 training .* more nodes .* line 13", err) and re.search(
             r"1 training .* 80 tokens.* line 14", err
         )

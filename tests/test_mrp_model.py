@@ -53,7 +53,7 @@ def test_any_model_gives_well_formed_graphs_whatever_the_batch(framework, blank_
     model = random_model(
         golds := [made_up(framework, number) for number in range(6)], f"--blank_scale {blank_scale} --window_tokens 12"
     )
-    sentences = [*(each.input for each in golds), "\u200b", 'imperative "(:/', golds[0].input * 3]
+    sentences = [*(each.input for each in golds), "\ufffd", 'imperative "(:/', golds[0].input * 3]
     found = train_mrp.parsed(model, sentences)
     assert found == [replace(train_mrp.parsed(model, [each.input])[0], id=each.id) for each in found]
     for graph in found[:-1] if framework in ("eds", "ptg") else found:  # their windows are not linked

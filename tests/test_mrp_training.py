@@ -74,10 +74,9 @@ def test_one_model_learns_all_frameworks():
         NO_DROPOUT,
         "--epochs 25 --validate_every 24 --batch_size 21 --decoder_learning_rate 0.03 --run_dir run --train_data",
         path,
-        "--dev_data",
-        path,
+        "--dev_share 0",
     )
-    scores = call("eval --model run").json["by_framework"]
+    scores = call("eval --model run --input", path).json["by_framework"]
     assert len(scores) == 7 and all(each["all"]["f"] > 0.3 for each in scores.values())
     asked = "predict --model run --input", write("in", ["A dog."])
     assert (len(call(*asked).lines), len(call(*asked, "--frameworks dm ucca").lines)) == (7, 2)

@@ -126,7 +126,7 @@ class Dataset:
                 raise InputError(f"{graph.place}: is {graph.pair[:40]}, but {cause}{way_on}")
         for wanted in self.args.frameworks or ():
             if not self._known and not any(reading.is_wanted(pair, [wanted]) for pair in pairs):
-                raise InputError(f"--frameworks names {wanted}, of which there is no training graph")
+                raise InputError(f"--frameworks names {wanted}, of which no graph is left to train on")
 
     @functools.cached_property
     def _survey(self) -> dict[str, Any]:

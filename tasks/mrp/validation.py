@@ -14,8 +14,11 @@ Result = dict[str, Any]  # as `metric.report` gives it
 
 def scores(result: Result, of_pairs: dict[str, Result]) -> dict[str, float]:
     """`f1` is the mean over frameworks and languages, weighted by their gold tuples."""
-    weighted = sum(of_pair["all"]["f"] * of_pair["all"]["g"] for of_pair in of_pairs.values())
-    record = {F1.name: weighted / max(1, result["all"]["g"])}
+    record = dict.fromkeys([F1.name, "f1_upper_bound"], 0.0)
+    for counts in (of_pair["all"] for of_pair in of_pairs.values()):
+        record[F1.name] += counts["f"] * counts["g"]
+        record["f1_upper_bound"] += counts.get("f_upper_bound", counts["f"]) * counts["g"]
+    record = {name: total / max(1, result["all"]["g"]) for name, total in record.items()}
     record |= {f"{kind}_f1": result[kind]["f"] for kind in KINDS if result[kind]["g"]}
     if len(of_pairs) > 1:
         record |= {f"{pair}/f1": of_pair["all"]["f"] for pair, of_pair in of_pairs.items()}
