@@ -75,6 +75,7 @@ def of_sl(data: Path | None, folder: Path) -> Case:
     saved = map(json.loads, itertools.islice(lines.read_lines(str(games)), 100))
     items = [game | {"phases": game["phases"][:8]} for game in saved]
     flags = ["--config", "base_2021", "--batch_size", 32, "--skip_validation", "--train_set_path", games]
+    flags += ["--min_rating_percentile", 0, "--min_total_games", 0]  # these games have no ratings
     return Case(flags, "rows", 64, items, "positions")
 
 

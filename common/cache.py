@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from common import files, paths
+from common import files, paths, signals
 from common.errors import InputError, RunError
 from common.lock import BusyError, Lock
 from common.logs import log
@@ -69,6 +69,7 @@ class _Disk(io.FileIO):
 
     failure: OSError | None = None
 
+    @signals.shielded
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")
         try:
@@ -78,6 +79,7 @@ class _Disk(io.FileIO):
             self.failure = error
         return len(data)
 
+    @signals.shielded
     def truncate(self, size: int | None = None) -> int:
         try:
             return super().truncate(size)

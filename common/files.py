@@ -15,6 +15,7 @@ from xopen import xopen
 
 from common import paths
 from common.errors import InputError
+from common.lines import COMPRESSED
 
 PARTIAL = ".partial-"  # starts the name of every file that is still being written
 
@@ -98,11 +99,12 @@ def open_output(name: str) -> Iterator[TextIO]:
     paths.note_written(path)
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"{name}: may not be written to; name another file")
+    compression = path.suffix.lower()[1:] if path.suffix.lower() in COMPRESSED else None
     in_place = (path.exists() and not path.is_file()) or path.parent in (Path("/dev"), Path("/dev/fd"))
     with (
         contextlib.nullcontext(path) if in_place else atomic(path.resolve()) as target,
         target.open("wb") as raw,
-        xopen(raw, "wt", threads=0, newline="\n") as file,
+        xopen(raw, "wt", threads=0, newline="\n", format=compression) as file,
     ):
         yield file
 

@@ -63,7 +63,10 @@ def read_lines(
 
 def _decoded(path: str | Path, encoding: str, errors: str) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
-        raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+        raw = sys.stdin.buffer
+        if path != "-":  # under no name, so that its content tells its compression: browsers unpack without renaming
+            descriptor = stack.enter_context(open(path, "rb")).fileno()
+            raw = stack.enter_context(open(descriptor, "rb", closefd=False))
         file: Any = xopen(raw, "rb", threads=0)
         blocks = iter(lambda: file.read1(BLOCK), b"")
         yield from webencodings.iter_decode(blocks, webencodings.Encoding(encoding, codecs.lookup(encoding)), errors)[0]

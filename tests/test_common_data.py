@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import resource
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -12,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common import cache, files, held_out, limits
-from common.errors import InputError, RunError
+from common import cache, files, held_out, limits, signals
+from common.errors import InputError, Interrupted, RunError
 from common.skipped import Skipped
 
 NUMBERS = st.lists(st.integers(0, 30), max_size=40)
@@ -127,3 +128,17 @@ def test_a_full_disk_gives_one_message_and_leaves_no_file(room, capfd):
     job.start(), job.join()
     assert job.exitcode == 0 and not capfd.readouterr().err
     assert not list(Path("cache").rglob("*.h5"))
+
+
+def test_a_signal_while_hdf5_writes_ends_the_build_cleanly(capfd):
+    def stopped(seconds):
+        with signals.as_exceptions(), pytest.raises(Interrupted):
+            signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGTERM))
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            numbers(rows=3 * 10**7)
+
+    for milliseconds in range(20, 32):
+        job = multiprocessing.get_context("fork").Process(target=stopped, args=(milliseconds / 1000,))
+        job.start(), job.join()
+        assert job.exitcode == 0, capfd.readouterr().err
+    assert not list(Path("cache").rglob("*data.h5"))

@@ -48,11 +48,11 @@ def test_lines_are_the_same_however_they_were_saved(content, ending, encoding, c
     ids=range(6),
 )
 def test_line_endings_and_encodings(content, options, expected):
-    Path("file").write_bytes(content)
-    assert list(lines.read_lines("file", **options)) == expected
+    Path("unpacked.gz").write_bytes(content)
+    assert list(lines.read_lines("unpacked.gz", **options)) == expected
 
 
-@pytest.mark.parametrize("name", ["out", "out.gz", "out.bz2", "out.xz", "out.zst"])
+@pytest.mark.parametrize("name", ["out", "out.GZ", "out.bz2", "out.xz", "out.zst"])
 def test_an_output_reads_back_and_keeps_the_mode_of_the_file_it_replaces(name):
     Path(name).touch(0o600)
     with files.open_output(name) as file:
