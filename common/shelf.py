@@ -21,6 +21,7 @@ from common.metrics import Metric
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self.folder, self.undo = folder, folder / ".undo"
+        self.index = self.undo / "published.json"  # `steps`, as the files in the folder have it
         self.steps: dict[str, int] = {}  # file name -> the step whose weights it holds
         self.earlier: dict[str, int] = {}  # the same, as the checkpoint before had it
         self.bests: dict[str, float] = {}  # metric -> its best value
@@ -38,6 +39,9 @@ class Shelf:
         for path in sorted(self.folder.glob("best*.pth")):
             if not (retired := path.with_name(f"until-{step}-{path.name}")).exists():
                 files.link(path, retired)
+        # A new best may be of the very step of the old one, and must be written all the same, with its new data.
+        others = {name: kept for name, kept in self.steps.items() if not name.startswith("best")}
+        files.write_text(self.index, json.dumps(others))
 
     def put(self, name: str, step: int, limit: int | None = None) -> None:
         """Keep `step` as `<name>.pth`. A name ending in `-` gets the step appended.
@@ -56,8 +60,7 @@ class Shelf:
 
         Only changes are acted on: a model that the user has deleted stays deleted, and one of theirs stays.
         """
-        index = self.undo / "published.json"
-        published = self._published(index, weights["run_id"])
+        published = self._published(weights["run_id"])
         self.undo.mkdir(exist_ok=True)
         for name in sorted(published.keys() | self.steps.keys()):
             path, old, new = self.folder / Path(name).name, published.get(name), self.steps.get(name)
@@ -74,15 +77,15 @@ class Shelf:
             elif self._waiting(name, new).exists():
                 files.link(self._waiting(name, new), path)
         if published != self.steps:
-            files.write_text(index, json.dumps(self.steps))
+            files.write_text(self.index, json.dumps(self.steps))
         needed = {self._waiting(name, step) for name, step in self.earlier.items() if self.steps.get(name) != step}
         for path in set(self.undo.glob("*.pth")) - needed:
             path.unlink()
 
-    def _published(self, index: Path, run_id: str) -> dict[str, int]:
+    def _published(self, run_id: str) -> dict[str, int]:
         """What the folder held after the last `publish`. Without the index, the files themselves tell."""
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            return dict(json.loads(index.read_bytes()).items())
+            return dict(json.loads(self.index.read_bytes()).items())
         steps = {name: _step_of(self.folder / Path(name).name, run_id) for name in self.steps | self.earlier}
         return {name: step for name, step in steps.items() if step is not None}
 
