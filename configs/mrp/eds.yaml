@@ -5,7 +5,7 @@ encoder: sentence-transformers/all-MiniLM-L6-v2
 char_embedding: false
 rule_min_overlap: 3
 
-query_length: 3
+query_length: 4
 hidden_size: 192
 n_layers: 2
 n_attention_heads: 4
