@@ -11,7 +11,6 @@ E embedding size; H hidden size; A attention size; V words, of which 0 is start,
 """
 
 import functools
-import json
 import math
 import re
 import sys
@@ -42,7 +41,7 @@ from common.run import Run
 from common.skipped import Skipped
 from common.smoothing import LabelSmoothing
 from common.stream import Epochs, Tally
-from tasks.caption import data, demo, gallery, layouts, predictions, requests, scoring, text
+from tasks.caption import columns, corpus, data, demo, gallery, inputs, predictions, requests, scoring, splits, text
 from tasks.caption.backbone import Backbone
 from tasks.caption.batch import DENSE_CAPTIONS, Batch, Features, Item, Rows, Targets, by_photo, own_parts
 from tasks.caption.constraints import Constraints
@@ -54,25 +53,33 @@ from tasks.caption.text import END
 
 # A stored model brings these with it.
 ARCHITECTURE = (
-    "backbone", "feature_grid", "rm_punc", "max_length", "input_encoding_size", "rnn_size", "att_hid_size",
+    "backbone", "feature_grid", "rm_punc", "input_encoding_size", "rnn_size", "att_hid_size",
     "use_styles", "use_dense_captions", "word_gate", "norm_att_feat", "use_bn",
 )  # fmt: skip
 # Those of one use of a model; it does not remember them.
 OF_ONE_USE = (
-    "split", "style", "predictions", "html", "attention",
+    "split", "style", "partial", "predictions", "html", "attention",
     "beam_size", "sample_method", "temperature", "length_penalty", "group_size", "diversity_lambda",
 )  # fmt: skip
 # These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
-MAY_CHANGE = ("max_epochs", "losses_log_every", *OF_ONE_USE, *data.PATHS)
+MAY_CHANGE = ("max_epochs", "losses_log_every", "allow_unk_references", *OF_ONE_USE, *inputs.PATHS)
+# Validation scores depend on these, so bests start anew if a forced resume changes one.
+VALIDATION = (
+    *corpus.VALIDATION_DIGESTS, "val_beam_size", "language_eval", "label_smoothing", "gate_loss_weight", "max_length",
+    "suppress_UNK", "decoding_constraint", "block_trigrams", "remove_bad_endings", "trim_bad_endings",
+)  # fmt: skip
+# These choose data, a model, a search or an output. A verb that cannot obey them refuses them.
+NEVER_IDLE = (
+    "model", "init_from", "input", "reference", "output", "captions", "val_captions", "val_images_use", "input_json",
+    "val_beam_size", *OF_ONE_USE,
+)  # fmt: skip
 IGNORED = {
     "cached_tokens": "the reward's n-gram table is built from the training captions",
     "fc_feat_size att_feat_size": "the features show their own widths",
     "id": "name the run with --run_dir",
     "load_best_score": "a resumed run keeps its bests, and --init_from starts without",
-    "caption_model rnn_type num_layers logit_layers": "there is one model; edit the script for another",
-    "train_only": "restval counts as training data; leave it out of the caption file if it should not",
     "retrieval_reward_weight_decay_start retrieval_reward_weight_decay_every retrieval_reward_weight_decay_rate": (
-        "there is no retrieval reward"
+        "the original computes this schedule, and never uses it"
     ),
 }
 
@@ -91,6 +98,10 @@ def length_penalty(name: str) -> str:
     return name.lower() or "none"
 
 
+def split_name(word: str) -> str | None:
+    return splits.ALL if word.lower() == splits.ALL else splits.named(word, "--split")
+
+
 def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
     training, with_data, decoding = "train prepare", "train prepare eval", "train prepare eval predict"
@@ -102,50 +113,68 @@ def make_parser() -> flags.Parser:
     flag = parser.group("input and output", "eval predict score")
     flag("--input", reads=True, nargs="+", help="eval: caption files [the run's own]; score: predictions; "
          "predict: photos, folders, zip files or caption files [paths on standard input]")
-    flag("--split", type=lambda name: layouts.split_named(name, "--split"), help="take only train, val or test records")
-    flag("--style", nargs="+", help="predict: styles to write in [all]; eval: ask for this one, whatever the "
-         "references' own; score: use only references of this one")
-    flag("--output", writes=True, default="-", help="file to write; - is standard output")
+    flag("--split", type=split_name, reads=False, help="take only train, val or test records, or all together")
+    flag("--style", nargs="+", reads=False, help="predict: styles to write in [all]; eval: ask for this one, whatever "
+         "the references' own; score: use only references of this one")
+    flag("--output", writes=True, default="-", help="file to write, by predict as a table if it is named .csv or "
+         ".tsv; - is standard output")
     flag = parser.group("scores", "eval score")
-    flag("--predictions", writes=True, help="also write each caption with its own scores to this JSON file")
+    flag("--predictions", writes=True, help="also write each caption with its own scores to this JSON or CSV file")
     flag = parser.group("references", "score")
     flag("--reference", reads=True, nargs="+", help="caption files")
+    flag("--partial", action=Switch, help="score only what has both a prediction and a reference")
     flag = parser.group("gallery", "predict")
     flag("--html", writes=True, help="also write a page of the photos and their captions")
     flag("--attention", action=Switch, help="add where each word looked")
 
     flag = parser.group("photos", decoding)
-    flag("--images", nargs="+", help="folders or zip files of photos")
-    flag("--input_att_dir", help="or their region features: a folder of <id>.npy or .npz, LMDB, HDF5 or a .pth dict")
-    flag("--input_fc_dir", help="and those of whole photos [the mean of the regions]")
-    flag("--densecap_dir", help="dense captions: JSON of photo -> texts, or prepared ids as HDF5 or .npy")
+    flag("--images", reads=True, nargs="+", help="folders or zip files of photos")
+    flag("--input_att_dir", reads=True, help="or their region features: a folder of <id>.npy or .npz, LMDB, HDF5 or "
+         "a .pth dict")
+    flag("--input_fc_dir", reads=True, help="and those of whole photos [the mean of the regions]")
+    flag("--densecap_dir", reads=True, help="dense captions: JSON of photo -> texts, or prepared ids as HDF5 or .npy")
+    flag("--use_dense_captions", action=Switch, default=True, help="read them with a text branch, if there are any")
     flag = parser.group("captions", with_data)
-    flag("--captions", nargs="+", help="JSON lines, CSV, Flickr8k, FlickrStyle, COCO, Karpathy or PERSONALITY-CAPTIONS")
-    flag("--val_captions", nargs="+", help="such files to validate on [the records whose split is val]")
+    flag("--captions", reads=True, nargs="+", help="JSON lines, CSV, Flickr8k, FlickrStyle, COCO, Karpathy or "
+         "PERSONALITY-CAPTIONS")
+    flag("--val_captions", reads=True, nargs="+", help="such files to validate on [the records whose split is val]")
     flag("--val_share", type=share, default=0.05, help="share of photos held out if no record is for validation")
     flag("--val_images_use", type=unset_if_negative, help="validate on only so many records")
-    flag("--data_dir", help="folder with both the photos and a caption file of a usual name")
+    flag("--data_dir", reads=True, help="folder with both the photos and a caption file of a usual name")
     flag("--demo_scenes", type=optional(count), help="train on so many synthetic scenes if no data is named")
+    flag = parser.group("columns of caption files, or fields of JSON")
+    flag("--image_column", reads=False, help="the photo's name [image, file_name, ...]")
+    flag("--caption_column", reads=False, nargs="+", action="extend", help="its captions [caption, text, ...]")
+    flag("--style_column", reads=False, help="their style, or off [style, personality]")
+    flag("--split_column", reads=False, help="their split, or off [split, or a column of words such as train and test]")
+    flag("--train_only", action=Switch, help="Karpathy's restval is not training data")
     flag = parser.group("or prepared captions", with_data)
-    flag("--input_json", help="talk JSON, or training_ids.json")
-    flag("--metadata_json", help="ix_to_word and pix_to_personality, if the talk JSON lacks them")
-    flag("--input_label_h5", help="labels, as HDF5 or .npy")
-    flag("--input_label_start_idx", help=".npy of each image's first label, counted from 1")
-    flag("--input_label_end_idx", help="and of its last")
-    flag("--perss_onehot_h5", help="one-hot styles, as HDF5 or .npy")
+    flag("--input_json", reads=True, help="talk JSON, or training_ids.json")
+    flag("--metadata_json", reads=True, help="ix_to_word and pix_to_personality, if the talk JSON lacks them")
+    flag("--input_label_h5", reads=True, help="labels, as HDF5 or .npy")
+    flag("--input_label_start_idx", reads=True, help=".npy of each image's first label, counted from 1")
+    flag("--input_label_end_idx", reads=True, help="and of its last")
+    flag("--perss_onehot_h5", reads=True, help="one-hot styles, as HDF5 or .npy")
+    flag("--allow_unk_references", action=Switch, help="score against the labels, though their rare words are UNK")
 
     flag = parser.group("preparation", training)
-    flag("--backbone", default="google/siglip-base-patch16-224", help="Hugging Face name or folder; pixels needs none")
+    flag("--backbone", reads=True, default="google/siglip-base-patch16-224",
+         help="Hugging Face name or folder; pixels needs none")
     flag("--feature_grid", type=count, default=7, help="a photo's features are pooled to this many cells a side")
-    flag("--word_count_threshold", type=whole, default=5, help="keep words that occur more often than this")
+    flag("--word_count_threshold", type=optional(whole),
+         help="keep words that occur more often than this [5, or less until at most 5%% of the words are unknown]")
     flag("--rm_punc", action=Switch, help="learn from the scorers' tokens, without punctuation")
 
     flag = parser.group("model", training)
+    flag("--caption_model", type=str.lower, choices=("densepembed", "3m", "updown", "topdown"), default="3m",
+         help="updown and topdown are 3m without styles, dense captions and the gate; edit the script for others")
+    flag("--rnn_type", type=str.lower, choices=("lstm",), default="lstm", help="as the original's flag")
+    flag("--num_layers", type=int, choices=(1, 2), default=1, help="the same; either way there are UpDown's two LSTMs")
+    flag("--logit_layers", type=int, choices=(1,), default=1, help="the same")
     flag("--input_encoding_size", type=count, default=512, help="width of word and style embeddings")
     flag("--rnn_size", type=count, default=512, help="width of the LSTMs")
     flag("--att_hid_size", type=count, default=512, help="width of attention")
     flag("--use_styles", action=Switch, default=True, help="embed the style, if the captions have any")
-    flag("--use_dense_captions", action=Switch, default=True, help="add the text branch, if the photos have any")
     flag("--word_gate", action=Switch, default=True, help="scale each word's logit by a gate that sees the photo")
     flag("--norm_att_feat", action=Switch, help="scale each region's features to length 1")
     flag("--use_bn", action=Switch, help="centre and scale each feature by its mean and spread in the training photos")
@@ -178,6 +207,8 @@ def make_parser() -> flags.Parser:
     flag = parser.group("optimisation", training)
     flag("--batch_size", type=count, default=16, help="records of an update, over all processes")
     flag("--max_epochs", type=unset_if_negative, default=30, help="epochs of both phases together, or none")
+    flag("--min_epoch_updates", type=optional(count), help="an epoch goes through small data as often as this takes "
+         "[30, or 1 if --max_epochs is given]")
     flag("--optim", type=str.lower, default="adam", help="muon takes the LSTMs' matrices, and leaves the rest to AdamW",
          choices=("adam", "adamw", "muon", "rmsprop", "adagrad", "sgd", "sgdm", "sgdmom"))
     flag("--optim_alpha", type=share, default=0.9, help="Adam's first decay rate, RMSprop's, or SGD's momentum")
@@ -190,8 +221,8 @@ def make_parser() -> flags.Parser:
     flag("--learning_rate_decay_every", type=count, default=3, help="epochs between those")
     flag("--learning_rate_decay_rate", type=positive, default=0.8, help="factor of each")
     flag("--noamopt", action=Switch, help="instead: factor * rnn_size^-0.5 * min(step^-0.5, step * warmup^-1.5)")
-    flag("--noamopt_warmup", type=count, default=2000, help="updates")
-    flag("--noamopt_factor", type=positive, default=1.0, help="scale")
+    flag("--noamopt_warmup", type=optional(count), help="updates [2000, or a tenth of a shorter run]")
+    flag("--noamopt_factor", type=optional(positive), help="scale [1, or what keeps the peak of 2000 updates' warm-up]")
     flag("--reduce_on_plateau", action=Switch, help="instead: lower the rate when validation stops improving")
     flag("--reduce_on_plateau_factor", type=share, default=0.5, help="by this factor")
     flag("--reduce_on_plateau_patience", type=whole, default=3, help="after more epochs than this without a best")
@@ -203,25 +234,39 @@ def make_parser() -> flags.Parser:
     flag("--losses_log_every", "--log_every", type=count, default=25, help="updates between training records")
 
     flag = parser.group("constraints, also on the samples of reinforcement learning", decoding)
-    flag("--max_length", type=length, default=16, help="most words of a caption; longer training captions are cut")
+    flag("--max_length", type=optional(length), help="most words that are written or learned of a caption "
+         "[those of the longest training caption that is no outlier]")
     flag("--suppress_UNK", action=Switch, default=True, help="never write UNK")
-    flag("--decoding_constraint", action=Switch, default=True, help="nor a word twice running")
+    flag("--decoding_constraint", action=Switch, default=True, help="nor a word twice running, unless training does")
     flag("--block_trigrams", action=Switch, default=True, help="nor three words that came before")
-    flag("--remove_bad_endings", action=Switch, default=True, help="nor end straight after a function word")
-    flag("--trim_bad_endings", action=Switch, default=True, help="cut function words off the end of the text")
+    flag("--remove_bad_endings", action=Switch, default=True, help="nor end on a function word that ends no "
+         "training caption")
+    flag("--trim_bad_endings", action=Switch, default=True, help="cut such words off the end of the text")
     flag = parser.group("search; in training, beam_size is val_beam_size", decoding)
     flag("--beam_size", type=optional(count), help="hypotheses of all groups together [3, or 1 when sampling]")
     flag = parser.group("search", "eval predict")
-    flag("--sample_method", type=sample_method, default="greedy", help="or sample, gumbel, top5 (k), top0.9 (nucleus)")
+    flag("--sample_method", type=sample_method, reads=False, default="greedy",
+         help="or sample, gumbel, top5 (k), top0.9 (nucleus)")
     flag("--temperature", type=positive, default=1.0, help="of sampling")
-    flag("--length_penalty", type=length_penalty, default="avg", help="ranks a beam's captions: avg, none or wu_0.7")
+    flag("--length_penalty", type=length_penalty, reads=False, default="avg",
+         help="ranks a beam's captions: avg, none or wu_0.7")
     flag("--group_size", type=count, default=1, help="groups of a diverse beam search")
     flag("--diversity_lambda", type=amount, default=0.8, help="penalty on a word that an earlier group chose")
     # fmt: on
     parser.ignore(IGNORED)
     aliases = {"--run_dir": "--checkpoint_path", "--init_from": "--start_from"}
     flags.add_run_flags(parser, seed=1, max_steps=None, micro_batch_unit="photos", aliases=aliases)
+    parser.verbs_of["seed"] = decoding.split()  # it also seeds sampling
     return parser
+
+
+def parse(argv: Sequence[str]) -> Namespace:
+    parser = make_parser()
+    args = config.parse(parser, argv, "caption")
+    for name in sorted(args.typed.intersection(NEVER_IDLE)):
+        if args.verb not in parser.verbs_of[name] and getattr(args, name) != parser.get_default(name):
+            raise InputError(f"--{name} is for {', '.join(parser.verbs_of[name])}; {args.verb} cannot obey it")
+    return args
 
 
 def complete(args: Namespace, device: torch.device) -> Namespace:
@@ -229,10 +274,20 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
     sampling, training = args.sample_method != "greedy", args.verb in ("train", "prepare")
     args.micro_batch = args.micro_batch or (64 if device.type == "cpu" else 256)
     args.train_sample_n = args.train_sample_n or (5 if args.baseline == "mean" else 1)
+    if args.noamopt_warmup:
+        args.noamopt_factor = args.noamopt_factor or 1.0
     if training:
         args.beam_size = args.val_beam_size = args.val_beam_size or args.beam_size or 1
         vars(args).update(sample_method="greedy", length_penalty="avg", group_size=1, style=None)
+    if training and args.caption_model in ("updown", "topdown"):
+        for part in ("use_styles", "use_dense_captions", "word_gate"):
+            if part in args.given and getattr(args, part):
+                raise InputError(f"choose one of --caption_model {args.caption_model} and --{part}")
+            setattr(args, part, False)
     args.beam_size = args.beam_size or (1 if sampling else 3 if args.group_size == 1 else 2 * args.group_size)
+    named = functools.partial(flags.starting_with, args)
+    prepared_files = sorted(args.typed.intersection(named("input_label", "perss_", "metadata_")))
+    tempered = "temperature" in args.typed and args.temperature != 1
     for broken, message in [
         (args.noamopt and args.reduce_on_plateau, "choose one of --noamopt and --reduce_on_plateau"),
         (args.baseline == "mean" and args.train_sample_n < 2, "--baseline mean needs --train_sample_n 2 or more"),
@@ -241,14 +296,18 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (sampling and not training and args.beam_size > 1, "choose one of --sample_method and --beam_size"),
         (args.verb in ("eval", "score") and len(args.style or []) > 1, f"{args.verb} takes one --style"),
         (args.input_json and args.captions, "choose one of --captions and --input_json"),
+        (args.input and args.typed & {"captions", "val_captions", "input_json"}, "--input names all that is scored"),
+        (prepared_files and not args.input_json, f"--{''.join(prepared_files[:1])} needs --input_json"),
+        (args.input_fc_dir and not args.input_att_dir, "--input_fc_dir needs --input_att_dir"),
+        (tempered and not sampling, "--temperature is that of sampling; add --sample_method sample"),
+        (training and args.ppo and args.self_critical_after is None, "--ppo needs --self_critical_after to start"),
     ]:
         if broken:
             raise InputError(message)
-    named = functools.partial(flags.starting_with, args)
     reinforcing = named("rl_", "baseline", "adaptive_", "train_sample_n", "cider_", "bleu_")
     other_schedule = args.noamopt or args.reduce_on_plateau
     flags.warn_of_idle(args, [
-        (args.self_critical_after is None, [*reinforcing, "ppo"], "there is no --self_critical_after"),
+        (args.self_critical_after is None, reinforcing, "there is no --self_critical_after"),
         (not args.ppo, named("ppo_"), "there is no --ppo"),
         (args.baseline != "adaptive", "adaptive_scale", f"--baseline is {args.baseline}"),
         (args.scheduled_sampling_start is None, named("scheduled_sampling_i", "scheduled_sampling_m"), "it is off"),
@@ -259,11 +318,8 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (not args.reduce_on_plateau, named("reduce_on_plateau_"), "there is no --reduce_on_plateau"),
         (not args.word_gate, "gate_loss_weight", "there is no word gate"),
         (args.input_att_dir, "backbone feature_grid images", "the features are given"),
-        (not args.input_att_dir, "input_fc_dir", "there is no --input_att_dir"),
         (args.input_json, "word_count_threshold", "the vocabulary is given"),
-        (not args.input_json, named("input_label", "perss_", "metadata_"), "there is no --input_json"),
         (args.data_dir or args.captions or args.input_json, "demo_scenes", "real data is named"),
-        (not sampling and not training, "temperature", "nothing is sampled; add --sample_method sample"),
         (args.beam_size == 1 and not training, "length_penalty", "there is no beam"),
         (args.group_size == 1 and not training, "diversity_lambda", "--group_size is 1"),
     ])  # fmt: skip
@@ -406,7 +462,8 @@ class Captioner(nn.Module):
         self.classifier = nn.Linear(hidden, words)
         self.gate = nn.Linear(whole_width, words) if args.word_gate else None
         self.smoothing = LabelSmoothing(words, args.label_smoothing, kl=True)
-        self.constraints = Constraints(setting.vocabulary, args)
+        self.constraints = Constraints(setting, args)
+        self.requests_answered = 0  # by `predict`, which keys its samples by a photo's place among them all
 
     @property
     def device(self) -> torch.device:
@@ -441,6 +498,15 @@ class Captioner(nn.Module):
             log_counts = (words.bincount(minlength=self.classifier.out_features) + 1).log()
             gain = 2 if self.gate else 1  # a gate starts at 1/2
             self.classifier.bias.copy_(gain * (log_counts - log_counts.mean()))
+
+    def start_from_model(self, weights: dict[str, Tensor], name: str) -> None:
+        """Words that the stored model lacks come last, and keep their fresh rows."""
+        weights = dict(weights)
+        for key, fresh in self.state_dict().items():
+            by_word = key.startswith(("embedding.", "classifier.", "gate."))
+            if by_word and key in weights and weights[key].shape[1:] == fresh.shape[1:]:
+                weights[key] = torch.cat([weights[key], fresh[len(weights[key]) :]])
+        checkpoints.load_weights(self, weights, name)
 
     def encode(self, batch: Batch) -> Encoded:
         """Each photo once, for all its styles, captions and samples."""
@@ -505,14 +571,15 @@ class Captioner(nn.Module):
         rows, state = targets.rows, self.start(targets.rows)
         inputs = [each.split(targets.sizes) for each in self.inputs(encoded, targets.inputs, rows.item[targets.row])]
         outputs, weights = list[Tensor](), list[Tensor]()
-        for size, *now in zip(targets.sizes, *inputs, strict=True):
+        noise = targets.noise(self.args.seed) if own_words else None  # whether to feed a word back, and which
+        for time_step, (size, *now) in enumerate(zip(targets.sizes, *inputs, strict=True)):
             if size < len(rows.item):
                 rows, state = rows.select(slice(size)), state.select(slice(size))
-            if outputs and own_words and len(chosen := np.flatnonzero(np.random.random(size) < own_words)):
-                swapped = to_device(chosen, self.device)
+            if outputs and noise is not None and len(chosen := np.flatnonzero(noise[:size, time_step, 0] <= own_words)):
+                swapped, uniform = to_device(chosen, self.device), to_device(noise[chosen, time_step, 1], self.device)
                 with torch.no_grad():
                     chances = self.logits(encoded, outputs[-1][swapped], rows.photo[swapped]).softmax(1)
-                drawn = self.inputs(encoded, draw(chances, 1 - torch.rand_like(chances[:, 0])), rows.item[swapped])
+                drawn = self.inputs(encoded, draw(chances, uniform), rows.item[swapped])
                 now = [true.index_copy(0, swapped, own) for true, own in zip(now, drawn, strict=True)]
             state, output, attention = self.step(encoded, rows, now, state)
             outputs.append(output)
@@ -760,11 +827,13 @@ def search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[s
             uniform = np.stack([1 - rng.random(args.max_length) for rng in keys])
         rows = batch.rows(np.arange(len(batch.items)))
         found = [[each] for each in sample(model, encoded, rows, uniform, args.sample_method, args.temperature)[0]]
-    tidy = text.trimmed if args.trim_bad_endings else list
-    return [[tidy(model.setting.vocabulary.decode(caption)) for caption in own] for own in found]
+    vocabulary, bad_endings = model.setting.vocabulary, model.setting.bad_endings if args.trim_bad_endings else []
+    return [[text.trimmed(vocabulary.decode(caption), bad_endings) for caption in captions] for captions in found]
 
 
 # Evaluation ----------------------------------------------------------------------------------------------------------
+
+LOSS = metrics.Metric("loss", higher_is_better=False)
 
 
 @torch.no_grad()
@@ -780,9 +849,8 @@ def evaluate(
             with compiling.eager(model.args.compile), precision.autocast(model.args.precision, model.device):
                 encoded = model.encode(batch)
                 sums, written = cross_entropy(model, encoded, batch), search(model, encoded, batch) if write else []
-            found.append(
-                (sums.double().cpu(), {x.number: text.text_of(y[0]) for x, y in zip(items, written, strict=False)})
-            )
+            texts = {item.number: model.setting.text_of(best) for item, (best, *_) in zip(items, written, strict=False)}
+            found.append((sums.double().cpu(), texts))
         return found
 
     results = world.map(work, list(own_parts(dataset.items, 0, 1, model.args.micro_batch)))
@@ -790,9 +858,9 @@ def evaluate(
         return None
     loss = {"loss": float(mixed(model, torch.stack([sums for sums, _ in results]).sum(0), dataset.items))}
     if not write:
-        return loss, []
+        return loss | {"n": len(dataset.items)}, []
     captions = {number: caption for _, own in results for number, caption in own.items()}
-    scores, details = scoring.score([captions[item.number] for item in dataset.items], dataset.records)
+    scores, details = scoring.score([captions.get(n, "") for n in range(len(dataset.records))], dataset.records)
     return loss | scores, details
 
 
@@ -911,14 +979,14 @@ def validate(
         styles = {style: own["CIDEr"] for style, own in result.get("by_style", {}).items()}
         of_styles = f"  (CIDEr {describe(styles)})" if 0 < len(styles) <= 5 else ""
         log.info("valid %s%s", describe({"step": run.step, "epoch": epochs.elapsed} | shown), of_styles)
-        metric = "CIDEr" if write else "loss"
-        if run.improves(metrics.Metric(metric, write), result[metric]):
+        metric = LOSS if result.get("CIDEr") is None else scoring.CIDER
+        if run.improves(metric, result[metric.name]):
             run.keep("best")
-        metric = "CIDEr" if args.language_eval else "loss"
-        if not reinforced and run.improves(metrics.Metric(f"xe_{metric}", args.language_eval), result[metric]):
+        metric = metric if args.language_eval else LOSS
+        if not reinforced and run.improves(metric._replace(name=f"xe_{metric.name}"), result[metric.name]):
             run.keep("best-xe")
         if epochs.just_ended:
-            steering.note_epoch(result[metric] if args.language_eval else -result[metric], args)
+            steering.note_epoch(metric.gain(result[metric.name]), args)
         if details and run.world.is_main:
             predictions.write(str(run.folder / "predictions-valid.json"), details)
     tally.note_validation(run.step, time.perf_counter() - began)
@@ -928,27 +996,39 @@ def prepare(
     args: Namespace, world: World, origin: dict[str, Any] | None, run: Run | None = None
 ) -> tuple[data.Setting, data.Dataset, data.Dataset, Reward | None]:
     with world.main_first():
-        corpus = data.Corpus(args)
+        records = corpus.Corpus(args, origin, run.saved if run else None)
     if run:
-        run.check(corpus.digests, MAY_CHANGE)
+        run.check(records.digests, MAY_CHANGE, VALIDATION)
     with world.main_first():
-        backbone = corpus.backbone(origin)
-    setting, dataset, valid = corpus.prepare(backbone, origin, world.device)
+        backbone = records.backbone()
+    setting, dataset, valid = records.prepare(backbone, world.device)
     if args.self_critical_after is None:
         return setting, dataset, valid, None
     weights = args.cider_reward_weight, args.bleu_reward_weight
     return setting, dataset, valid, Reward(dataset.words, setting.vocabulary, Path(args.cache_dir), *weights)
 
 
+def check_phases(args: Namespace, resuming: bool) -> None:
+    """Reinforcement learning that is asked for must start, unless the command line only cuts a recipe short."""
+    if None in (args.self_critical_after, args.max_epochs) or args.self_critical_after < args.max_epochs:
+        return
+    problem = f"--max_epochs {args.max_epochs} ends the run before --self_critical_after {args.self_critical_after}"
+    cut_short = "max_epochs" in args.typed and "self_critical_after" not in args.typed
+    if not (cut_short or resuming or args.max_steps is not None):
+        raise InputError(f"{problem}; it counts both phases, so raise it")
+    log.warning("%s, so there is no reinforcement learning unless it is raised", problem)
+
+
 def train(args: Namespace, world: World) -> None:
     with Run(args, world, __file__, task="caption") as run:
         origin = stored.origin(args, run.saved, ARCHITECTURE, __file__, "caption")
+        check_phases(args, resuming=bool(run.saved))
         setting, dataset, valid, reward = prepare(complete(args, world.device), world, origin, run)
 
         torch.manual_seed(args.seed)
         model = Captioner(args, setting)
         if origin and not run.saved:
-            checkpoints.load_weights(model, origin["model"], args.init_from)
+            model.start_from_model(origin["model"], args.init_from)
         elif not origin:
             model.start_from_data(dataset)
         model.to(world.device)
@@ -957,15 +1037,15 @@ def train(args: Namespace, world: World) -> None:
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         epochs, steering = Epochs(dataset.plan), Steering()
         tally = Tally(world, "captions", validated_step=-1 if args.init_from else 0)
-        if reward and args.max_epochs is not None and args.max_epochs <= args.self_critical_after:
-            log.warning("--max_epochs %d ends the run before reinforcement learning starts", args.max_epochs)
         run.start(model, setting.carried(), CURVES, gradients=gradients, epochs=epochs, steering=steering, tally=tally)
         del origin
+        if run.scored_anew:
+            tally.validated_step, steering.best_score, steering.epochs_since_best = -1, -math.inf, 0
 
         while True:
             limit = limit_reached(args, run.step, epochs)
             due = epochs.position == 0 or (args.save_checkpoint_every and run.step % args.save_checkpoint_every == 0)
-            if (due or limit) and tally.validated_step != run.step:
+            if (due or limit or tally.validated_step < 0) and tally.validated_step != run.step:
                 validate(run, model, valid, epochs, steering, tally)
                 # If a signal cut it short, the run is not finished yet.
                 limit = limit if tally.validated_step == run.step else None
@@ -987,7 +1067,7 @@ def train(args: Namespace, world: World) -> None:
                 means, norm = reinforce_step(model, gradients, rollouts, steering, lr, world)
                 tally.add(means | {"grad_norm": norm}, norm, len(items) * args.train_sample_n)
             else:
-                items, own_words = [dataset.drawn(item, epoch) for item in items], own_word_share(args, epoch)
+                items, own_words = [dataset.drawn(item) for item in items], own_word_share(args, epoch)
                 means, norm = train_step(model.train(), gradients, items, dataset.features, lr, own_words, world)
                 means |= {"own_words": own_words} if own_words else {}
                 tally.add(means | {"grad_norm": norm}, norm, sum(len(item.captions) for item in items))
@@ -1022,26 +1102,42 @@ def show_result(run: Run, model: Captioner, valid: data.Dataset) -> None:
 # From a notebook -----------------------------------------------------------------------------------------------------
 
 
-def build(path: str | Path | None, args: Namespace, device: torch.device) -> Captioner:
-    content, own = stored.read(path, __file__, "caption"), {*OF_ONE_USE, "seed"}
+def settings_of(content: dict[str, Any], args: Namespace) -> Namespace:
+    """The model's settings under the user's. Its paths and columns hold only for the data that it was trained on."""
+    trained, not_inherited = content["config"], {*OF_ONE_USE, "seed"}
     if args.verb == "predict" or "data_dir" in args.given:
-        own |= {*data.PATHS}
+        not_inherited |= {*inputs.PATHS}
     if args.input or args.given & {"captions", "input_json"}:
-        own |= {*data.CAPTION_PATHS} - (
-            {"densecap_dir"} if str(content["config"]["densecap_dir"]).endswith("json") else set()
-        )
+        dense_texts = {"densecap_dir"} if str(trained["densecap_dir"]).endswith("json") else set()
+        not_inherited |= {*inputs.CAPTION_PATHS} - dense_texts
     if args.given & {"images", "input_att_dir"}:
-        own |= {*data.FEATURE_PATHS}
+        not_inherited |= {*inputs.FEATURE_PATHS, *(["data_dir"] if args.input else [])}
+    settings = stored.settings_under(content, args, not_inherited)
+    if args.verb == "eval" and not args.input and "encoding" not in args.given:
+        settings.encoding = trained.get("encoding", "utf-8")
+    for name in sorted({*ARCHITECTURE, "label_smoothing", "gate_loss_weight"} - {"use_dense_captions"}):
+        if name in args.typed and getattr(args, name) != trained[name]:
+            raise InputError(f"--{name} was {trained[name]} in training, and is a part of the model; leave it out")
+        setattr(settings, name, trained[name])
+    if not content["has_dense"] and args.use_dense_captions and args.typed & {"densecap_dir", "use_dense_captions"}:
+        raise InputError("this model was trained without dense captions, and cannot read any")
+    settings.max_length = settings.max_length or trained["max_length"]
+    return settings
+
+
+def build(content: dict[str, Any], path: str | Path, args: Namespace, device: torch.device) -> Captioner:
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-        model = Captioner(complete(stored.settings_under(content, args, own), device), data.Setting.of(content))
+        model = Captioner(complete(settings_of(content, args), device), data.Setting.of(content))
     checkpoints.load_weights(model, content["model"], str(path))
     return model.to(device).eval()
 
 
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Captioner:
     """A checkpoint or a run folder. `settings` are flags, such as `style="romantic"` or `beam_size=5`."""
-    args = config.parse(make_parser(), ["predict", *config.as_argv(settings)], "caption", warn_unused=False)
-    return build(path, args, distributed.pick_device(device))
+    if files := sorted(settings.keys() & {"model", "input", "output", "html"}):
+        raise InputError(f"{files[0]} is for the command; `predict(model, items)` takes photos and returns captions")
+    args = parse(["predict", *config.as_argv(settings)])
+    return build(stored.read(path, __file__, "caption"), path, args, distributed.pick_device(device))
 
 
 @torch.no_grad()
@@ -1051,9 +1147,9 @@ def caption(model: Captioner, items: Sequence[Item], features: Features) -> list
     with compiling.eager(model.args.compile), precision.autocast(model.args.precision, model.device):
         encoded = model.encode(batch)
         found = search(model, encoded, batch)
+        texts = [list(map(model.setting.text_of, captions)) for captions in found]
         results: list[dict[str, Any]] = [
-            {"caption": text.text_of(best)} | ({"alternatives": list(map(text.text_of, others))} if others else {})
-            for best, *others in found
+            {"caption": best} | ({"alternatives": others} if others else {}) for best, *others in texts
         ]
         if model.args.attention:
             targets = Targets(batch, [[[*model.setting.vocabulary.encode(own[0]), END]] for own in found])
@@ -1078,7 +1174,8 @@ def predict(model: Captioner, items: Iterable[Any]) -> list[dict[str, Any]]:
     """A result for each photo and style. An item is a path, a Pillow image, or {image, style, dense_captions}."""
     if isinstance(items, str | dict):
         raise TypeError("predict takes a list of photos, not one")
-    asked = enumerate(requests.requests_of(list(items), model.args, model.setting))
+    asked = list(enumerate(requests.requests_of(list(items), model.args, model.setting), model.requests_answered))
+    model.requests_answered += len(asked)
     return [result for some in windows(asked, model.args.micro_batch) for own in answer(model, some) for result in own]
 
 
@@ -1099,16 +1196,17 @@ def report(args: Namespace, world: World, result: dict[str, Any], details: list[
 
 def run_eval(args: Namespace, world: World) -> None:
     command.check_stdin(*args.input or [])
-    model = build(args.model, args, world.device)
+    content = stored.read(args.model, __file__, "caption")
+    model = build(content, args.model, args, world.device)
     if args.style and not model.setting.styles:
         raise InputError("--style: this model was trained without styles")
-    outcome = evaluate(model, data.evaluation_set(model.args, model.setting, world.device), world)
+    outcome = evaluate(model, corpus.evaluation_set(model.args, model.setting, content, world.device), world)
     assert outcome
     report(args, world, *outcome)
 
 
 def run_predict(args: Namespace, world: World) -> None:
-    def lines() -> Iterator[str]:
+    def results() -> Iterator[dict[str, Any]]:
         for numbered in progress(
             list(windows(enumerate(asked), model.args.micro_batch * world.size)), "captioning", "batches"
         ):
@@ -1117,12 +1215,13 @@ def run_predict(args: Namespace, world: World) -> None:
                     shown.append((request, own))
                 if "error" in own[0]:
                     failed.note("photo(s) have no caption", f"{request.record.image} ({own[0]['error']})")
-                yield from map(json.dumps, own)
+                yield from own
 
     command.check_stdin(*args.input or ["-"])
-    model, failed, shown = build(args.model, args, world.device), Skipped(), list[Any]()
+    model = build(stored.read(args.model, __file__, "caption"), args.model, args, world.device)
+    failed, shown = Skipped(), list[Any]()
     asked = requests.requests_of(args.input or ["-"], model.args, model.setting)
-    command.write(args.output, world, lines())
+    command.write(args.output, world, predictions.as_lines(results(), args.output))
     if args.html and world.is_main:
         command.write(args.html, world, gallery.page(shown))
     if failed.counts.total() == len(asked):
@@ -1134,7 +1233,8 @@ def run_score(args: Namespace, world: World) -> None:
     if not complete(args, world.device).reference:
         raise InputError("name the caption files to score against as --reference")
     command.check_stdin(*args.input or ["-"])
-    pairs = predictions.paired(args.input or ["-"], args.reference, args.style and args.style[0], args.split)
+    options, style = columns.Options.of(args), args.style and args.style[0]
+    pairs = predictions.paired(args.input or ["-"], args.reference, options, style, args.split, args.partial)
     report(args, world, *scoring.score(*pairs))
 
 
@@ -1145,7 +1245,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
 
     def work(argv: Sequence[str]) -> None:
-        args = config.parse(make_parser(), argv, "caption")
+        args = parse(argv)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 

@@ -34,7 +34,8 @@ from tasks.caption import batch, data, scoring
 
 SHAPE = (
     "--backbone microsoft/resnet-50 --input_encoding_size 256 --rnn_size 512 --word_gate false --use_styles false "
-    "--use_dense_captions false --batch_size 32 --device cpu --val_images_use 2 --max_epochs none --losses_log_every 5"
+    "--use_dense_captions false --batch_size 32 --device cpu --val_images_use 2 --max_epochs none --losses_log_every 5 "
+    "--max_length 16"
 )
 SCST = "--self_critical_after 0 --baseline greedy"
 WARMUP = 5
@@ -63,10 +64,10 @@ def time_peer(clone: Path, dataset: data.Dataset, setting: data.Setting, steps: 
     optimizer, rates = torch.optim.Adam(model.parameters(), 4e-4), {}
     for phase, count in steps.items():
         seconds, captions = 0.0, 0
-        batches = ((epoch, items) for epoch in range(count) for items in dataset.plan(epoch))
-        for step, (epoch, items) in zip(range(WARMUP + count), batches, strict=False):
+        batches = (items for epoch in range(count) for items in dataset.plan(epoch))
+        for step, items in zip(range(WARMUP + count), batches, strict=False):
             ready = batch.Batch(items, dataset.features, torch.device("cpu"))
-            labels = torch.tensor([[0, *(dataset.drawn(x, epoch).captions[0] + [0] * 17)[:17]] for x in items])
+            labels = torch.tensor([[0, *(dataset.drawn(x).captions[0] + [0] * 17)[:17]] for x in items])
             masks = (torch.arange(18) < (labels > 0).sum(1, keepdim=True) + 2).float()
             references = [np.array([(x + [0] * 16)[:16] for x in item.captions]) for item in items]
             inputs = ready.whole[ready.photo], ready.cells[ready.photo], labels, masks, None, references

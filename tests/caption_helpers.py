@@ -40,7 +40,7 @@ def random_model(flags="", words=("a", "with", "dog", "cat", "runs"), styles=("x
     """With weights large enough for every term to matter."""
     torch.manual_seed(0)
     setting = data.Setting(Vocabulary(words), list(styles), dense, [5, 7], None)
-    model = train_caption.Captioner(parse("predict", SHAPE, flags), setting)
+    model = train_caption.Captioner(parse("predict --max_length 16", SHAPE, flags), setting)
     with torch.no_grad():
         for param in model.parameters():
             param += 0.3 * torch.randn_like(param)

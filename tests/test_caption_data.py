@@ -24,14 +24,16 @@ from PIL import Image
 from common.errors import InputError
 from common.skipped import Skipped
 from tasks.caption import backbone, feature_files, feature_store, layouts
+from tasks.caption.columns import Options
 from tasks.caption.photos import Album, Photo, UnreadableError, digests, list_photos
+from tasks.caption.records import merged
 
 WANTED = [("a.jpg", None, "train", ["A dog, running.", 'It\'s "fast"']), ("b.jpg", None, "train", ["Café"])]
 PAIRS = [(image, caption) for image, _, _, captions in WANTED for caption in captions]
 
 
 def read(*paths):
-    return [(x.image, x.style, x.split, x.captions) for x in layouts.merged(layouts.read_records(paths, Skipped()))]
+    return [(x.image, x.style, x.split, x.captions) for x in merged(layouts.Reader(Options(), Skipped()).read(paths))]
 
 
 def table(rows, **options):
@@ -98,9 +100,9 @@ def test_damage_is_read_or_refused_by_name(text, at, size, filler):
 @pytest.mark.parametrize(
     ("lines", "phrases"),
     [
-        (["image,caption", "a.jpg,a dog, a cat"], ["line 2", "3 fields"]),
+        (["image,caption", "a.jpg,a dog, a cat"], ["line 2", "3 field(s)"]),
         (["image,caption", 'a.jpg,"a dog', "b.jpg,a cat"], ["line 2", "not closed"]),
-        (["id\timage\tcaption", '1\ta\t"a dog', "2\tb\ta cat"], ["line 2", "not closed"]),
+        (["id,image,caption", '1,a,"a dog', "2,b,a cat"], ["line 2", "not closed"]),
         (["picture,words", "a.jpg,a dog"], ["line 1", "header"]),
         (['{"image": "a.jpg", "caption": "x"}', '{"image": "b.jpg", "caption": 3}'], ["line 2", "must be text"]),
         (['{"image": "a.jpg", "caption": "x"}', '{"image": "b.jpg",'], ["line 2", "not valid JSON"]),
@@ -178,7 +180,11 @@ def test_finding_photos_by_name():
     names = "val\\photo1.jpg", "other", "photo0.jpg"
     assert [album.find(each).name for each in names] == ["val/photo1.jpg", "inner/Other.JPG", "train/photo0.jpg"]
     assert album.find("photo0.jpg.1") is album.find("train/other.jpg") is None and not album.skipped.lines()
-    assert album.find("elsewhere/other.jpg") and "in another folder" in album.skipped.lines()[0]
+    assert album.find("elsewhere/other.jpg") is None
+    moved = Album(["more.zip"], Skipped())
+    assert moved.find("elsewhere/other.jpg") and "in another folder" in moved.skipped.lines()[0]
+    with pytest.raises(InputError, match="could be elsewhere"):
+        moved.find("yonder/other.jpg")
     with pytest.raises(InputError, match="could be"):
         album.find("photo1.jpg")
 
@@ -235,6 +241,7 @@ def test_whatever_is_left_out_is_named_and_counted():
     ]
     rows[0] |= {"split": "val", "style": "odd"}
     rows[1] |= {"dense_captions": ["A nice photo.", "a wall"]}
+    rows[3] |= {"split": "val"}
     rows[2] |= {"caption": " "}
     err = train(TINY, "--images photos --run_dir run --captions", write_json("c.json", rows)).err
     for phrase in (
@@ -317,8 +324,10 @@ def test_the_prepared_files_of_3m_and_of_its_successor_train_alike():
     )
     assert call("eval --model one").json["items"] == 2
     ids = write_json("ids.json", [{"id": 4}, {"id": 77}])
-    results = map(json.loads, call("predict --model one --style shy --input", ids, flags[1]).lines)
+    asked = "predict --model one --style shy --input", ids, flags[1]
+    assert call(*asked).refused("no dense captions", "--use_dense_captions false")
+    results = map(json.loads, call(*asked, "--use_dense_captions false").lines)
     assert [(each["image_id"], "error" in each) for each in results] == [("4_Shy", False), ("77_Shy", True)]
-    assert call("predict --model one --input", ids).refused("--input_att_dir")
+    assert call("predict --model one --use_dense_captions false --input", ids).refused("--input_att_dir")
     write_json("talk.json", maps | {"images": [{"id": 0}]})
     assert call(*flags, together).refused("all.h5", "each of the 1 images")

@@ -132,7 +132,8 @@ def test_the_ppo_ratio_is_1_before_the_first_update():
 
 def test_ppo_stops_pushing_a_ratio_that_has_left_its_range():
     log_probs = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log().requires_grad_()
-    losses, _ = train_caption.policy_loss(log_probs, torch.zeros(5), torch.tensor([1, -1, 1, -1, 2]), parse("--ppo"))
+    args = parse("--ppo --self_critical_after 0")
+    losses, _ = train_caption.policy_loss(log_probs, torch.zeros(5), torch.tensor([1, -1, 1, -1, 2]), args)
     assert torch.autograd.grad(losses.sum(), log_probs)[0].tolist() == pytest.approx([0, 1.5, -0.5, 0, -2.2])
 
 

@@ -37,7 +37,8 @@ def test_scores_equal_pycocoevalcaps(reference, form):
 
 def test_the_reward_equals_3ms(reference, flickr):
     records = map(json.loads, (flickr / "captions.jsonl").read_text().splitlines())
-    training = [[text.words_of(x, False) for x in each["captions"]] for each in records if each["split"] == "train"]
+    captions = [record["captions"] for record in records if record["split"] == "train"]
+    training = [[text.words_of(caption, rm_punc=False, any_script=False) for caption in own] for own in captions]
     items = [item["pretokenised"] for item in reference["items"]]
     scored = [[each.split() for each in (item["candidate"], *item["references"])] for item in items]
     ids = reference_ids(training + scored, text.Vocabulary([]))
@@ -106,7 +107,7 @@ def test_words_become_text_again(rm_punc):
 
 def test_trimming():
     cases = {"a dog with a": "a dog", "a dog in the .": "a dog .", "with a": "with a", "a dog": "a dog", "": ""}
-    assert {each: " ".join(text.trimmed(each.split())) for each in cases} == cases
+    assert {each: " ".join(text.trimmed(each.split(), text.FUNCTION_WORDS)) for each in cases} == cases
 
 
 def test_the_reward_counts_the_end_token_and_gives_nothing_for_unk():
@@ -137,12 +138,13 @@ def test_score_pairs_predictions_by_any_name():
         (1, "a cat", "SAD"),
         ("2", "two birds fly"),
         ("9", "none"),
-        more="--predictions each.json",
+        more="--predictions each.json --partial",
     )
     assert result.json["ROUGE_L"] == 1 and result.json["by_style"]["fun"]["items"] == 2
     assert "1 prediction(s) have no reference" in result.err and "CIDEr" in json.loads(Path("each.json").read_text())[0]
     assert score(("1.jpg", "a cat")).refused("entry 1", "1.jpg_fun", "1.jpg_sad")
-    assert "CIDEr is 0 for a single item" in score(("1.jpg", "a cat"), more="--style sad").err
+    assert score(("1.jpg", "a cat"), more="--style sad").json["CIDEr"] is None
     assert score((2, "a"), ("2.jpg", "b")).refused("entry 2", "second prediction")
-    assert score((7, "a")).refused("no prediction has a reference")
+    assert score((7, "a")).refused("7 is not among the references", "--partial")
+    assert score((7, "a"), more="--partial").refused("no prediction has a reference")
     assert score((2, "a"), more="--style glum").refused("fun, sad")

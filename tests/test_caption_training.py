@@ -77,9 +77,8 @@ def test_predict_and_its_gallery_keep_names_as_text(learned):
     listed = call("predict --style factual --model", learned, "--input", write("list.txt", ["photos/photo0.jpg"]))
     assert json.loads(listed.lines[0])["caption"] == found[-1]["caption"]
     references = write("references.csv", ["image,style,caption", "photo0.jpg,factual,a", "photo0.jpg,romantic,b"])
-    assert (
-        call("score --style romantic --input", write("p", result.lines), "--reference", references).json["items"] == 1
-    )
+    scored = call("score --partial --style romantic --input", write("p", result.lines), "--reference", references)
+    assert scored.json["items"] == 1
     assert call("predict --input photos --style grim --model", learned).refused("grim", "factual, humorous, romantic")
     assert call("predict --input photos/broken.jpg --model", learned).refused("broken.jpg")
 
@@ -123,9 +122,10 @@ def test_stopping_after_every_update_changes_nothing(flags):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "flags"),
-    [(2, "--ppo --ppo_iters 2"), pytest.param(3, "--baseline mean --batch_size 5", marks=pytest.mark.slow)],
+    [(2, "--ppo --ppo_iters 2"), (3, "--baseline mean --batch_size 5"), (2, f"{NOISY} --self_critical_after 2")],
 )
 def test_processes_stay_in_step_and_make_the_updates_of_one(processes, flags):
     old = "        run.finish(limit)\n"

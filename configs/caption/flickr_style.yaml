@@ -1,8 +1,6 @@
 # Flickr8k with FlickrStyle's humorous and romantic captions, one model for three styles, on two CPU cores.
 # Give --data_dir, or --images and --captions. Results: docs/caption.md.
 rm_punc: true
-max_length: 22
-word_count_threshold: 4
 
 input_encoding_size: 256
 rnn_size: 256
@@ -13,6 +11,7 @@ word_gate: false
 drop_prob_lm: 0.3
 
 batch_size: 48
+min_epoch_updates: 40 # a few dozen photos are gone through several times an epoch
 seq_per_img: none
 optim: adamw
 optim_beta: 0.98

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import cache, pretrained
+from common import cache, paths, pretrained
 from common.errors import InputError
 
 if TYPE_CHECKING:
@@ -31,29 +31,34 @@ def fetch(name: str, grid: int) -> dict[str, Any]:
     with pretrained.fetching("--backbone", name, "caption") as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config = getattr(config, "vision_config", None) or config  # of CLIP and its kin, the image tower alone
-        network, report = transformers.AutoModel.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
         about_input = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+    network, missing = pretrained.load_model("--backbone", name, "caption", config=config)
     if network.main_input_name != "pixel_values":
         raise InputError(f"--backbone {name}: is a {config.model_type} model, which takes no pictures")
-    if lacking := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise InputError(f"--backbone {name}: its file has no weights for {lacking[0]}")
     size = about_input.get("crop_size") or about_input.get("size") or 224
     stored = {
         "grid": grid,
         "size": size if isinstance(size, int) else min(filter(None, size.values())),
         "mean": about_input.get("image_mean", IMAGENET_MEAN),
         "std": about_input.get("image_std", IMAGENET_STD),
-        "pooled": not report["missing_keys"],  # a classifier's file may lack the pooler
+        "pooled": not missing,  # a classifier's file may lack the pooler
     }
     # Half precision halves every checkpoint. Extraction uses the rounded weights, so prediction sees the same.
-    weights = {key: _halved(value) for key, value in network.state_dict().items() if key not in report["missing_keys"]}
+    weights = {key: _halved(value) for key, value in network.state_dict().items() if key not in missing}
     content = hashlib.sha256()
     for key in sorted(weights):
         content.update(weights[key].numpy().tobytes())
     key = cache.key_of([stored, content.hexdigest()])
     return stored | {"name": name, "key": key, "config": json.loads(config.to_json_string(False)), "weights": weights}
+
+
+def shared(stored: dict[str, Any]) -> dict[str, Any]:
+    """As a checkpoint carries it, without the folder that it came from."""
+    return stored | paths.hidden({key: stored[key] for key in ("name", "config") if key in stored})
+
+
+def is_named(stored: dict[str, Any], name: str, grid: int) -> bool:
+    return paths.hidden([stored["name"], stored["grid"]]) == paths.hidden([name, grid])
 
 
 def _halved(tensor: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from common.attention import to_device
-from common.batches import share_of
+from common.batches import keyed_rng, share_of
 from common.lines import windows
 from tasks.caption.text import END
 
-DENSE_CAPTIONS, DENSE_LENGTH = 5, 16
+DENSE_CAPTIONS = 5
 
 
 class Features(Protocol):
@@ -29,7 +29,8 @@ class Item(NamedTuple):
     photo: str  # the key of its features
     style: int
     dense: tuple[tuple[int, ...], ...]
-    captions: list[list[int]]  # to learn from, each with its end token
+    captions: list[list[int]]  # to learn from, each with its end token unless it was cut
+    visit: int = 0  # how often training has come to it before
 
 
 def by_photo(items: Sequence[Item]) -> list[list[Item]]:
@@ -63,7 +64,8 @@ class Batch:
         wholes, regions = zip(*(features[key] for key, _ in places), strict=True)
         sizes = np.array([len(each) for each in regions])
         cells = np.zeros((len(places), sizes.max(), regions[0].shape[1]), np.float16)
-        dense = np.zeros((len(places), DENSE_CAPTIONS, DENSE_LENGTH), np.int64)
+        longest = max((len(caption) for _, captions in places for caption in captions), default=1)
+        dense = np.zeros((len(places), DENSE_CAPTIONS, longest), np.int64)
         for index, (_, captions) in enumerate(places):
             cells[index, : sizes[index]] = regions[index]
             for number, caption in enumerate(captions):
@@ -71,8 +73,7 @@ class Batch:
         self.whole = to_device(np.stack(wholes), device).float()  # (P, width)
         self.cells = to_device(cells, device).float()  # (P, R, width)
         self.real_cells = to_device(np.arange(sizes.max()) < sizes[:, None], device)  # (P, R)
-        longest = max(1, int((dense != END).sum(2).max()))
-        self.dense = to_device(dense[:, :, :longest].copy(), device)  # (P, 5, longest)
+        self.dense = to_device(dense, device)  # (P, 5, longest)
         self.photo = to_device(self._photo, device)  # (I,)
         self.style = to_device(np.array([item.style for item in items]), device)  # (I,)
 
@@ -103,9 +104,20 @@ class Targets:
         words = np.zeros(real.shape, np.int64)
         words[real] = np.concatenate([flat[each] for each in order])
         time, row = real.T.nonzero()
+        self._items, self._order = batch.items, order
         self.sizes: list[int] = real.sum(0).tolist()
         self.rows = batch.rows(item[order])
         self.words = to_device(words, batch.device)  # (rows, longest), padded with END
         packed = np.stack([np.where(time > 0, words[row, time - 1], END), words[row, time], row, order[row]])
         # (N,) each: the word before, the word itself, its row, and its caption's place in the order given
         self.inputs, self.gold, self.row, self.caption = to_device(packed, batch.device)
+
+    def noise(self, seed: int) -> np.ndarray:
+        """(rows, longest, 2) in (0, 1], along the items' own captions. It depends on the item, and not on its batch."""
+        rows = []
+        for item in self._items:
+            rng = keyed_rng(seed, "scheduled sampling", item.visit, item.number)
+            for caption in item.captions:
+                rows.append(np.ones((len(self.sizes), 2), np.float32))
+                rows[-1][: len(caption)] -= rng.random((len(caption), 2), np.float32)
+        return np.stack(rows)[self._order]

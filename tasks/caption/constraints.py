@@ -5,25 +5,31 @@ from argparse import Namespace
 import torch
 from torch import Tensor
 
-from tasks.caption.text import END, FUNCTION_WORDS, Vocabulary
+from tasks.caption.data import Setting
+from tasks.caption.text import END, is_letter
 
 
 class Constraints:
-    def __init__(self, vocabulary: Vocabulary, args: Namespace) -> None:
-        self.args, self.size, self.unk = args, len(vocabulary), vocabulary.unk
-        self.is_function_word = torch.tensor([False, *(word in FUNCTION_WORDS for word in vocabulary.words)])
+    def __init__(self, setting: Setting, args: Namespace) -> None:
+        words, doubled = setting.vocabulary.words, set(setting.doubled_words)
+        self.args, self.size, self.unk = args, len(setting.vocabulary), setting.vocabulary.unk
+        letters = {word for word in words if setting.any_script and is_letter(word)}
+        kinds = setting.bad_endings, letters, letters | doubled
+        self.kinds = torch.tensor([[False, *(word in kind for word in words)] for kind in kinds])  # (3, V)
 
     def forbidden(self, history: Tensor) -> Tensor:
         """(rows, words so far) -> (rows, V), True for each word that may not come next."""
+        self.kinds = self.kinds.to(history.device)
+        is_bad_ending, may_recur, may_double = self.kinds
         args, last = self.args, history[:, -1:]
         barred = history.new_zeros(len(history), self.size + 1, dtype=torch.bool)  # the last column is for no word
         barred[:, self.unk] = args.suppress_UNK
         if args.decoding_constraint:
-            barred.scatter_(1, last, True)
+            barred.scatter_(1, last.masked_fill(may_double[last], self.size), True)
         if args.block_trigrams and history.size(1) > 2:
             same_start = (history[:, :-2] == history[:, -2:-1]) & (history[:, 1:-1] == last)
-            barred.scatter_(1, history[:, 2:].where(same_start, self.size), True)
+            third = history[:, 2:]
+            barred.scatter_(1, third.where(same_start & ~may_recur[third], self.size), True)
         if args.remove_bad_endings and history.size(1):
-            self.is_function_word = self.is_function_word.to(history.device)
-            barred[:, END] = self.is_function_word[last[:, 0]]
+            barred[:, END] = is_bad_ending[last[:, 0]]
         return barred[:, :-1]

@@ -3,6 +3,7 @@
 Most scenes have dense captions, which alone say what the upper shape is made of; the drawing does not show it.
 """
 
+import contextlib
 import io
 import json
 import zipfile
@@ -11,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from common import files
+from common import cache, files
 from common.batches import keyed_rng
-from common.errors import require
+from common.errors import InputError, require
 
 GRID, CELL = 4, 32
 UNSEEN = 4
@@ -30,8 +31,14 @@ TEMPLATES = {
 def write(cache_dir: Path, scenes: int) -> Path:
     """A folder with captions.jsonl, photos.zip and a few `unseen/` photos. A tenth of the scenes are for validation."""
     folder = cache_dir / f"caption-demo-{scenes}"
-    if (folder / "captions.jsonl").exists():
-        return folder
+    names = ["captions.jsonl", "photos.zip", *(f"unseen/scene-{scenes + number}.png" for number in range(UNSEEN))]
+
+    def digests() -> list[str]:
+        return [cache.digest(folder / name, cache_dir) for name in names]
+
+    with contextlib.suppress(InputError):  # for a file that is missing
+        if cache.recall(folder / ".digests") == digests():
+            return folder
     files.make_folder(folder / "unseen")
     lines = []
     with files.atomic(folder / "photos.zip") as partial, zipfile.ZipFile(partial, "w") as archive:
@@ -45,6 +52,7 @@ def write(cache_dir: Path, scenes: int) -> Path:
                 with files.atomic(folder / "unseen" / name) as unseen:
                     unseen.write_bytes(picture)
     files.write_text(folder / "captions.jsonl", "".join(lines))
+    cache.remember(folder / ".digests", digests())
     return folder
 
 

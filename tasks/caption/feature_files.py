@@ -1,5 +1,6 @@
 """Features that were extracted elsewhere, one array for each id, gathered into one HDF5 file."""
 
+import hashlib
 import io
 import json
 import posixpath
@@ -16,7 +17,7 @@ from common.errors import InputError, require
 from common.logs import progress
 from tasks.caption import photos
 
-VERSION = 1
+VERSION = 2
 LARGEST = float(np.finfo(np.float16).max)
 
 
@@ -46,14 +47,19 @@ class FeatureFiles:
         ends = self.file["ends"][:].tolist()
         self.places = dict(zip(self.ids, zip(range(len(ends)), [0, *ends], ends, strict=False), strict=True))
 
+    def contents(self) -> dict[str, bytes]:
+        """A hash of the features of each id that has any."""
+        return {name: row.tobytes() for name, row in zip(self.ids, self.file["hashes"][:], strict=True) if row.any()}
+
     def __getitem__(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         row, start, end = self.places[name]
         return self.file["whole"][row], self.file["cells"][start:end]
 
-    def _gather(self, file: h5py.File) -> None:
+    def _gather(self, file: cache.Draft) -> None:
         assert self.att
         read_att, read_fc = _reader(self.att), self.fc and _reader(self.fc)
         ends, unreadable, end = [], {}, 0
+        hashes = np.zeros((len(self.ids), 16), np.uint8)
         for row, name in enumerate(progress(self.ids, "reading features", "photos")):
             try:
                 whole = np.ravel(read_fc(name)) if read_fc else None
@@ -65,17 +71,18 @@ class FeatureFiles:
                 unreadable[name] = f"{getattr(error, 'filename', '') or ''} {getattr(error, 'strerror', error)}".strip()
                 ends.append(end)
                 continue
-            if "cells" not in file:
-                width = cells.shape[1]
+            if "whole" not in file:
                 file.create_dataset("whole", (len(self.ids), len(whole)), np.float16)
-                file.create_dataset("cells", (0, width), np.float16, maxshape=(None, width), chunks=(16, width))
+                file.append("cells", cells[:0].astype(np.float16), chunk=16)
             if (widths := (len(whole), cells.shape[1])) != (known := (file["whole"].shape[1], file["cells"].shape[1])):
                 raise InputError(f"{self.att}: the features of {name} have the widths {widths}, earlier ones {known}")
-            end += len(cells)
-            file["cells"].resize(end, axis=0)
-            file["whole"][row], file["cells"][end - len(cells) :] = whole.astype(np.float16), cells.astype(np.float16)
+            whole, cells, end = whole.astype(np.float16), cells.astype(np.float16), end + len(cells)
+            file["whole"][row] = whole
+            file.append("cells", cells, chunk=16)
+            hashes[row] = list(hashlib.sha256(whole.tobytes() + cells.tobytes()).digest()[:16])
             ends.append(end)
         file["ends"], file["unreadable"] = np.array(ends, np.int64), json.dumps(unreadable)
+        file["hashes"] = hashes
 
 
 def regions(array: np.ndarray, width: int | None) -> np.ndarray:

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
-from common import cache, files
+from common import cache
+from common.errors import InputError
 from common.lines import windows
 from common.lock import BusyError, Lock
 from common.logs import log, progress
 from tasks.caption.backbone import Backbone
 from tasks.caption.photos import Photo, UnreadableError
 
+VERSION = 2
 SHARD = 128  # photos
 LOG_SECONDS = 60
 
@@ -37,7 +38,8 @@ class _Array(NamedTuple):
 
 class FeatureStore:
     def __init__(self, cache_dir: Path, backbone: Backbone) -> None:
-        self.backbone, self.folder = backbone, cache_dir / f"caption-features-{backbone.stored['key']}"
+        self.backbone, self.cache_dir = backbone, cache_dir
+        self.folder = cache_dir / f"caption-features-{VERSION}-{backbone.stored['key']}"
         self.places: dict[str, tuple[_Array, _Array, int]] = {}
         self.unreadable: dict[str, str] = {}  # digest -> cause
         self._indexed: set[Path] = set()
@@ -48,7 +50,6 @@ class FeatureStore:
 
     def fill(self, photos: dict[str, Photo]) -> None:
         """Extract whichever of these photos, given by digest, the store lacks."""
-        files.make_folder(self.folder)
         began = logged = time.monotonic()
         self._refresh()
         if not (lacking := len(self._lacking(list(photos)))):
@@ -56,14 +57,17 @@ class FeatureStore:
         log.info("extracting the features of %s photos with %s", f"{lacking:,}", self.backbone.stored["name"])
         with progress(None, "extracting", "photos", total=lacking) as bar:
             while groups := [group for group in windows(photos, SHARD) if self._lacking(group)]:
-                for group in groups:
+                left = [len(self._lacking(group)) for group in groups]
+                for number, group in enumerate(groups):
                     self._claim_and_extract(group, photos)
-                    done = lacking - len(self._lacking(list(photos)))
+                    left[number] = len(self._lacking(group))
+                    done = lacking - sum(left)
                     bar.update(done - bar.n)
                     if bar.disable and time.monotonic() - logged > LOG_SECONDS:
                         logged = time.monotonic()
                         log.info("extracted %s of %s photos", f"{done:,}", f"{lacking:,}")
-                time.sleep(cache.WAIT_SECONDS)
+                if any(left):  # another process has them
+                    time.sleep(cache.WAIT_SECONDS)
         log.info("extraction took %.1f min", (time.monotonic() - began) / 60)
 
     def _lacking(self, digests: Sequence[str]) -> list[str]:
@@ -75,6 +79,13 @@ class FeatureStore:
         except BusyError:
             self._refresh()
             return
+        except OSError as error:  # a prepared cache that is read-only lacks only the photos that cannot be read
+            if self._pixels({digest: photos[digest] for digest in self._lacking(group)}):
+                raise InputError(
+                    f"{self.folder}: lacks some features, and cannot take them ({error.strerror}); "
+                    "use another --cache_dir"
+                ) from error
+            return
         try:
             self._refresh()
             if lacking := self._lacking(group):
@@ -83,31 +94,30 @@ class FeatureStore:
         finally:
             lock.release()
 
-    def _extract(self, photos: dict[str, Photo]) -> None:
+    def _pixels(self, photos: dict[str, Photo]) -> dict[str, np.ndarray]:
         pixels = {}
         for digest, photo in photos.items():
             try:
                 pixels[digest] = self.backbone.pixels(photo.open())
             except UnreadableError as error:
                 self.unreadable[digest] = str(error)
-        if not pixels:
-            return
-        parts = [self.backbone.features(some) for some in windows(pixels.values(), self.backbone.batch_size)]
-        path = self.folder / f"{cache.key_of(list(pixels))}.h5"
-        with files.atomic(path) as partial, h5py.File(partial, "w", locking=False) as file:
+        return pixels
+
+    def _extract(self, photos: dict[str, Photo]) -> None:
+        def build(file: cache.Draft) -> None:
+            parts = [self.backbone.features(batch) for batch in windows(pixels.values(), self.backbone.batch_size)]
             file["digests"] = np.array(list(pixels), "S")
             for name, arrays in zip(("whole", "cells"), zip(*parts, strict=True), strict=True):
                 file[name] = np.concatenate(arrays).astype("<f2")
 
+        if pixels := self._pixels(photos):
+            cache.write(self.folder / f"{cache.key_of(list(pixels))}.h5", self.cache_dir, build)
+
     def _refresh(self) -> None:
         for path in sorted(set(self.folder.glob("[0-9a-f]*.h5")) - self._indexed):
-            try:
-                with h5py.File(path, "r", locking=False) as file:
-                    whole, cells = (
-                        _Array(path, file[x].id.get_offset(), file[x].shape[1:]) for x in ("whole", "cells")
-                    )
-                    found = {each.decode(): (whole, cells, row) for row, each in enumerate(file["digests"][:])}
-            except (OSError, KeyError):  # cut short; its photos are extracted again
-                continue
-            self.places.update(found)
+            if (file := cache.open_sound(path, self.cache_dir)) is None:
+                continue  # damaged, so its photos are extracted again
+            with file:
+                whole, cells = (_Array(path, file[x].id.get_offset(), file[x].shape[1:]) for x in ("whole", "cells"))
+                self.places |= {digest.decode(): (whole, cells, row) for row, digest in enumerate(file["digests"][:])}
             self._indexed.add(path)

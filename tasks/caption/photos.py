@@ -1,10 +1,10 @@
 """Photos in folders and zip files: finding them by name, telling them apart by content, and decoding them."""
 
+import contextlib
 import functools
 import hashlib
 import io
 import itertools
-import json
 import os
 import time
 import unicodedata
@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from common import cache, files
+from common import cache, paths
 from common.errors import InputError, require
 from common.logs import progress
 from common.skipped import Skipped
+from tasks.caption import splits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -29,6 +30,11 @@ SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif",
 FORMATS = "JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF"  # Pillow hands some others to outside programs
 LARGEST_FILE = 1 << 28  # bytes
 MOST_PIXELS = 170_000_000
+ORIENTATION = 0x0112  # the EXIF tag, and for each of its values the turn that sets the photo upright
+TURNS = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE",
+    8: "ROTATE_90",
+}  # fmt: skip
 
 
 class UnreadableError(Exception):
@@ -44,6 +50,14 @@ class Photo:
     @functools.cached_property
     def path(self) -> Path:
         return self.source / self.name if self.archive or self.source.is_dir() else self.source
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """Those that it lies in, from the one that the user named down."""
+        return self.source.name, *PurePosixPath(self.name).parent.parts
+
+    def note_read(self) -> None:
+        paths.note_read(self.source if self.archive else self.path, "photo")
 
     def stamp(self) -> list[int] | None:
         """What changes whenever the content does. None for a file so new that it could change unnoticed."""
@@ -61,7 +75,7 @@ class Photo:
                 raise UnreadableError(f"larger than the limit of {LARGEST_FILE >> 20} MiB")
             return self.archive.read(self.name) if self.archive else self.path.read_bytes()
         except Exception as error:  # a damaged or encrypted zip entry shows as almost any exception
-            raise UnreadableError(getattr(error, "strerror", None) or str(error)) from error
+            raise UnreadableError(getattr(error, "strerror", None) or str(error) or repr(error)) from error
 
     def open(self) -> "Image":
         pillow = require("PIL.Image", "caption", "pillow")
@@ -76,20 +90,38 @@ class Photo:
                 return upright_rgb(image)
         except pillow.UnidentifiedImageError as error:
             raise UnreadableError(f"not a picture in one of the formats {', '.join(FORMATS)}") from error
+        except MemoryError as error:
+            raise UnreadableError("too large to decode in the memory that is free") from error
         except Exception as error:  # and so does a damaged picture
-            raise UnreadableError(str(error)) from error
+            raise UnreadableError(str(error) or repr(error)) from error
 
 
 def upright_rgb(image: "Image") -> "Image":
     """As a viewer shows it: turned as its EXIF data says, in 8-bit RGB, and white where it is transparent."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    image.load()  # which turns a TIFF already
+    turn = None
+    with contextlib.suppress(Exception):  # odd metadata fails in any way, and `exif_transpose` would rewrite all of it
+        turn = TURNS.get(image.getexif().get(ORIENTATION, 1))
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    image = image.convert("RGB")
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def _eight_bits(values: np.ndarray) -> np.ndarray:
+    """32 bits state no range, so white is the first of 1, 255 and 65535 that fits, or else the highest value."""
+    if values.itemsize == 2:
+        return (values.clip(min=0) >> 8).astype(np.uint8)
+    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    values -= min(0, values.min())
+    highest = values.max()
+    white = next((level for level in (1, 255, 65535) if highest <= 1.1 * level), highest)  # filters overshoot a little
+    return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
 def list_photos(sources: Iterable[str | Path], skipped: Skipped | None = None) -> list[Photo]:
@@ -98,6 +130,7 @@ def list_photos(sources: Iterable[str | Path], skipped: Skipped | None = None) -
     for source in map(Path, sources):
         for each in sorted(_files_of(source), key=lambda each: each.name):
             if each.path == source or PurePosixPath(each.name).suffix.lower() in SUFFIXES:
+                each.note_read()
                 found.append(each)
             elif skipped:
                 skipped.note("file(s) that are no photos by their name were skipped", str(each.path))
@@ -135,15 +168,28 @@ def _parts(name: str) -> list[str]:
 class Album:
     """Finds the photo that a caption file means, whatever its letter case, missing suffix or outer folders."""
 
-    def __init__(self, sources: Iterable[str | Path], skipped: Skipped) -> None:
-        self.skipped, self.folders = skipped, set[str]()
+    def __init__(self, sources: Iterable[str | Path], skipped: Skipped, strict: bool = True) -> None:
+        """Unless `strict`, as in a run that began in format 1, any photo of the right name may stand in."""
+        self.skipped, self.strict, self.folders = skipped, strict, set[str]()
         self.by_ending: dict[tuple[str, ...], list[Photo]] = {}
         self.find = functools.cache(self._find)
+        self._taken_for: dict[Photo, list[str]] = {}
         for photo in list_photos(sources):
             *folders, name = _parts(photo.path.absolute().as_posix().casefold())
             self.folders.update(folders[-1:])
             for start, last in itertools.product(range(len(folders) + 1), {name, PurePosixPath(name).stem}):
                 self.by_ending.setdefault((*folders[start:], last), []).append(photo)
+
+    def name_beside(self, name: str, folder: Path | None) -> str:
+        """Of several photos with one name, a caption file in `folder` means the one that lies there too."""
+        wanted = _parts(name.casefold())
+        if folder is None or len(self.by_ending.get(tuple(wanted), ())) < 2:
+            return name
+        outer = _parts(os.path.abspath(folder))
+        for start in reversed(range(len(outer))):
+            if len(self.by_ending.get((*map(str.casefold, outer[start:]), *wanted), ())) == 1:
+                return "/".join([*outer[start:], name])
+        return name
 
     def _find(self, name: str) -> Photo | None:
         wanted = _parts(name.casefold())
@@ -153,12 +199,29 @@ class Album:
         found = self.by_ending[ending]
         exact = [each for each in found if _parts(each.name) == _parts(name)]
         first, *others = exact or [each for each in found if _parts(each.name)[-1] == _parts(name)[-1]] or found
+        if self.strict and len(ending) < len(wanted) and not self._may_have_moved(wanted, len(ending), first):
+            return None
         for other in others:
             if _digest(other) != _digest(first):
                 raise InputError(f"{name} could be {first.path} or {other.path}; give its folder and suffix too")
         if len(ending) == 1 < len(wanted):
+            earlier = self._taken_for.setdefault(first, wanted)
+            if self.strict and earlier[-2] != wanted[-2]:
+                raise InputError(f"{first.path} could be {'/'.join(earlier)} or {name}; --images needs their folders")
             self.skipped.note("photo(s) were found by their name alone, in another folder", f"{name} as {first.path}")
         return first
+
+    def _may_have_moved(self, wanted: list[str], shared: int, photo: Photo) -> bool:
+        """Whether the photo is the wanted one, though only the last `shared` parts of their paths agree."""
+        folder, actual = wanted[-shared - 1], _parts(photo.path.absolute().as_posix())[:-shared][-1:]
+        split, actual_split = splits.of_folder(folder), splits.of_folder("".join(actual))
+        if split and actual_split:
+            return split == actual_split
+        if shared > 1:
+            return True
+        if split:  # photos of different splits often have the same names, unless these hold the split as COCO's do
+            return folder in wanted[-1]
+        return "/" not in photo.name or (len(self.folders) == 1 and not actual_split)
 
 
 def digests(photos: Sequence[Photo], cache_dir: Path) -> list[str]:
@@ -167,11 +230,10 @@ def digests(photos: Sequence[Photo], cache_dir: Path) -> list[str]:
         source: cache_dir / "digests" / f"photos-{cache.key_of(str(source.resolve()))}"
         for source in {photo.source for photo in photos}
     }
-    known: dict[Path, dict[str, Any]] = {
-        source: json.loads(path.read_bytes()) if path.exists() else {} for source, path in memos.items()
-    }
+    known: dict[Path, dict[str, Any]] = {source: cache.recall(memo) or {} for source, memo in memos.items()}
     found, changed = [], set()
     for photo in progress(photos, "checking photos", "photos"):
+        photo.note_read()
         try:
             stamp = photo.stamp()
         except OSError:  # a broken link, which extraction will report
@@ -181,8 +243,7 @@ def digests(photos: Sequence[Photo], cache_dir: Path) -> list[str]:
             changed.add(photo.source)
         found.append(known[photo.source][photo.name][1])
     for source in changed:
-        files.make_folder(memos[source].parent)
-        files.write_text(memos[source], json.dumps(known[source]))
+        cache.remember(memos[source], known[source])
     return found
 
 

@@ -1,76 +1,169 @@
-"""Files of predictions, `[{image_id, caption}]`: writing them, and pairing them with their references."""
+"""Files of predictions, as JSON or as a table: writing them, and pairing them with their references."""
 
 import json
-from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
-from common import files
+from common import files, tables
 from common.errors import InputError
-from common.logs import log
+from common.lines import COMPRESSED
 from common.skipped import Skipped
-from tasks.caption import layouts
-from tasks.caption.layouts import Record
+from tasks.caption import entries, layouts, splits
+from tasks.caption.columns import Columns, Options
+from tasks.caption.records import Record, merged, texts_of
+
+SEPARATORS = {".csv": ",", ".tsv": "\t"}
+
+
+class Prediction(NamedTuple):
+    place: str
+    names: list[str]  # of its photo
+    style: str | None
+    caption: str | None  # None if captioning failed
+
+
+def separator_of(path: str) -> str | None:
+    """None unless the name is that of a table."""
+    name = Path(path.lower())
+    return SEPARATORS.get(Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix)
+
+
+def as_lines(results: Iterable[dict[str, Any]], path: str) -> Iterator[str]:
+    """A table if the file is named as one, and else JSON lines."""
+    if separator := separator_of(path):
+        yield from _table(list(results), separator)
+    else:
+        yield from map(json.dumps, results)
+
+
+def _table(results: Sequence[dict[str, Any]], separator: str) -> list[str]:
+    keys = list(dict.fromkeys(["image_id", "image", "style", "caption", *(key for row in results for key in row)]))
+    lines = [tables.as_line(keys, separator)]
+    for result in results:
+        values = (result.get(key) for key in keys)
+        cells = [json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value for value in values]
+        lines.append(tables.as_line(cells, separator).encode(errors="replace").decode())  # a name may hold any bytes
+    if not all(map(str.isascii, lines)):
+        lines[0] = f"\ufeff{lines[0]}"  # which tells Excel, and `score` under any --encoding, that this is UTF-8
+    return lines
 
 
 def write(path: str, details: Sequence[dict[str, Any]]) -> None:
+    """A table if the file is named as one, and else a JSON list."""
     with files.open_output(path) as file:
-        file.write("[\n" + ",\n".join(json.dumps(each, ensure_ascii=False) for each in details) + "\n]\n")
+        if separator_of(path):
+            file.writelines(f"{line}\n" for line in as_lines(details, path))
+        else:
+            file.write("[\n" + ",\n".join(json.dumps(detail, ensure_ascii=False) for detail in details) + "\n]\n")
 
 
-def _names(record: Record) -> Iterator[str]:
-    """What a prediction may call this record's photo."""
-    path = PurePosixPath(record.image.casefold())
-    yield from dict.fromkeys(
-        [*([] if record.id is None else [str(record.id).casefold()]), str(path), path.name, path.stem]
-    )
+def read(path: str, options: Options, skipped: Skipped) -> Iterator[Prediction]:
+    encoding = options.encoding if separator_of(path) else "utf-8"  # which `predict` writes
+    rows = list(entries.read(path, encoding, options.image_keys, skipped))
+    columns = Columns([], options, skipped)
+    for place, entry in rows:
+        names = [str(entry[key]) for key in ("image_id", "image") if entry.get(key) not in (None, "")]
+        names = [name.strip().casefold() for name in names or [columns.photo(entry, place)]]
+        style = next((str(entry[key]).casefold() for key in (*options.style_column, "style") if entry.get(key)), None)
+        captions = [entry[key] for key in columns.caption_keys(entry)]
+        if "error" in entry and not any(captions):
+            yield Prediction(place, names, style, None)
+        elif len(captions) == 1 and isinstance(captions[0], str):
+            yield Prediction(place, names, style, " ".join(texts_of(captions[0], place)))
+        else:
+            raise InputError(f"{place}: a prediction needs one `caption`, as text; --caption_column names another")
+
+
+class _Index:
+    """Reference records, by whatever a prediction may call them."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.by_id: dict[str, list[Record]] = {}
+        self.by_name: dict[str, list[Record]] = {}
+        for record in records:
+            path = PurePosixPath(record.image.casefold())
+            for rank, name in enumerate(dict.fromkeys([record.feature_id.casefold(), str(path), path.name, path.stem])):
+                for key in (name, f"{name}_{record.style.casefold()}") if record.style else (name,):
+                    (self.by_name if rank else self.by_id).setdefault(key, []).append(record)
+
+    def find(self, names: Sequence[str]) -> list[Record]:
+        """By the longest end of a name that fits. `test/0.png` is not `train/0.png`."""
+        for name in names:
+            parts, split = name.split("/"), _folder_split(name)
+            for ending in ("/".join(parts[start:]) for start in range(len(parts))):
+                records = self.by_id.get(ending) or self.by_name.get(ending, [])
+                if fitting := [x for x in records if not split or _folder_split(x.image) in (None, split)]:
+                    return fitting
+        return []
+
+
+def _folder_split(name: str) -> str | None:
+    return splits.of_folder(PurePosixPath(name).parent.name)
 
 
 def paired(
-    paths: Sequence[str], references: Sequence[str], style: str | None, split: str | None
+    paths: Sequence[str],
+    references: Sequence[str],
+    options: Options,
+    style: str | None = None,
+    split: str | None = None,
+    partial: bool = False,
 ) -> tuple[list[str], list[Record]]:
-    """Each predicted caption, with its record. `style` is that of the references to score against."""
-    skipped = Skipped()
-    records = [each for each in layouts.merged(layouts.read_records(references, skipped)) if each.captions]
-    styles = sorted({record.style for record in records if record.style})
-    if style and style.casefold() not in map(str.casefold, styles):
-        raise InputError(f"unknown style {style!r}; the references have {', '.join(styles) or 'none'}")
-    records = [each for each in records if split in (None, each.split)]
-    by_id: dict[str, list[Record]] = {}
-    by_name: dict[str, list[Record]] = {}
-    for record in (each for each in records if not style or str(each.style).casefold() == style.casefold()):
-        for rank, name in enumerate(_names(record)):
-            for key in (name, f"{name}_{record.style.casefold()}") if record.style else (name,):
-                (by_name if rank else by_id).setdefault(key, []).append(record)
+    """Each predicted caption, with its record. `style` and `split` are those of the references to score against."""
+    skipped, origin = Skipped(), ", ".join(paths)
+    reader = layouts.Reader(options, skipped)
+    everything = merged(reader.read(references))
+    reader.check_columns(references)
+    records = [record for record in splits.chosen(everything, split) if record.captions]
+    predictions = [prediction for path in paths for prediction in read(path, options, skipped)]
+    if style:
+        styles = sorted({record.style for record in everything if record.style})
+        if (style := style.casefold()) not in map(str.casefold, styles):
+            raise InputError(f"unknown style {style!r}; the references have {', '.join(styles) or 'none'}")
+        records = [record for record in records if str(record.style).casefold() == style]
+        # Captions in another style may be scored against these references, to see how much the style matters.
+        of_style = [prediction for prediction in predictions if prediction.style == style]
+        predictions = [prediction._replace(style=None) for prediction in of_style or predictions]
 
-    found: dict[int, tuple[str, Record, str]] = {}
-    entries = [each for path in paths for each in layouts.entries_of(path)]
-    of_style = [each for each in entries if style and str(each[1].get("style")).casefold() == style.casefold()]
-    for place, entry in of_style or entries:
-        if "error" in entry and "caption" not in entry:
-            skipped.note("photo(s) had no prediction, for an error", place)
-            continue
-        names = [str(entry[key]).strip().casefold() for key in ("image_id", "image") if entry.get(key) is not None]
-        if not names or not isinstance(entry.get("caption"), str):
-            raise InputError(f"{place}: a prediction needs `image_id` and, as text, `caption`")
-        caption = " ".join(layouts.texts_of(entry["caption"], place))
-        names = ["/".join(parts[at:]) for parts in (x.split("/") for x in names) for at in range(len(parts))]
-        own = next(filter(None, (by_id.get(name) or by_name.get(name) for name in names)), [])
-        if entry.get("style") and not style:
-            own = [each for each in own if not each.style or each.style.casefold() == str(entry["style"]).casefold()]
-        if not own:
-            skipped.note("prediction(s) have no reference", f"{place} ({names[0]})")
-            continue
-        if len(own) > 1:
-            choices = ", ".join(f"{each.identity()['image_id']} ({each.split})" for each in own[:3])
-            raise InputError(f"{place}: {names[0]} could be {choices}; use such an id, --style or --split")
-        if id(own[0]) in found:
-            raise InputError(f"{place}: a second prediction for {names[0]}; the first is at {found[id(own[0])][2]}")
-        found[id(own[0])] = caption, own[0], place
-    if not found:
-        reasons = "; ".join(skipped.lines()) or "there are none"
-        raise InputError(f"{', '.join(paths)}: no prediction has a reference: {reasons}")
+    index, known = _Index(records), _Index(everything)
+    pairs: dict[int, tuple[Prediction, Record]] = {}
+    for prediction in predictions:
+        place, name = prediction.place, prediction.names[0]
+        if record := _record_of(prediction, index):
+            first, _ = pairs.setdefault(id(record), (prediction, record))
+            if first is not prediction:
+                raise InputError(f"{place}: a second prediction for {name}; the first is at {first.place}")
+            if prediction.caption is None:
+                skipped.note("prediction(s) failed, and score as empty", place)
+        elif partial or known.find(prediction.names):
+            skipped.note("prediction(s) have no reference in this style and split", f"{place} ({name})")
+        else:
+            raise InputError(f"{place}: {name} is not among the references; --partial scores the others alone")
+    if not pairs:
+        raise InputError(f"{origin}: no prediction has a reference: {skipped.summary() or 'there are none'}")
+    answered = [record for _, record in pairs.values()]
+    if not split:
+        splits.check_one(answered, origin)
+        records = splits.chosen(records, answered[0].split)
+    if len(answered) < len(records) and not partial:
+        lacking = next(record for record in records if id(record) not in pairs)
+        raise InputError(
+            f"{origin}: answers {len(answered):,} of the {len(records):,} references, and not "
+            f"{lacking.identity()['image_id']} ({lacking.place}). Choose with --split or --style, "
+            "or give --partial to score those alone"
+        )
     skipped.report()
-    if len(found) < len(records):
-        log.info("scoring %s of the %s reference records", f"{len(found):,}", f"{len(records):,}")
-    return [each[0] for each in found.values()], [each[1] for each in found.values()]
+    return [prediction.caption or "" for prediction, _ in pairs.values()], answered
+
+
+def _record_of(prediction: Prediction, index: _Index) -> Record | None:
+    records = index.find(prediction.names)
+    if prediction.style:
+        records = [record for record in records if not record.style or record.style.casefold() == prediction.style]
+    if len(records) > 1:
+        choices = ", ".join(f"{record.identity()['image_id']} ({record.split})" for record in records[:3])
+        raise InputError(
+            f"{prediction.place}: {prediction.names[0]} could be {choices}; use such an id, --style or --split"
+        )
+    return records[0] if records else None

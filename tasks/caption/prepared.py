@@ -10,9 +10,10 @@ import numpy as np
 from common.errors import InputError
 from common.json_values import LARGEST_DOCUMENT, json_values
 from common.lines import read_lines
-from common.logs import log
-from tasks.caption.layouts import Record, split_named, texts_of
-from tasks.caption.text import UNK, text_of
+from common.paths import note_read
+from tasks.caption import splits
+from tasks.caption.records import Record, texts_of
+from tasks.caption.text import text_of
 
 PER_SPLIT = "input_json", "input_label_h5", "input_label_start_idx", "input_label_end_idx", "perss_onehot_h5"
 
@@ -41,20 +42,19 @@ def read(args: Namespace) -> tuple[list[Record], list[str]]:
     records: list[Record] = []
     words: list[str] = []
     for paths, split in zip(file_sets(args), (None, "val"), strict=False):
-        talk = _json(paths["input_json"])
-        maps = (_json(args.metadata_json) if args.metadata_json else talk) or {}
+        talk = _json(paths["input_json"], args.encoding)
+        maps = (_json(args.metadata_json, args.encoding) if args.metadata_json else talk) or {}
         if not isinstance(maps, dict) or "ix_to_word" not in maps:
             raise InputError(f"{args.metadata_json or paths['input_json']}: has no ix_to_word; give --metadata_json")
         words = _numbered(maps["ix_to_word"], "ix_to_word", paths["input_json"])
         styles = _numbered(maps.get("pix_to_personality", {}), "pix_to_personality", paths["input_json"])
-        records += _records(talk.get("images") if isinstance(talk, dict) else talk, paths, words, styles, split)
-    if any(UNK in caption.split() for record in records if record.split != "train" for caption in record.captions):
-        log.warning("the references come from the label file, with rare words as UNK; published scores use whole ones")
+        images = talk.get("images") if isinstance(talk, dict) else talk
+        records += _records(images, paths, words, styles, split, args.train_only)
     return records, words
 
 
 def _records(
-    entries: Any, paths: dict[str, str], words: list[str], styles: list[str], split: str | None
+    entries: Any, paths: dict[str, str], words: list[str], styles: list[str], split: str | None, train_only: bool
 ) -> list[Record]:
     if not isinstance(entries, list) or not all(isinstance(each, dict) and "id" in each for each in entries):
         raise InputError(f"{paths['input_json']}: expected a list of images, each with an id")
@@ -77,11 +77,11 @@ def _records(
         place = f"{paths['input_json']}, image {index + 1}"
         own = spelled(labels[starts[index] - 1 : ends[index]])  # 1-based, both ends included
         record = Record(str(entry["id"]), place, id=entry["id"], words=own)
-        record.split = split or split_named(entry.get("split"), place)
+        record.split = split or splits.named(entry.get("split"), place, train_only)
         whole = entry.get("sentence")
         if isinstance(whole, list) and len(own) == 1 < len(whole) and all(isinstance(each, str) for each in whole):
             whole = [whole]  # the tokens of one caption
-        record.captions = texts_of(whole, place) or list(map(text_of, own))
+        record.captions = texts_of(whole, place) or [text_of(caption, any_script=False) for caption in own]
         record.style = str(entry["personality"]) if entry.get("personality") else None
         if onehot is not None and (column := int(onehot[index].argmax())):
             record.style = styles[column - 1] if column <= len(styles) else record.style or f"style {column}"
@@ -92,8 +92,8 @@ def _records(
     return records
 
 
-def _json(path: str) -> Any:
-    values = [value for _, value in json_values(read_lines(path, longest=LARGEST_DOCUMENT), path)]
+def _json(path: str, encoding: str) -> Any:
+    values = [value for _, value in json_values(read_lines(path, encoding, LARGEST_DOCUMENT), path)]
     return values[0] if len(values) == 1 else values
 
 
@@ -105,6 +105,7 @@ def _numbered(mapping: Any, name: str, path: str) -> list[str]:
 
 
 def _array(path: str, key: str, axes: int, rows: int | None = None, most: int | None = None) -> np.ndarray:
+    note_read(path)
     try:
         if h5py.is_hdf5(path):
             with h5py.File(path, "r", locking=False) as file:

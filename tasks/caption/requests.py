@@ -12,11 +12,12 @@ import numpy as np
 from common.errors import InputError
 from common.lines import COMPRESSED, read_lines, windows
 from common.skipped import Skipped
-from tasks.caption import data, layouts, photos
+from tasks.caption import data, inputs, layouts, photos, splits
 from tasks.caption.backbone import Backbone
 from tasks.caption.batch import Item
+from tasks.caption.columns import Options
 from tasks.caption.feature_files import FeatureFiles
-from tasks.caption.layouts import Record
+from tasks.caption.records import Record, merged, texts_of
 
 LISTS = frozenset({".json", ".jsonl", ".csv", ".tsv", ".txt", *COMPRESSED})
 
@@ -36,14 +37,17 @@ class Request:
         return self.photo.open() if isinstance(self.photo, photos.Photo) else photos.upright_rgb(self.photo)
 
 
-def requests_of(inputs: Sequence[Any], args: Namespace, setting: data.Setting) -> list[Request]:
+def requests_of(items: Sequence[Any], args: Namespace, setting: data.Setting) -> list[Request]:
     """An input is a path, `-` for paths on standard input, a Pillow image, or a dict like a line of a caption file."""
     skipped = Skipped()
-    requests = [request for number, each in enumerate(inputs) for request in _of_input(each, number, args, skipped)]
+    requests = [request for number, item in enumerate(items) for request in _of_input(item, number, args, skipped)]
     if not requests:
-        raise InputError(f"no photos in {', '.join(map(str, inputs)) or 'the input'}")
-    data.add_dense([request.record for request in requests], args, skipped)
-    data.note_lack_of_dense([request.record for request in requests], setting, skipped)
+        raise InputError(f"no photos in {', '.join(map(str, items)) or 'the input'}")
+    for request in requests:
+        if isinstance(request.photo, photos.Photo):
+            request.photo.note_read()
+    inputs.add_dense([request.record for request in requests], args, skipped)
+    setting.check_dense([request.record for request in requests], args, skipped)
     skipped.report()
     asked = (
         [] if args.style is None else setting.styles if [each.lower() for each in args.style] == ["all"] else args.style
@@ -55,6 +59,8 @@ def requests_of(inputs: Sequence[Any], args: Namespace, setting: data.Setting) -
         place = "--style" if asked else request.record.place
         names = (asked or own or setting.styles) if setting.styles else []
         request.styles = [setting.styles[setting.style_id(name, place)] for name in names] or [None]
+    if args.split not in (None, splits.ALL) and not all(request.record.split for request in requests):
+        raise InputError("--split chooses among the records of a caption file, and photos have none; name that file")
     if args.input_att_dir:
         _add_feature_files(requests, args, setting)
     elif setting.backbone is None:
@@ -66,27 +72,35 @@ def _of_input(given: Any, number: int, args: Namespace, skipped: Skipped) -> Ite
     if isinstance(given, dict):
         for request in _of_input(given["image"], number, args, skipped):
             request.record.style = given.get("style")
-            request.record.dense = layouts.texts_of(given.get("dense_captions"), request.record.place)
+            request.record.dense = texts_of(given.get("dense_captions"), request.record.place)
             yield request
     elif not isinstance(given, str | Path):
         yield Request(Record(str(number), f"item {number}"), given)
     elif given == "-":
-        for name in filter(str.strip, read_lines("-")):
+        for name in filter(str.strip, read_lines("-", args.encoding)):
             yield Request(Record(name, "standard input"), photos.Photo(Path(name), name))
     elif Path(given).suffix.lower() in LISTS and not Path(given).is_dir():
-        album = photos.Album(args.images, skipped) if args.images else None
-        for record in (
-            x for x in layouts.merged(layouts.read_records([given], skipped)) if args.split in (None, x.split)
-        ):
-            paths = (each for each in (Path(given).parent / record.image, Path(record.image)) if os.path.isfile(each))
-            photo = album.find(record.image) if album else next((photos.Photo(x, x.name) for x in paths), None)
-            yield Request(record, photo, error=None if photo else "not found; name its folder with --images")
+        yield from _of_list(Path(given), args, skipped)
     else:
         yield from (Request(Record(str(each.path), str(given)), each) for each in photos.list_photos([given], skipped))
 
 
+def _of_list(path: Path, args: Namespace, skipped: Skipped) -> Iterator[Request]:
+    album = photos.Album(args.images, skipped) if args.images else None
+    reader = layouts.Reader(Options.of(args), skipped)
+    records = merged(reader.read([path], captioned=False))
+    reader.check_columns([path])
+    for record in splits.chosen(records, args.split):
+        if album:
+            photo = album.find(album.name_beside(record.image, path.parent))
+        else:
+            places = filter(os.path.isfile, (path.parent / record.image, Path(record.image)))
+            photo = next((photos.Photo(place, place.name) for place in places), None)
+        yield Request(record, photo, error=None if photo else "not found; name its folder with --images")
+
+
 def _add_feature_files(requests: Sequence[Request], args: Namespace, setting: data.Setting) -> None:
-    ids = [str(each.record.image if each.record.id is None else each.record.id) for each in requests]
+    ids = [request.record.feature_id for request in requests]
     store = FeatureFiles(ids, args.input_fc_dir, args.input_att_dir, Path(args.cache_dir))
     store.fill()
     for request, name in zip(requests, ids, strict=True):
@@ -113,7 +127,7 @@ def items_of(
         assert backbone
         features |= dict(zip(keys, zip(*backbone.features([pixels[key] for key in keys]), strict=True), strict=True))
     items = [
-        Item(number, str(number), setting.style_id(style, ""), setting.dense_ids(each.record.dense, args.rm_punc), [])
+        Item(number, str(number), setting.style_id(style, ""), setting.dense_ids(each.record.dense, args), [])
         for number, each in requests
         for style in each.styles
         if not each.error

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from common import cache
@@ -33,7 +32,7 @@ class Reward:
     ) -> None:
         """`references` has the words of each caption of each training record."""
 
-        def build(file: h5py.File) -> None:
+        def build(file: cache.Draft) -> None:
             log.info("counting the n-grams of %s records for the reward", f"{len(references):,}")
             file.update(ngrams.tabulate(reference_ids(references, vocabulary)))
 

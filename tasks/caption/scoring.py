@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from common.logs import log
+from common.metrics import Metric
 from tasks.caption import ngrams, ptb
-from tasks.caption.layouts import Record
+from tasks.caption.records import Record
 from tasks.caption.text import FUNCTION_WORDS
 
 KEYS = "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"
+CIDER = Metric("CIDEr", higher_is_better=True)
 BETA = 1.2
 Words = Sequence[str]
 
@@ -42,19 +43,25 @@ def matches(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) 
     return ngrams.Matches(table, [[ids[word] for word in each] for each in candidates], range(len(candidates)))
 
 
-def of_words(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> tuple[dict[str, float], np.ndarray]:
-    """The corpus scores, and (items, KEYS) those of each item."""
+def of_words(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> tuple[dict[str, Any], np.ndarray]:
+    """The corpus scores, and (items, KEYS) those of each item.
+
+    CIDEr weighs an n-gram by how few items have it. So it is None for a single item, or if all have the same n-grams.
+    """
     found = matches(candidates, references)
     statistics = found.bleu_statistics()
     rouge = [rouge_l(*pair) for pair in zip(candidates, references, strict=True)]
     items = np.column_stack([ngrams.bleu(statistics), rouge, found.cider()])
     corpus = [*ngrams.bleu(statistics.sum(0)).tolist(), *items[:, -2:].mean(0).tolist()]
+    if np.allclose(found.table["idf"], 0, atol=1e-12):
+        corpus[-1] = None
     written = [word for each in candidates for word in each]
     habits = {
         "bad_count_rate": sum(bool(each) and each[-1] in FUNCTION_WORDS for each in candidates) / len(candidates),
         "distinct_words": len(set(written)) / max(1, len(written)),
         "mean_length": len(written) / len(candidates),
         "items": len(candidates),
+        "n": len(candidates),
     }
     return dict(zip(KEYS, corpus, strict=True)) | habits, items
 
@@ -65,8 +72,6 @@ def score(
     """The metrics, overall and with each style as a corpus of its own; and each caption with its own scores."""
     candidates = [tokens(each) for each in captions]
     references = [[tokens(each) for each in record.captions] for record in records]
-    if len(records) == 1:
-        log.warning("CIDEr is 0 for a single item: it weighs n-grams by how rare they are among the items scored")
     overall, items = of_words(candidates, references)
     places = defaultdict(list)
     for index, record in enumerate(records):
@@ -75,8 +80,9 @@ def score(
         style: of_words([candidates[each] for each in places[style]], [references[each] for each in places[style]])[0]
         for style in sorted(filter(None, places))
     }
+    undefined = {"CIDEr": None} if overall["CIDEr"] is None else {}
     details = [
-        record.identity() | {"caption": caption} | dict(zip(KEYS, own, strict=True))
+        record.identity() | {"caption": caption} | dict(zip(KEYS, own, strict=True)) | undefined
         for record, caption, own in zip(records, captions, items.tolist(), strict=True)
     ]
     return overall | {"by_style": by_style}, details

@@ -3,14 +3,17 @@ import helpers
 from common.skipped import Skipped
 from readers.sample import Reader, lines
 from tasks.caption import layouts, predictions
+from tasks.caption.columns import Options
+from tasks.caption.records import merged
 
 
 def captions(path):
-    return [(x.image, x.style, x.split, x.captions) for x in layouts.merged(layouts.read_records([path], Skipped()))]
+    return [(x.image, x.style, x.split, x.captions) for x in merged(layouts.Reader(Options(), Skipped()).read([path]))]
 
 
 def predicted(path):
-    found, records = predictions.paired([path], [str(helpers.write("references.csv", [TABLE]))], None, None)
+    references = [str(helpers.write("references.csv", [TABLE]))]
+    found, records = predictions.paired([path], references, Options(), split="all")
     return found, [each.image for each in records]
 
 
@@ -34,5 +37,7 @@ READERS = {
         captions, lines({"images": [{"filename": "a.jpg", "split": "restval", "sentences": [{"raw": "A café"}]}]})
     ),
     "personality.json": Reader(captions, lines([{"image_hash": "0a1", "personality": "Wry", "comment": "A café"}])),
+    "predictions.csv": Reader(predicted, 'image_id,caption,error\na.jpg,"a dog, a café",\nb.jpg,,not found\n'),
+    "lists.csv": Reader(captions, "image,captions,set\na.jpg,\"['A café' 'A dog, wet']\",train\nb.jpg,['Cats'],test\n"),
     "predictions.json": Reader(predicted, lines([{"image_id": f"{x}.jpg", "caption": "a café"} for x in "ab"])),
 }
