@@ -15,14 +15,19 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _CONTENT = re.compile(r"\S")
 
 
-def json_values(lines: Iterable[str], path: str | Path) -> Iterator[tuple[int, Any]]:
-    """(line, value). While each line is a whole value, only that line is held; else the rest is read at once."""
-    numbered = enumerate(lines, 1)
+def json_values(
+    lines: Iterable[str], path: str | Path, first_line: int = 1, allow_surrogates: bool = False
+) -> Iterator[tuple[int, Any]]:
+    """(line, value). While each line is a whole value, only that line is held; else the rest is read at once.
+
+    Half of a surrogate pair cannot be written as UTF-8, so allow it only where strings are not passed on.
+    """
+    numbered = enumerate(lines, first_line)
     for number, line in numbered:
         if not line.strip():
             continue
         try:
-            yield from list(_values(line, number, path))
+            yield from list(_values(line, number, path, allow_surrogates))
         except InputError as error:
             cause = error.__cause__
             if not isinstance(cause, json.JSONDecodeError) or cause.pos < len(line.rstrip()):
@@ -32,7 +37,7 @@ def json_values(lines: Iterable[str], path: str | Path) -> Iterator[tuple[int, A
                 rest.append(more)
                 if (size := size + len(more)) > LARGEST_DOCUMENT:
                     raise InputError(f"{path}: one JSON value may have {LARGEST_DOCUMENT:,} characters") from None
-            yield from _values("\n".join(rest), number, path)
+            yield from _values("\n".join(rest), number, path, allow_surrogates)
 
 
 def json_file(path: str | Path, encoding: str = "utf-8") -> Any:
@@ -43,14 +48,14 @@ def json_file(path: str | Path, encoding: str = "utf-8") -> Any:
     return values[0][1]
 
 
-def _values(text: str, line: int, path: str | Path) -> Iterator[tuple[int, Any]]:
+def _values(text: str, line: int, path: str | Path, allow_surrogates: bool) -> Iterator[tuple[int, Any]]:
     decoder, counted, end = json.JSONDecoder(), 0, 0
     while content := _CONTENT.search(text, end):
         start = content.start()
         line, counted = line + text.count("\n", counted, start), start
         try:
             value, end = decoder.raw_decode(text, start)
-            if _SURROGATE.search(text, start, end):
+            if not allow_surrogates and _SURROGATE.search(text, start, end):
                 json.dumps(value, ensure_ascii=False).encode()
         except json.JSONDecodeError as error:
             at = line + text.count("\n", start, error.pos)
