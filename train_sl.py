@@ -29,7 +29,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from common import checkpoints, command, compiling, config, distributed, files, flags, metrics, precision, schedules
+from common import (
+    checkpoints,
+    command,
+    compiling,
+    config,
+    distributed,
+    files,
+    flags,
+    limits,
+    metrics,
+    precision,
+    schedules,
+)
 from common.attention import Memory, Packed, attend
 from common.batches import keyed_rng, seed_noise, share_of
 from common.distributed import World
@@ -42,7 +54,22 @@ from common.logs import describe, log, progress
 from common.optim import adamw_and_muon
 from common.run import Run
 from common.stream import Epochs, Tally, Value
-from tasks.sl import advice, bots, cicero_flags, data, demo, features, models, pictures, play, reading, scoring, views
+from tasks.sl import (
+    advice,
+    bots,
+    cicero_flags,
+    data,
+    demo,
+    features,
+    models,
+    pictures,
+    play,
+    reading,
+    scoring,
+    sources,
+    splits,
+    views,
+)
 from tasks.sl.batch import Batch, Choices, Orders, input_widths
 from tasks.sl.board import FIRST_YEAR, LOCATIONS, POWERS, geography
 from tasks.sl.features import Plan, order_tables
@@ -69,7 +96,12 @@ OF_ONE_USE = (
 # These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
 MAY_CHANGE = (
     "num_epochs", "log_every", "periodic_every", "periodic_limit", "num_dataloader_workers",
-    *OF_ONE_USE, *data.PATHS, *data.FINDING, *cicero_flags.NAMES,
+    *OF_ONE_USE, *sources.PATHS, *sources.FINDING, *cicero_flags.NAMES,
+)  # fmt: skip
+# A verb that does not read one of these refuses it, since its result would not be the one asked for.
+NEVER_IDLE = (
+    "model", "input", "phase", "force", "temperature", "top_p", "joint", "press", "scoring", "opponent",
+    "limit_n_games", "init_from", "svg", "picture", "save_games",
 )  # fmt: skip
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu}
 
@@ -80,30 +112,34 @@ def make_parser() -> flags.Parser:
     fraction = flags.number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
     part = flags.number(float, "a share between 0 and 1", lambda value: 0 < value < 1)
     activation: dict[str, Any] = {"type": str.lower, "choices": list(ACTIVATIONS)}
-    missing: dict[str, Any] = {"type": str.lower, "choices": ("drop", "hold"), "default": "drop"}
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "reads": False}
     # fmt: off
     flag = parser.group("model and output", "eval predict play")
     flag("--model", reads=True, help="checkpoint or run folder")
     flag("--output", writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("input", "eval predict")
-    flag("--input", reads=True, nargs="+", help="game files or folders [eval: the run's validation games; predict: standard input]")
+    flag("--input", reads=True, nargs="+",
+         help="game files or folders [eval: the run's validation games; predict: standard input]")
 
     flag = parser.group("games", with_data)
-    flag("--train_set_path", nargs="+", help="files or folders of games: JSON, JSON lines or Droidippy text")
-    flag("--val_set_path", nargs="+", help="those to validate on [val_set_pct of the training games]")
+    flag("--train_set_path", reads=True, nargs="+", help="files or folders of games, in JSON or Droidippy text")
+    flag("--val_set_path", reads=True, nargs="+", help="those to validate on [val_set_pct of the training games]")
     flag("--val_set_pct", type=part, default=0.05, help="share of games held out if there is no validation set")
-    flag("--data_dir", help="folder of both sets; if nothing in it matches train_set, all of it is for training")
-    flag("--train_set", nargs="+", default=["train*"], help="patterns for the names of its training files")
-    flag("--val_set", nargs="+", default=["val*", "dev*"], help="and of its validation files")
+    flag("--data_dir", reads=True, help="folder of the sets; if nothing matches train_set, all but the held-out files")
+    flag("--train_set", **several, default=["train*"], help="patterns for the names of its training files")
+    flag("--val_set", **several, default=["val*", "dev*"], help="and of its validation files")
     flag("--limit_n_games", type=optional(unset_if_negative), help="read only so many games of each set")
-    flag("--metadata_path", help="JSON of game id -> press_type and, for each power, logit_rating and total")
-    flag("--value_dir", help="folder of game_<id>.json with each phase's values, to train on in place of final scores")
+    flag("--metadata_path", reads=True, help="JSON of game id -> press_type, and power -> logit_rating and total")
+    flag("--value_dir", reads=True, help="folder of game_<id>.json with each phase's values, in place of final scores")
+    flag("--skip_unreadable", action=Switch, help="score the games that can be read, and count the others")
     flag("--demo_games", type=optional(count), help="train on so many synthetic games if none are named")
     flag("--num_dataloader_workers", type=optional(count), help="processes that prepare games [one for each core]")
 
     flag = parser.group("rows", with_data)
-    flag("--missing_orders", **missing, help="drop a training row in which a unit has no order, or let that unit hold")
-    flag("--valid_missing_orders", **missing, help="the same for validation and eval")
+    flag("--missing_orders", type=str.lower, choices=("drop", "hold"), default="drop",
+         help="drop a training row in which a unit has no order, or let that unit hold")
+    flag("--valid_missing_orders", type=str.lower, choices=("skip", "hold", "drop"),
+         help="in validation and eval, skip such a unit, let it hold, or drop all rows that are not sound [skip]")
     flag("--return_hold_for_invalid", action=Switch, help="an order outside the vocabulary counts as a hold")
     flag("--waive_builds", action=Switch, help="keep rows that leave builds unused, and let the model do so")
     flag("--exclude_n_holds", type=unset_if_negative, help="drop rows of at least so many orders that are all holds")
@@ -195,7 +231,7 @@ def make_parser() -> flags.Parser:
     flag("--lr_decay", type=fraction, default=0.99, help="factor on the rate with each epoch")
     flag("--warmup_epochs", type=whole, default=0, help="epochs of linear warm-up")
     flag("--warmup_steps", type=whole, default=0, help="updates of linear warm-up")
-    flag("--decay_steps", type=optional(count), help="update at which linear and cosine end [max_steps at the start]")
+    flag("--decay_steps", type=optional(count), help="update at which linear and cosine end [the first launch's limit]")
     flag("--value_decoder_clip_grad_norm", type=amount, default=0.5, help="largest norm of the value head; 0 is off")
     flag("--clip_grad_norm", type=amount, default=0.5, help="then of the whole model's gradient; 0 is off")
 
@@ -216,20 +252,31 @@ def make_parser() -> flags.Parser:
     flag("--press", action=Switch, default=None, help="whether players can talk [as the game says, if the model knows]")
     flag("--scoring", type=str.lower, choices=("sos", "dss"), help="sum of squares or draw size [as the game says]")
     flag = parser.group("prediction", "predict")
-    flag("--phase", type=str.upper, help="such as F1903M [each game's last]")
-    flag("--force", nargs="+", help="orders to take as given, such as 'A PAR - BUR'")
+    flag("--phase", reads=False, type=str.upper, help="such as F1903M [each game's last]")
+    flag("--force", **several, help="orders to take as given, such as 'A PAR - BUR'")
     flag("--alternatives", type=whole, default=0, help="also list so many other orders for each unit")
     flag("--svg", writes=True, help="draw the board with the orders to this file")
     flag = parser.group("playing", "play")
-    flag("--opponent", default="self", help="who has the six other powers: self, random, greedy or another model")
+    flag("--opponent", reads=lambda name: [] if name.lower() in ("self", *bots.BOTS) else [name], default="self",
+         help="who has the six other powers: self, random, greedy or another model")
     flag("--games", type=count, default=42, help="games to play; the model takes the powers in turn")
     flag("--last_year", type=count, default=1935, help="a game that nobody has won stops after this year")
-    flag("--save_games", writes=True, help="write the games to this file, one a line, in the diplomacy package's format")
+    flag("--save_games", writes=True, help="write the games here, one a line, in the diplomacy package's format")
     # fmt: on
     flags.add_run_flags(parser, 0, None, "positions [CPU 32, GPU 512]", {})
     parser.verbs_of["seed"] += ["predict", "play"]
     cicero_flags.add(parser)
     return parser
+
+
+def parse(argv: Sequence[str], warn_unused: bool = True) -> Namespace:
+    parser = make_parser()
+    args = config.parse(parser, argv, "sl", warn_unused)
+    cicero_flags.apply(args)
+    for name in sorted(args.typed.intersection(NEVER_IDLE)):
+        if args.verb not in parser.verbs_of[name]:
+            raise InputError(f"--{name} is for {' and '.join(parser.verbs_of[name])}, not for {args.verb}")
+    return args
 
 
 def complete(args: Namespace, device: torch.device) -> Namespace:
@@ -238,6 +285,7 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
     args.micro_batch = args.micro_batch or (32 if device.type == "cpu" else 512)
     subsampled = args.all_powers_add_single_chances or args.all_powers_add_double_chances
     conditioned, lstm = args.power_conditioning_prob, args.decoder == "lstm"
+    training, by_epoch = args.verb == "train", args.schedule == "epoch"
     for wrong, message in [
         (args.top_p < 1 and args.temperature == 0, "--top_p needs a --temperature above 0"),
         (args.picture and args.picture.lower()[-4:] not in (".png", ".svg", ".pdf"), "--picture is .png, .svg or .pdf"),
@@ -253,8 +301,13 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (conditioned and not args.with_order_conditioning, "--power_conditioning_prob needs --with_order_conditioning"),
         (args.power_conditioning_min_num_power > args.power_conditioning_max_num_power,
          "--power_conditioning_min_num_power is above --power_conditioning_max_num_power"),
-        (args.use_player_ratings and args.verb == "train" and not args.metadata_path,
-         "--use_player_ratings needs --metadata_path"),
+        (training and args.use_player_ratings and not args.metadata_path, "--use_player_ratings needs --metadata_path"),
+        (training and by_epoch and args.warmup_steps and "warmup_steps" in args.typed,
+         "--schedule epoch warms up by --warmup_epochs; --warmup_steps needs another --schedule"),
+        (training and not by_epoch and args.typed & {"warmup_epochs", "lr_decay"},
+         "--warmup_epochs and --lr_decay need --schedule epoch"),
+        (args.typed & set(sources.FINDING) and not args.data_dir,
+         "--train_set and --val_set are patterns within --data_dir; files are --train_set_path and --val_set_path"),
         (args.limit_n_games == 0, "--limit_n_games 0 leaves no game"),
         (args.last_year < FIRST_YEAR, f"--last_year is before {FIRST_YEAR}"),
     ]:  # fmt: skip
@@ -547,11 +600,12 @@ class ValueHead(nn.Module):
 class Model(nn.Module):
     """Training and sampling run the same `policy`, so an edit to a decoder reaches both."""
 
-    trained_on: dict[str, str]  # of a loaded model: a digest of each input
+    content: dict[str, Any]  # of a loaded model: its stored settings, and a digest of each input
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.args = args
+        self.games_answered = 0  # by `predict`, whose samples move on from call to call
         self.encoder = Encoder(args)
         decoder = {"lstm": LSTMDecoder, "transformer": TransformerDecoder}[args.decoder]
         self.decoder: Any = decoder(args) if args.has_policy else None
@@ -629,6 +683,25 @@ def make_optimizers(model: Model, args: Namespace) -> list[torch.optim.Optimizer
     return adamw_and_muon(model.parameters(), hidden, args.weight_decay, betas=betas, fused=True)
 
 
+def fit_schedule(args: Namespace, saved: dict[str, Any] | None, updates_an_epoch: int) -> None:
+    """Settle where the rate peaks and ends. A bundled config's warm-up shrinks to fit the data; any other must."""
+    updates = args.num_epochs * updates_an_epoch
+    name = "warmup_epochs" if args.schedule == "epoch" else "warmup_steps"
+    warmup, planned = getattr(args, name), args.num_epochs if args.schedule == "epoch" else updates
+    ends_early = "decay_steps" in args.typed and args.decay_steps and args.decay_steps < planned
+    if ends_early:
+        planned = args.decay_steps
+    bundled = args.config and config.find_config(args.config, "sl").resolve().is_relative_to(config.BUNDLED)
+    if bundled and name not in args.typed:
+        setattr(args, name, None)
+        limits.settle(args, saved, name, lambda: limits.warmup(warmup, planned))
+    elif not saved:
+        unit = updates_an_epoch if args.schedule == "epoch" else 1
+        longer = "--decay_steps" if ends_early else "--num_epochs"
+        limits.check_warmup(f"--{name}", warmup * unit, planned * unit, longer)
+    schedules.fix_end(args, saved, updates)
+
+
 def learning_rate(args: Namespace, epoch: int, update: int) -> float:
     if args.schedule == "epoch":
         return args.lr * args.lr_decay**epoch * min(1, (epoch + 1) / max(1, args.warmup_epochs))
@@ -674,10 +747,13 @@ def score_positions(model: Model, examples: Sequence[data.Example]) -> list[scor
             losses = value_losses(shares, batches[0], args)
             value_sums = scoring.of_value(batches[0], losses.cpu().numpy(), shares.cpu().numpy())
         for batch in batches:
-            found.append(dict(value_sums))
+            parts = [value_sums]
             if args.has_policy:
+                parts.append(scoring.of_impossible(batch.views))
+            if args.has_policy and any(view.weighted_steps for view in batch.views):
                 losses, _, right = policy_losses(model, encoded, batch)
-                found[-1] |= scoring.of_policy(batch, losses.cpu().numpy(), right.cpu().numpy())
+                parts.append(scoring.of_policy(batch, losses.cpu().numpy(), right.cpu().numpy()))
+            found.append(scoring.added(parts))
     return found
 
 
@@ -697,16 +773,19 @@ def evaluate(model: Model, dataset: data.Dataset, world: World, run: Run | None 
     return totals
 
 
-def named_metrics(sums: Sequence[scoring.Sums], args: Namespace, prefix: str) -> dict[str, float]:
-    named = zip((prefix, "valid_all/"), sums, strict=False)
-    return {
-        name + key: value for name, own in named for key, value in scoring.means(own, args.value_loss_weight).items()
-    }
+def named_metrics(
+    sums: Sequence[scoring.Sums], dataset: data.Dataset, args: Namespace, prefix: str
+) -> dict[str, float]:
+    """What the scores cover, and the scores."""
+    plain = scoring.counts(sums[0]) | dataset.coverage | scoring.means(sums[0], args.value_loss_weight)
+    joint = scoring.means(sums[1], args.value_loss_weight) if args.all_powers else {}
+    named = (prefix, plain), ("valid_all/", joint)
+    return {start + key: value for start, values in named for key, value in values.items()}
 
 
 # Training ------------------------------------------------------------------------------------------------------------
 
-BESTS = {"loss": "best", "p_loss": "best-p_loss", "v_loss": "best-v_loss"}
+BESTS = {scoring.LOSS: "best", scoring.POLICY_LOSS: "best-p_loss", scoring.VALUE_LOSS: "best-v_loss"}
 CURVES = (
     ("train/p_loss", "valid/p_loss", "valid_all/p_loss"), ("train/v_loss", "valid/v_loss"),
     ("valid/p_accuracy", "valid/movement_accuracy", "valid/v_accuracy"), ("optim/lr",),
@@ -751,12 +830,12 @@ def validate(run: Run, model: Model, valid: data.Dataset | None, epochs: Epochs[
     if valid:
         if (sums := evaluate(model.eval(), valid, run.world, run)) is None:
             return
-        result = named_metrics(sums, args, "valid/")
-        run.record("valid", {"epoch": epoch} | result, logged=False)
+        result = named_metrics(sums, valid, args, "valid/")
+        run.record("valid", {"epoch": epoch, "n": result["valid/n"]} | result, logged=False)
         headlines = {key.removeprefix("valid/"): value for key, value in result.items() if "." not in key}
         log.info("valid %s", describe({"step": run.step, "epoch": epoch} | headlines))
-        for key, name in BESTS.items():
-            if key in headlines and run.improves(metrics.Metric(key, False), headlines[key]):
+        for metric, name in BESTS.items():
+            if metric.name in headlines and run.improves(metric, headlines[metric.name]):
                 run.keep(name)
         if args.has_policy and run.world.is_main:
             run.draw("provinces.png", functools.partial(pictures.draw_provinces, sums[0], f"Update {run.step:,}"))
@@ -769,11 +848,13 @@ def train(args: Namespace, world: World) -> None:
     with Run(args, world, __file__, task="sl") as run:
         weights = models.starting_weights(args, run.saved, ARCHITECTURE, __file__)
         cicero_flags.warn_of_unused(complete(args, world.device))
-        schedules.fix_end(args, run.saved)
+        limits.settle(args, run.saved, "valid_missing_orders", lambda: "skip")
         with world.main_first():
-            paths = data.locate(args)
-        run.check(world.on_main(lambda: data.digests(args, *paths)), MAY_CHANGE)
-        dataset, valid = data.prepare(args, *paths, world)
+            game_files = sources.locate(args, run.first_format)
+            dataset, valid = splits.prepare(args, game_files, run.first_format)
+        fit_schedule(args, run.saved, len(dataset.plan(0)))
+        digests = world.on_main(lambda: sources.digests(args, game_files, run.first_format))
+        run.check(digests, MAY_CHANGE, validation=splits.validation_inputs(game_files))
 
         torch.manual_seed(args.seed)
         model = Model(args).to(world.device)
@@ -784,6 +865,9 @@ def train(args: Namespace, world: World) -> None:
         gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
         epochs, tally = Epochs(dataset.plan), Tally(world, "rows")
         run.start(model, models.carried(), CURVES, gradients=gradients, epochs=epochs, tally=tally)
+        if run.scored_anew:
+            tally.validated_step = -1
+            validate(run, model, valid, epochs, tally)
 
         while True:
             limit = limit_reached(args, run.step, epochs)
@@ -820,7 +904,7 @@ def show_result(run: Run, model: Model) -> None:
     """The best metrics, on synthetic data some orders by the last weights, and what to try next."""
     args, game = model.args, "game.json"
     if not (args.data_dir or args.train_set_path):
-        game = demo.write_unseen(Path(args.cache_dir), args.demo_games)
+        game = demo.write_unseen(run.folder, args.demo_games)
         (answer,) = predict(model.eval(), [game])
         for power in POWERS[:3]:
             log.info("sample, %s in %s: %s", power, answer["phase"], json.dumps(answer["powers"][power]))
@@ -834,24 +918,32 @@ def show_result(run: Run, model: Model) -> None:
 
 def build(path: str | Path | None, args: Namespace, device: torch.device) -> Model:
     stored = models.read(path, __file__)
+    fixed = [*ARCHITECTURE, "all_powers", "all_powers_add_single_chances"]
+    if args.verb != "eval":
+        fixed += ["waive_builds", "metadata_path", "num_scoring_systems"]
+    settings = models.settings_under(stored, args, (*OF_ONE_USE, "seed"), fixed)
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-        model = Model(complete(models.settings_under(stored, args, (*OF_ONE_USE, "seed")), device))
+        model = Model(complete(settings, device))
     checkpoints.load_weights(model, stored["model"], str(path))
-    model.trained_on = stored["data"]
+    model.content = {key: stored[key] for key in ("config", "data", "first_format")}
     return model.to(device).eval()
 
 
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Model:
     """A checkpoint or a run folder. `settings` are flags, such as `phase="F1901M"` or `temperature=0.5`."""
-    args = config.parse(make_parser(), ["predict", *config.as_argv(settings)], "sl", warn_unused=False)
+    args = parse(["predict", *config.as_argv(settings)], warn_unused=False)
+    if for_files := sorted(args.typed & {"model", "input", "output", "svg"}):
+        raise InputError(f"{for_files[0]} is for the command; `predict` takes games and returns its answers")
     return build(path, args, distributed.pick_device(device))
 
 
 def advise(model: Model, games: Iterable[advice.Game]) -> Iterator[tuple[advice.Case, dict[str, Any]]]:
     args = model.args
     temperature = float(args.top_p < 1) if args.temperature is None else args.temperature
-    for some in windows(enumerate(games), args.micro_batch):
-        cases = [advice.case_of(game, args, keyed_rng(args.seed, "predict", number)) for number, game in some]
+    for some in windows(games, args.micro_batch):
+        numbered = enumerate(some, model.games_answered)
+        cases = [advice.case_of(game, args, keyed_rng(args.seed, "predict", number)) for number, game in numbered]
+        model.games_answered += len(cases)
         decisions = iter(decide(model, [case.view for case in cases if case.view], temperature, explain=True))
         yield from ((case, advice.answer(case, next(decisions) if case.view else None, args)) for case in cases)
 
@@ -860,7 +952,8 @@ def predict(model: Model, items: Iterable[Any]) -> list[dict[str, Any]]:
     """Orders and expected scores for each game. An item is a `diplomacy.Game`, a saved game's dict, or a path."""
     if isinstance(items, str | dict):
         raise TypeError("predict takes a list of games, not one")
-    return [answer for _, answer in advise(model, (game for item in items for game in advice.games_of(item)))]
+    games = (game for item in items for game in advice.games_of(item, model.args.encoding))
+    return [answer for _, answer in advise(model, games)]
 
 
 def as_agent(model: Model) -> bots.Agent:
@@ -880,8 +973,8 @@ def as_agent(model: Model) -> bots.Agent:
 
 def run_prepare(args: Namespace, world: World) -> None:
     with world.main_first():
-        paths = data.locate(complete(args, world.device))
-    data.prepare(args, *paths, world)
+        game_files = sources.locate(complete(args, world.device), checkpoints.FORMAT_VERSION)
+        splits.prepare(args, game_files, checkpoints.FORMAT_VERSION)
     log.info("the data is ready in %s", args.cache_dir)
 
 
@@ -890,19 +983,19 @@ def run_eval(args: Namespace, world: World) -> None:
     if args.picture and not model.args.has_policy:
         raise InputError("--picture shows the accuracy of orders, and this model has no policy")
     with world.main_first():
-        dataset = data.evaluation_set(model.args, args.input, model.trained_on)
+        dataset = splits.evaluation_set(model.args, model.content)
     sums = evaluate(model, dataset, world) or []
-    command.write(args.output, world, [metrics.as_json(named_metrics(sums, model.args, ""))])
+    command.write(args.output, world, [metrics.as_json(named_metrics(sums, dataset, model.args, ""))])
     if args.picture and world.is_main:
         pictures.draw_provinces(sums[0], "Accuracy by province", Path(args.picture))
 
 
 def run_predict(args: Namespace, world: World) -> None:
     def answers() -> Iterator[str]:
-        games = (game for path in args.input or ["-"] for game in reading.read_games(path))
+        games = reading.read_games(*args.input or ["-"], encoding=args.encoding)
         for number, (case, answer) in enumerate(advise(model, games), 1):
             if args.svg:
-                advice.draw(case, answer, args.svg, number)
+                advice.draw(case, answer, advice.picture_path(args, number))
             yield json.dumps(answer)
 
     model = build(args.model, args, world.device)
@@ -912,6 +1005,8 @@ def run_predict(args: Namespace, world: World) -> None:
 def run_play(args: Namespace, world: World) -> None:
     player, outcomes = as_agent(build(args.model, args, world.device)), list[play.Outcome]()
     named = {"self": player, **bots.BOTS}
+    if args.opponent.lower().endswith(".py"):
+        raise InputError(f"--opponent {args.opponent}: a program cannot play; give a model, or {', '.join(named)}")
     if args.opponent.lower() not in named and not Path(args.opponent).exists():
         raise InputError(f"--opponent {args.opponent}: is no model, nor one of {', '.join(named)}")
     opponent = named.get(args.opponent.lower()) or as_agent(build(args.opponent, args, world.device))
@@ -932,8 +1027,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
 
     def work(argv: Sequence[str]) -> None:
-        args = config.parse(make_parser(), argv, "sl")
-        cicero_flags.apply(args)
+        args = parse(argv)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 

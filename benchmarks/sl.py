@@ -30,6 +30,7 @@ def main() -> None:
     rates = {}
     with tempfile.TemporaryDirectory() as name:
         flags = ["--config", "base_2021", "--batch_size", 32, "--device", "cpu", "--skip_validation"]
+        flags += ["--min_rating_percentile", 0, "--min_total_games", 0]
         flags += ["--train_set_path", args.games] if args.games else ["--demo_games", 60]
         flags += ["--cache_dir", name, "--num_dataloader_workers", args.threads, *extra]
         if not args.games:  # make the games first, outside the timing

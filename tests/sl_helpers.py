@@ -6,9 +6,10 @@ import helpers
 import torch
 
 import train_sl
-from common import config
-from tasks.sl import data, engine
+from common import checkpoints
+from tasks.sl import data, engine, sources, splits
 from tasks.sl.board import POWERS
+from tasks.sl.corpus import Tolerance
 from tasks.sl.orders import vocabulary
 from tasks.sl.positions import History
 
@@ -56,12 +57,34 @@ def train(games, *arguments, run="run"):
 
 
 def parse(*arguments):
-    return train_sl.complete(config.parse(train_sl.make_parser(), helpers.words(arguments), "sl"), helpers.CPU)
+    return train_sl.complete(train_sl.parse(helpers.words(arguments)), helpers.CPU)
+
+
+def corpus_of(*paths, flags=""):
+    return _read(list(map(str, paths)), parse(SHAPE, flags))
+
+
+def _read(paths, args):
+    return splits.read(sources.game_files(paths, args), args, "train", Tolerance.BAD_GAMES, args.limit_n_games)
 
 
 def dataset(args):
-    corpus = data.read(args.train_set_path, args, "train")
-    return data.Dataset(corpus, data.everything(corpus), args, "train", training=True)
+    corpus = _read(args.train_set_path, args)
+    return data.Dataset(corpus, splits.last_saves(corpus, checkpoints.FORMAT_VERSION), args, "train", training=True)
+
+
+def both_sets(*arguments, first_format=checkpoints.FORMAT_VERSION):
+    args = parse(SHAPE, *arguments)
+    return splits.prepare(args, sources.locate(args, first_format), first_format)
+
+
+def ids_in(dataset):
+    return {dataset.corpus.names[game][0] for game in dataset.corpus.game[dataset.indices]}
+
+
+def until(game, phases, **changes):
+    """An earlier save."""
+    return game | {"phases": game["phases"][:phases]} | changes
 
 
 def random_model(args):

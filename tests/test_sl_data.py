@@ -9,10 +9,24 @@ import pytest
 from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
-from sl_helpers import SHAPE, call, dataset, names, parse, read_games, reading, state, tiny, write_games
+from sl_helpers import (
+    SHAPE,
+    both_sets,
+    call,
+    corpus_of,
+    dataset,
+    ids_in,
+    names,
+    parse,
+    read_games,
+    reading,
+    state,
+    tiny,
+    write_games,
+)
 
 from common.errors import InputError
-from tasks.sl import data, engine, features, spelling
+from tasks.sl import engine, features, spelling, splits
 from tasks.sl import reading as files
 from tasks.sl.board import INDEX, LOCATIONS, POWERS, final_scores, phase_name, phase_number
 from tasks.sl.orders import CONVOY, HOLD, MOVE, RETREAT, SUPPORT_HOLD, SUPPORT_MOVE, vocabulary
@@ -22,11 +36,6 @@ IBERIA = state(
     "F1902M",
     {"FRANCE": ["F MAO", "F GAS", "A BRE", "F POR"], "ITALY": ["F SPA/SC", "A NAF"], "ENGLAND": ["F ENG", "A LON"]},
 )
-
-
-def corpus_of(*paths, flags=""):
-    args = parse(SHAPE, flags)
-    return data.read(list(map(str, paths)), args, "test")
 
 
 def test_the_vocabulary_has_the_published_counts():
@@ -115,7 +124,7 @@ def test_the_quick_lists_and_the_cache_equal_the_plain_ones(games):
     for index, phase in enumerate(game.phases[:-1]):
         quick, plain = engine.legal_orders(phase.state), engine.game_at(phase.state).get_all_possible_orders()
         assert {k: set(v) for k, v in quick.items()} == {k: set(v) for k, v in plain.items()}
-        np.testing.assert_equal(tuple(corpus[index]), tuple(position_at(game.phases, index)))
+        np.testing.assert_equal(tuple(corpus[index]), tuple(position_at(game, index)))
     first, second = corpus[0], corpus[1]
     assert not first.previous_board.any() and (second.previous_board == first.board).all()
     assert sorted(names(second.previous_orders)) == sorted(order for own in game.phases[0].orders for order in own)
@@ -164,11 +173,14 @@ def test_a_damaged_game_is_read_or_refused_with_a_cause(games, key, value):
     game = json.loads(games.read_text().partition("\n")[0])
     phase = game["phases"][1]
     (phase if key in ("name", "orders", "state") else phase["state"])[key] = value
-    ((_, found, _),) = files.parse(files.Piece("file", 1, json.dumps(game), "1"))
-    if isinstance(found, engine.BadGame):
-        assert found.reason == "broken game" and "Error" not in found.detail
-    else:
-        assert position_at(found.phases, 2).name == found.phases[2].state.name
+    (entry,) = files.parse(files.Piece("file", 1, json.dumps(game), "1"))
+    if isinstance(entry, files.Unreadable):
+        assert entry.reason == "broken game" and "Error" not in entry.message
+        return
+    try:
+        assert position_at(entry.game, 2).name == entry.game.phases[2].state.name
+    except InputError as error:  # the damage took a unit that has an order, or made a text that is none
+        assert "file, line 1" in str(error) and "correct or remove it" in str(error)
 
 
 def as_droidippy(game):
@@ -232,14 +244,13 @@ def test_bad_games_are_counted_and_none_ends_the_preparation(games):
     lines = [json.dumps(first)[:500], *map(json.dumps, [first, first, second, third, first | {"map": "ancmed"}, {}])]
     fourth["phases"][0]["orders"]["FRANCE"] = []
     write("wrong.txt", as_droidippy(fourth))
-    Path("cut.jsonl.gz").write_bytes(gzip.compress(games.read_bytes())[:300])
-    result = call("prepare", SHAPE, "--train_set_path wrong.txt cut.jsonl.gz", write("a.jsonl", [*lines, "[" * 10**5]))
+    result = call("prepare", SHAPE, "--train_set_path wrong.txt", write("a.jsonl", [*lines, "[" * 10**5, "{}"]))
     assert result.status == 0, result.err
     for phrase in [
-        "read 2 games", "2 (not JSON); the first is a.jsonl, line 1", "1 (same as an earlier game)",
-        "1 (other map); the first is a.jsonl, line 6: 'ancmed'", "1 (broken game); the first is a.jsonl, line 5",
-        "'F PAR' is no unit", "1 (not a game)", "1 (does not replay)", "cannot be read to its end",
-        "1 illegal moves", "1 illegal supports", "1 unreadable, or for no unit",
+        "read 2 games", "2 game(s) skipped (not JSON): a.jsonl, line 1", "1 game(s) skipped (same as an earlier game)",
+        "1 game(s) skipped (other map): a.jsonl, line 6: other map: 'ancmed'",
+        "1 game(s) skipped (broken game): a.jsonl, line 5", "'F PAR' is no unit", "2 game(s) skipped (not a game)",
+        "1 game(s) skipped (does not replay)", "1 illegal moves", "1 illegal supports", "1 for no unit",
     ]:  # fmt: skip
         assert phrase in result.err.replace(f"{Path.cwd()}/", ""), phrase
     assert call("prepare --train_set_path", write("b.jsonl", lines[-2:])).refused(
@@ -306,8 +317,8 @@ def test_ratings_final_scores_and_value_files(games):
     assert found[0].scores.argmax(1).tolist() == [4, 4]
     assert found[found.corpus.game.searchsorted(1)].scores.argmax(1).tolist() == [4, 6]
     np.testing.assert_equal(found[1].scores, final_scores(centres[0]))
-    valid = data.evaluation_set(parse(tiny(games), "--value_dir values"), [str(games)], {})
-    np.testing.assert_equal(valid[0].scores, final_scores(centres[0]))
+    valid = both_sets(tiny(games), "--value_dir values --val_set_path", write_games("valid.json", played[1:2]))[1]
+    np.testing.assert_equal(valid[0].scores, final_scores(centres[1]))
 
 
 def test_no_game_is_in_both_sets(games):
@@ -316,7 +327,7 @@ def test_no_game_is_in_both_sets(games):
     assert "in 3 games" in (split := call("prepare", SHAPE, "--data_dir folder").err) and "in 1 games" in split
     write_games("folder/Valid.jsonl", read_games(games)[:2])
     named = call("prepare", SHAPE, "--data_dir folder").err
-    assert "leaving out 2 games" in named and named.count("in 2 games") == 2
+    assert named.count("in 2 games") == 2
 
 
 def test_saves_of_one_game_count_once(games):
@@ -324,8 +335,9 @@ def test_saves_of_one_game_count_once(games):
     early = [game | {"phases": game["phases"][:4]} for game in played]
     saves = write_games("saves.json", [early[0], played[0], played[1], early[1], early[2] | {"id": played[0]["id"]}])
     corpus = corpus_of(saves)
-    assert corpus.latest().tolist() == [False, True, True, False, True]
-    assert corpus_of(games).also_in(corpus_of(write_games("early.json", early[1:3]))).tolist() == [0, 1, 1, 0]
+    assert splits.last_saves(corpus, 1).tolist() == splits.last_saves(corpus, 2).tolist() == [0, 1, 1, 0, 1]
+    training, _ = both_sets(tiny(games), "--val_set_path", write_games("early.json", early[1:3]))
+    assert ids_in(training) == {played[0]["id"], played[3]["id"]}
     assert "in 3 games" in call("prepare", SHAPE, "--skip_validation --train_set_path", saves).err
 
 

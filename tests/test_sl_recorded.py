@@ -58,4 +58,4 @@ def test_droidippy_text_equals_the_same_games_in_json(recorded):
         assert [phase.state.name for phase in phases] == [phase.state.name for phase in twin.phases]
         assert phases[-1].state.centre_counts().tolist() == twin.phases[-1].state.centre_counts().tolist()
         for index in range(0, len(phases) - 1, 3):
-            assert position_at(phases, index).pack().tolist() == position_at(twin.phases, index).pack().tolist()
+            assert position_at(native[twin.id], index).pack().tolist() == position_at(twin, index).pack().tolist()

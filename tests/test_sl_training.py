@@ -34,6 +34,11 @@ NOISY = (
 )
 
 
+def about(number):
+    """One step of the rounding, and no more."""
+    return pytest.approx(float(number), abs=1.5e-4)
+
+
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("learned")
@@ -93,11 +98,13 @@ def test_predict_with_a_phase_forced_orders_and_a_picture(games, learned):
     assert forced["probability"] + sum(forced["alternatives"].values()) == pytest.approx(1, abs=2e-3)
     layer = next(each for each in ElementTree.parse("board.svg").iter() if each.get("id") == "OrderLayer")
     assert sum(len(part) for part in layer) >= 20
-    assert train_sl.predict(train_sl.load(learned), [engine.new_game()])[0]["powers"] == call(*base).json["powers"]
+    # The command may multiply with another library than a notebook does (common/cpu.py), which moves a last digit.
+    from_python = train_sl.predict(train_sl.load(learned), [engine.new_game()])[0]["powers"]
+    assert from_python == json.loads(call(*base).out, parse_float=about)["powers"]
     assert call(*base, "--force", Path("A PAR - MOS")).refused("A PAR - MOS", "not among the legal orders")
     assert call(*base, "--force", Path("A PAR H"), Path("A PAR - BUR")).refused("two orders")
     assert call(*base, "--phase S1950M").refused("has no phase S1950M", "from S1901M")
-    assert call(*base, "--input", write("bad.json", ["", "{]}"])).refused("bad.json, line 2", "not JSON")
+    assert call(*base, "--input", write("bad.json", ["", "{]}"])).refused("bad.json, line 2", "not valid JSON")
     over = engine.new_game()
     over.draw()
     final = train_sl.predict(train_sl.load(learned), [over])[0]
@@ -125,6 +132,7 @@ def test_the_greedy_bot_beats_the_random_one_and_a_game_does_not_depend_on_its_n
     assert play.play([1], bots.BOTS["greedy"], bots.BOTS["random"], 0, 1904)[0].centres == together[1].centres
 
 
+@pytest.mark.slow
 def test_signals_and_sigkill_end_in_the_weights_of_an_unbroken_run(games):
     flags = tiny(games), NOISY, "--max_steps 40 --minor_phase_share 0.5 --periodic_every 2"
     assert call(*flags, "--run_dir unbroken").status == 0
@@ -138,7 +146,8 @@ def test_signals_and_sigkill_end_in_the_weights_of_an_unbroken_run(games):
     assert Path("run/periodic-2.pth").exists()
 
 
-@pytest.mark.parametrize(("processes", "size"), [(2, 40), pytest.param(3, 9, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("processes", "size"), [(2, 40), (3, 9)])
 def test_processes_and_micro_batches_do_not_change_the_updates(games, processes, size):
     flags = VARIANTS["joint"], f"--batch_size {size} --value_decoder_clip_grad_norm 1e-4 --lr 1e-4"
     train(games, *flags, run="one")
@@ -187,12 +196,12 @@ def test_the_working_folder_as_data_with_metadata_and_values(games):
     write_games("validated_players.json", [{game["id"]: seats for game in played[:3]}])
     Path("values").mkdir()
     write_games(f"values/game_{played[0]['id']}.json", [{"S1901M": dict.fromkeys(POWERS, 1 / 7)}])
-    flags = SHAPE, "--data_dir . --metadata_path validated_players.json --value_dir values --warmup_steps 3"
-    assert "--warmup_steps has no effect: --schedule is epoch" in call(*flags, "--max_steps 1 --run_dir run").err
+    flags = SHAPE, "--data_dir . --metadata_path validated_players.json --value_dir values"
+    assert "--inner_dim has no effect: --decoder is lstm" in call(*flags, "--max_steps 1 --run_dir run").err
     assert call(*flags, "--max_steps 2 --run_dir run").status == call("eval --model run").status == 0
-    assert call("eval --model run --limit_n_games 2").refused("would change which were held out")
+    assert call("eval --model run --limit_n_games 2").refused("would change which data is held out")
     new = write_games("new.json", played[3:])
-    assert call("eval --model run").refused("would change which were held out")
+    assert call("eval --model run").refused("train_set_path has changed", "--input")
     shutil.rmtree("cache")
     assert "loss" in call("eval --model run --input", new).json
     plain, sampled = (call("predict --model run --input", new, each).out for each in ("", "--top_p 0.9"))

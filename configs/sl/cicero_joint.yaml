@@ -1,7 +1,9 @@
-# The joint policy of Cicero (Meta FAIR Diplomacy Team 2022), for 32 GPUs. Give --data_dir, and --metadata_path for ratings.
+# The joint policy of Cicero (Meta FAIR Diplomacy Team 2022), for 32 GPUs. Give --data_dir and --metadata_path.
+# Without ratings, give --min_rating_percentile 0 --min_total_games 0.
 min_rating_percentile: 0.5
 min_total_games: 5
 exclude_n_holds: 3
+valid_missing_orders: drop  # as published: only complete rows of legal orders are scored
 
 featurize_prev_orders: true
 inter_emb_size: 112

@@ -2,6 +2,7 @@
 #   python train_sl.py --config droidippy --data_dir games
 train_set: [train*, extra*]
 missing_orders: hold
+valid_missing_orders: drop  # as Cicero does: only complete rows of legal orders are scored
 exclude_n_holds: 3
 minor_phase_share: 0.25  # they cost as much as a movement phase, and hold a fifth of the orders
 

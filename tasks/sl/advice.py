@@ -1,5 +1,6 @@
 """What `predict` is asked and what it answers: a position of a game, and each power's orders and expected score."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import files
+from common import files, paths
 from common.errors import InputError
+from common.logs import log
 from tasks.sl import engine, reading, saved_games
 from tasks.sl.board import POWERS, final_scores
 from tasks.sl.bots import Question
@@ -34,10 +36,10 @@ class Decision(NamedTuple):
     values: np.ndarray | None  # (7,)
 
 
-def games_of(item: Any) -> list[Game]:
+def games_of(item: Any, encoding: str) -> list[Game]:
     """From a path, a saved game's dict, or a `diplomacy.Game`."""
     if isinstance(item, str | Path):
-        return list(reading.read_games(str(item)))
+        return list(reading.read_games(str(item), encoding=encoding))
     try:
         return [saved_games.parse(engine.saved_form(item) if hasattr(item, "get_phase_history") else item, "game")]
     except BadGame as problem:
@@ -47,12 +49,13 @@ def games_of(item: Any) -> list[Game]:
 def case_of(game: Game, args: Namespace, rng: np.random.Generator) -> Case:
     names = [phase.state.name for phase in game.phases]
     if args.phase and args.phase not in names:
-        raise InputError(f"game {game.id!r} has no phase {args.phase}; it runs from {names[0]} to {names[-1]}")
+        span = f"it runs from {names[0]} to {names[-1]}"
+        raise InputError(f"{game.place}: {game.id!r} has no phase {args.phase}; {span}")
     index = names.index(args.phase) if args.phase else len(names) - 1
     state = game.phases[index].state
     if state.name == COMPLETED:
         return Case(game, state, None)
-    question = Question(position_at(game.phases, index), list(range(len(POWERS))), rng)
+    question = Question(position_at(game, index), list(range(len(POWERS))), rng)
     forced = _forced(state, args.force) if args.force else None
     return Case(game, state, view_of(question, args, game.press, game.draw_size, forced))
 
@@ -137,12 +140,30 @@ def answer(case: Case, decision: Decision | None, args: Namespace) -> dict[str, 
     return {"id": case.game.id, "phase": case.state.name, "powers": powers}
 
 
-def draw(case: Case, answered: dict[str, Any], path: str, number: int) -> None:
-    """The board with the orders, as SVG. The second game goes to `name-2.svg`, and so on."""
+def picture_path(args: Namespace, number: int) -> str:
+    """`--svg` for the first game, `name-2.svg` for the second, and so on."""
+    first = Path(args.svg)
+    if number == 1 or args.svg == "-" or (first.exists() and not first.is_file()):
+        return args.svg
+    path = first.with_stem(f"{first.stem}-{number}")
+    paths.note_written(path, f"--svg, for game {number}:")
+    if os.path.realpath(path) == os.path.realpath(args.output):
+        raise InputError(f"--svg would draw game {number} to {path}, which is --output; name another file")
+    if path.is_file() and not _is_board(path):  # the user did not name this file
+        log.info("%s is no picture of a board, and is now %s", path, files.set_aside(path))
+    return str(path)
+
+
+def _is_board(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"xmlns:jdipNS" in file.read(1 << 12)
+
+
+def draw(case: Case, answered: dict[str, Any], path: str) -> None:
+    """The board with the orders, as SVG."""
     game = engine.game_at(case.state)
     if case.view:
         listed = (answered["powers"][name].get("orders", []) for name in POWERS)
         engine.give_orders(game, [[each["order"] for each in own if each["order"] != WAIVE] for own in listed])
-    target = Path(path) if number == 1 else Path(path).with_stem(f"{Path(path).stem}-{number}")
-    with files.open_output(str(target)) as file:
+    with files.open_output(path) as file:
         file.write(game.render(incl_orders=True, incl_abbrev=True))

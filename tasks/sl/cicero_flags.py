@@ -1,23 +1,50 @@
 """Options of Cicero's trainer that have no counterpart here or another form, and those that a setting leaves idle."""
 
+import argparse
+import os
 from argparse import Namespace
+from typing import Any
 
 from common.errors import InputError
-from common.flags import Parser, Switch, amount, warn_of_idle
+from common.flags import Ignored, Parser, Switch, amount, boolean, warn_of_idle
 
 NAMES = "auto_mixed_precision", "teacher_force"
 IGNORED = {
-    "--checkpoint": "checkpoints go to --run_dir",
     "--write_jsonl": "metrics.jsonl is always written",
     "--debug_no_mp": "the launcher decides how many processes run",
-    "--use_v2_base_strategy_model": "there is no other model",
-    "--use_simple_alignments": "a step always reads its own location",
-    "--use_agent_power": "it serves reinforcement learning only",
     "--power_emb_size": "the LSTM decoder has no power embedding, and the transformer decoder's has its width",
-    "--num_encoder_blocks": "there is no graph encoder; see --num_blocks",
     "--residual_linear": "there is no graph encoder",
     "--merged_gnn": "there is no graph encoder",
 }
+# With some values these would give another model than ours.
+IGNORED_OR_REFUSED = {
+    "--checkpoint": "checkpoints go to --run_dir, and weights to start from are --init_from",
+    "--use_v2_base_strategy_model": "there is no other model",
+    "--use_simple_alignments": "a step always reads its own location",
+    "--use_agent_power": "it serves reinforcement learning only",
+    "--num_encoder_blocks": "there is no graph encoder; the transformer's depth is --num_blocks",
+}
+
+
+class _IgnoredOrRefused(Ignored):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        value = values[0] if values else "true"
+        if self.dest == "checkpoint":
+            harmless = not os.path.exists(value)  # Cicero would resume from it
+        elif self.dest == "num_encoder_blocks":
+            harmless = False
+        else:
+            harmless = _is_on(self, value) == (self.dest != "use_agent_power")
+        if not harmless:
+            raise InputError(f"{option_string} {value} cannot be obeyed: {self.const}")
+        super().__call__(parser, namespace, values, option_string)
+
+
+def _is_on(action: argparse.Action, value: str) -> bool:
+    try:
+        return boolean(value)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentError(action, str(error)) from error
 
 
 def add(parser: Parser) -> None:
@@ -25,6 +52,8 @@ def add(parser: Parser) -> None:
     flag("--auto_mixed_precision", action=Switch, default=None, help="false is --precision fp32; true leaves it auto")
     flag("--teacher_force", type=amount, default=1.0, help="only 1")
     parser.ignore(IGNORED)
+    for name, reason in IGNORED_OR_REFUSED.items():
+        parser.add_argument(name, action=_IgnoredOrRefused, const=reason)
 
 
 def apply(args: Namespace) -> None:
@@ -47,13 +76,10 @@ def warn_of_unused(args: Namespace) -> None:
         "value_decoder_init_scale value_softmax value_loss_use_cross_entropy value_decoder_clip_grad_norm value_dir"
     )
     policy = f"{lstm} {transformer} decoder featurize_output tactics_size shuffle_locs"
-    other_schedule = "warmup_steps" if args.schedule == "epoch" else "warmup_epochs lr_decay"
     warn_of_idle(args, [
-        (True, other_schedule, f"--schedule is {args.schedule}"),
         (args.has_policy, transformer if args.decoder == "lstm" else lstm, f"--decoder is {args.decoder}"),
         (not args.has_policy, policy, "the model has no policy"),
         (not args.has_value, value, "the model has no value head"),
         (args.val_set_path or args.skip_validation, "val_set_pct", "no games are held out"),
-        (not args.data_dir, "train_set val_set", "there is no --data_dir"),
         (args.data_dir or args.train_set_path, "demo_games", "real games are named"),
     ])  # fmt: skip

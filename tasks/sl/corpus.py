@@ -1,109 +1,88 @@
 """Game files as an HDF5 cache of positions. It keeps every readable order, so one cache serves all row filters."""
 
-import collections
+import enum
 import hashlib
 import json
-import multiprocessing
-import os
-import sys
-import threading
 import time
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
-import h5py
 import numpy as np
 
-from common import cache, signals
+from common import cache
 from common.errors import InputError
 from common.logs import log, progress
+from common.skipped import Skipped
 from tasks.sl import reading
 from tasks.sl.board import POWERS
-from tasks.sl.engine import BadGame, Game
 from tasks.sl.orders import vocabulary
 from tasks.sl.positions import History, Position
+from tasks.sl.reading import BadFile, NamedGame, Unreadable
+from tasks.sl.workers import in_parallel
 
-T = TypeVar("T")
-R = TypeVar("R")
-VERSION = 1
+VERSION = 2
 CHUNK = 2048  # numbers compressed together: a few positions
 LOG_SECONDS = 30
-WITHOUT_WORKERS = 8  # so many tasks are done before any process is started for the rest
+SHOWN_FILES = 6
+
+
+class Tolerance(enum.IntEnum):
+    """What may be skipped, and counted, instead of stopping the command."""
+
+    NOTHING = 0
+    BAD_GAMES = 1
+    BAD_FILES = 2  # and bad games
 
 
 class Encoded(NamedTuple):
     names: list[str]  # its id, and the one in its file's name
-    positions: dict[str, np.ndarray]
-    whole: dict[str, np.ndarray]  # one row each
+    place: str
+    arrays: dict[str, np.ndarray]  # each with a row for each position, or one for the game; none without a position
     orders: Counter[str]
-
-
-class Skipped(NamedTuple):
-    reason: str
-    example: str
+    unreadable_orders: list[str]
 
 
 class Corpus:
-    """Positions are read one at a time. The index in memory takes about 40 bytes for each."""
+    """Positions are read one at a time. The index in memory takes about 50 bytes for each."""
 
-    def __init__(
-        self, paths: Sequence[str], cache_dir: Path, limit: int | None, workers: int | None, ignored: Sequence[str]
-    ) -> None:
-        files, self.other_files = reading.list_files(paths, ignored)
+    def __init__(self, files: Sequence[str], args: Namespace, tolerance: Tolerance, limit: int | None = None) -> None:
+        self.files, cache_dir = files, Path(args.cache_dir)
         contents = [(reading.name_of(path), cache.digest(path, cache_dir)) for path in files]
-        self.key = cache.key_of([VERSION, contents, limit])
-        self._file = cache.cached(cache_dir, "sl", self.key, lambda file: _build(file, files, paths, limit, workers))
-        self._records = self._file["records"]
-        self._starts = np.append(0, self._file["size"][:].cumsum())
-        # Of each position:
-        self.game, self.phase = self._file["game"][:], self._file["phase"][:]
-        self.notes, self.steps = self._file["notes"][:], self._file["steps"][:]  # (positions, 7)
-        # Of each game:
-        self.centres, self.draw_size = self._file["centres"][:], self._file["draw_size"][:]
-        self.fingerprint = self._file["fingerprint"][:]
+        self.key = cache.key_of([VERSION, contents, args.encoding, tolerance, limit])
+        self._file = cache.cached(cache_dir, "sl", self.key, lambda draft: _build(draft, files, args, tolerance, limit))
         about = json.loads(self._file["about"][()])
         self.names: list[list[str]] = about["names"]
-        self._skipped, self.orders = about["skipped"], about["orders"]
+        self.orders, self.unreadable_games = about["orders"], about["unreadable_games"]
+        self.skipped = Skipped.from_json(self._file["skipped"][()])
+        self._records = self._file.get("records")
+        self._starts = np.append(0, self._column("size").cumsum())
+        # Of each position:
+        self.game, self.phase, self.content = self._column("game"), self._column("phase"), self._column("content")
+        self.notes, self.steps = self._column("notes"), self._column("steps")  # (positions, 7)
+        # Of each game:
+        self.centres, self.draw_size = self._column("centres"), self._column("draw_size")
+        self.press, self.fingerprint = self._column("press"), self._column("fingerprint")
+        self.bounds = self.game.searchsorted(np.arange(len(self.names) + 1))  # of its positions
+
+    def _column(self, name: str) -> np.ndarray:
+        return self._file[name][:] if self.names else np.zeros(0, np.uint64)
 
     def __getitem__(self, index: int) -> Position:
         return Position.unpack(self._records[self._starts[index] : self._starts[index + 1]])
 
-    def trails(self, ids: Collection[str]) -> dict[int, list[int]]:
-        """For each game with one of these ids, a hash of how it had gone by each of its positions."""
-        found: dict[int, list[int]] = {}
-        for game in (game for game, names in enumerate(self.names) if names[0] in ids):
-            trail, found[game] = hash(self.names[game][0]), []
-            for index in range(*self.game.searchsorted([game, game + 1])):
-                trail = hash((trail, self._records[self._starts[index] : self._starts[index + 1]].tobytes()))
-                found[game].append(trail)
-        return found
-
-    def latest(self) -> np.ndarray:
-        """(games,) False for a game that is only the beginning of another: each save of a game appends a copy."""
-        trails = self.trails({name for name, count in Counter(each[0] for each in self.names).items() if count > 1})
-        went_on = {step for trail in trails.values() for step in trail[:-1]}
-        return np.array([game not in trails or trails[game][-1] not in went_on for game in range(len(self.names))])
-
-    def also_in(self, other: "Corpus") -> np.ndarray:
-        """(games,) True for those that the other has, whole or at another stage."""
-        ids = {each[0] for each in self.names} & {each[0] for each in other.names}
-        theirs, shared = other.trails(ids).values(), np.isin(self.fingerprint, other.fingerprint)
-        steps, ends = {step for trail in theirs for step in trail}, {trail[-1] for trail in theirs}
-        for game, trail in self.trails(ids).items():
-            shared[game] |= trail[-1] in steps or not ends.isdisjoint(trail)
-        return shared
+    @property
+    def origin(self) -> str:
+        return ", ".join(self.files[:SHOWN_FILES]) + ", ..." * (len(self.files) > SHOWN_FILES)
 
     def report(self, title: str) -> None:
-        log.info("%s: read %s games with %s positions", title, f"{len(self.names):,}", f"{len(self.game):,}")
-        for reason, (count, example) in self._skipped.items():
-            log.warning("%s: skipped %s (%s); the first is %s", title, f"{count:,}", reason, example)
-        if self.other_files:
-            count, example = len(self.other_files), self.other_files[0]
-            log.info("%s: passed over %d files that are not named as games, such as %s", title, count, example)
+        sizes = f"{len(self.names):,} games with {len(self.game):,} positions"
+        log.info("%s: read %s from %s", title, sizes, self.origin)
+        for line in self.skipped.lines():
+            log.warning("%s: %s", title, line)
         log.info("%s: orders: %s", title, listing(self.orders))
 
 
@@ -111,124 +90,91 @@ def listing(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in Counter(counts).most_common() if count) or "none"
 
 
-def _build(file: h5py.File, files: Sequence[str], paths: Sequence[str], limit: int | None, workers: int | None) -> None:
-    names, seen, orders = list[list[str]](), set[int](), Counter[str]()
-    skipped: dict[str, list[Any]] = {}
-    positions, began = 0, time.monotonic()
-    logged_at = began
+def _build(draft: cache.Draft, files: Sequence[str], args: Namespace, tolerance: Tolerance, limit: int | None) -> None:
+    names: list[list[str]] = []
+    fingerprints, orders, skipped = set[int](), Counter[str](), Skipped()
+    positions = unreadable_games = 0
+    began = logged_at = time.monotonic()
     vocabulary()  # once, for all workers to inherit
-    results = in_parallel(_encode_piece, _pieces(files), workers)
+    pieces = (piece for path in files for piece in reading.cut(path, args.encoding))
+    results = in_parallel(_encode_piece, pieces, args.num_dataloader_workers)
     with closing(results), progress(None, "preparing", "phases") as bar:
-        for game in (each for some in results for each in some):
-            if isinstance(game, Encoded) and int(game.whole["fingerprint"][0]) in seen:
-                game = Skipped("same as an earlier game", f"game {game.names[0]!r}")
-            if isinstance(game, Skipped):
-                skipped.setdefault(game.reason, [0, game.example])[0] += 1
-                continue
-            count = len(game.positions["phase"])
-            _append(file, game.positions | game.whole | {"game": np.full(count, len(names), np.int32)})
-            seen.add(int(game.whole["fingerprint"][0]))
-            names.append(game.names)
-            orders += game.orders
-            positions += count
-            bar.update(count)
+        for game in (game for games in results for game in games):
+            _refuse_faults(game, tolerance)
+            if isinstance(game, BadFile):
+                skipped.note("file(s) cannot be read to their end", game.message)
+            elif isinstance(game, Unreadable):
+                skipped.note(f"game(s) skipped ({game.reason})", game.message)
+                unreadable_games += 1
+            elif not game.arrays:
+                skipped.note("game(s) skipped (no phase was played)", game.place)
+            elif (fingerprint := int(game.arrays["fingerprint"][0])) in fingerprints:
+                skipped.note("game(s) skipped (same as an earlier game)", game.place)
+            else:
+                count = len(game.arrays["phase"])
+                for name, rows in (game.arrays | {"game": np.full(count, len(names), np.int32)}).items():
+                    draft.append(name, rows, CHUNK, compression="lzf", shuffle=True)
+                fingerprints.add(fingerprint)
+                names.append(game.names)
+                orders += game.orders
+                positions += count
+                bar.update(count)
             if bar.disable and time.monotonic() - logged_at > LOG_SECONDS:
                 logged_at = time.monotonic()
                 log.info("preparing: %s games so far", f"{len(names):,}")
             if len(names) == limit:
                 break
-    if not names:
-        causes = "; ".join(f"{count} {reason}, first {example}" for reason, (count, example) in skipped.items())
-        raise InputError(f"{', '.join(paths)}: no usable game ({causes or 'no file holds any'})")
-    file["about"] = json.dumps({"names": names, "skipped": skipped, "orders": orders})
+    draft["about"] = json.dumps({"names": names, "orders": orders, "unreadable_games": unreadable_games})
+    draft["skipped"] = skipped.to_json()
     log.info("prepared %s phases, %.0f a second", f"{positions:,}", positions / (time.monotonic() - began))
 
 
-def _append(file: h5py.File, arrays: dict[str, np.ndarray]) -> None:
-    for name, array in arrays.items():
-        if name not in file:
-            rest = array.shape[1:]
-            options = {"maxshape": (None, *rest), "chunks": (CHUNK, *rest), "compression": "lzf", "shuffle": True}
-            file.create_dataset(name, (0, *rest), array.dtype, **options)
-        dataset = file[name]
-        dataset.resize(len(dataset) + len(array), axis=0)
-        dataset[-len(array) :] = array
+def _refuse_faults(game: Encoded | Unreadable | BadFile, tolerance: Tolerance) -> None:
+    if isinstance(game, BadFile) and tolerance < Tolerance.BAD_FILES:
+        raise InputError(f"{game.message}. The file is cut off or damaged: fetch it again, mend it or move it away")
+    if tolerance > Tolerance.NOTHING:
+        return
+    way_on = "A score covers all its games: mend or remove this one, or give --skip_unreadable to score the rest"
+    if isinstance(game, Unreadable):
+        raise InputError(f"{game.message}. {way_on}")
+    if isinstance(game, Encoded) and game.unreadable_orders:
+        raise InputError(f"{game.place}: {game.unreadable_orders[0]}. {way_on}")
 
 
-def _pieces(files: Sequence[str]) -> Iterator[reading.Piece | Skipped]:
-    for path in files:
-        try:
-            yield from reading.cut(path)
-        except InputError as error:
-            yield Skipped("file that cannot be read to its end", str(error))
+def _encode_piece(piece: reading.Piece | Unreadable | BadFile) -> list[Encoded | Unreadable | BadFile]:
+    return [_encode(entry) if isinstance(entry, NamedGame) else entry for entry in reading.parse(piece)]
 
 
-def _encode_piece(piece: reading.Piece | Skipped) -> list[Encoded | Skipped]:
-    if isinstance(piece, Skipped):
-        return [piece]
-    results: list[Encoded | Skipped] = []
-    for where, game, name in reading.parse(piece):
-        if isinstance(game, BadGame):
-            results.append(Skipped(game.reason, f"{where}: {game.detail}"))
-        elif len(game.phases) < 2:
-            results.append(Skipped("no phase was played", where))
-        else:
-            results.append(_encode(game, name))
-    return results
-
-
-def _encode(game: Game, name: str) -> Encoded:
-    history, positions, notes = History(), [], []
+def _encode(entry: NamedGame) -> Encoded:
+    game, history, positions, notes = entry.game, History(), [], []
     for phase in game.phases[:-1]:
         position, noted, orders = history.read(phase)
         history.note(position, orders)
         positions.append(position)
         notes.append(noted)
-    records = [position.pack() for position in positions]
-    joined, centres = np.concatenate(records), game.phases[-1].state.centre_counts().astype(np.int8)
-    fingerprint = hashlib.blake2b(joined.tobytes() + centres.tobytes(), digest_size=8).digest()
-    by_position = {
-        "records": joined,
-        "size": np.array([len(record) for record in records], np.int64),
-        "phase": np.array([position.phase for position in positions], np.int16),
-        "notes": np.array(notes, np.uint8),
-        "steps": np.array([np.bincount(each.powers, minlength=len(POWERS)) for each in positions], np.uint8),
-    }
-    whole: dict[str, np.ndarray] = {
-        "centres": centres[None],
-        "draw_size": np.array([game.draw_size], np.uint8),
-        "fingerprint": np.frombuffer(fingerprint, np.uint64),
-    }
-    return Encoded([game.id, name], by_position, whole, history.tally)
+    arrays: dict[str, np.ndarray] = {}
+    if positions:
+        records = [position.pack() for position in positions]
+        joined, centres = np.concatenate(records), game.phases[-1].state.centre_counts().astype(np.int8)
+        arrays = {
+            "records": joined,
+            "size": np.array([len(record) for record in records], np.int64),
+            "phase": np.array([position.phase for position in positions], np.int16),
+            "content": np.array([_content(position) for position in positions], np.uint64),
+            "notes": np.array(notes, np.uint8),
+            "steps": np.array([np.bincount(each.powers, minlength=len(POWERS)) for each in positions], np.uint8),
+            "centres": centres[None],
+            "draw_size": np.array([game.draw_size], np.uint8),
+            "press": np.array([game.press], np.uint8),
+            "fingerprint": np.array([hash_of(joined.tobytes() + centres.tobytes())], np.uint64),
+        }
+    return Encoded([game.id, entry.name], game.place, arrays, history.tally, history.unreadable[:1])
 
 
-def in_parallel(work: Callable[[T], R], tasks: Iterable[T], workers: int | None) -> Generator[R, None, None]:
-    """`map` on so many processes, or on every core, reading only a few tasks ahead."""
-    workers = workers or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
-    remaining = iter(tasks)
-    for done, task in enumerate(remaining, 1):
-        yield work(task)
-        if workers > 1 and done == WITHOUT_WORKERS:
-            break
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool, running = ProcessPoolExecutor(workers, context, _serve_parent), collections.deque[Future[R]]()
-    try:
-        for task in remaining:
-            running.append(pool.submit(work, task))
-            if len(running) > 4 * workers:
-                yield running.popleft().result()
-        yield from (each.result() for each in running)
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _content(position: Position) -> int:
+    """Of the phase, the board and the orders given, but not of what went before, which an excerpt lacks."""
+    return hash_of(np.concatenate([[position.phase], position.board.ravel(), position.targets]).tobytes())
 
 
-def _serve_parent() -> None:
-    """A worker leaves stop signals to its parent, and does not outlive it."""
-    signals.leave_to_parent()
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+def hash_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

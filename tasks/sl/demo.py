@@ -1,9 +1,10 @@
 """Synthetic games: seven greedy bots, which give a random order now and then so that no two games are alike."""
 
+import hashlib
 import json
 from pathlib import Path
 
-from common import files
+from common import cache, files
 from common.lines import windows
 from tasks.sl import bots, play
 
@@ -13,14 +14,21 @@ LAST_YEAR = 1905
 
 def write(cache_dir: Path, count: int) -> str:
     path = cache_dir / f"sl-demo-{count}" / "games.jsonl"
-    if not path.exists():
+    memo = path.with_name("digest")
+    if not path.exists() or cache.recall(memo) != _digest(path):
         _write(path, range(count))
+        cache.remember(memo, _digest(path))
     return str(path)
 
 
-def write_unseen(cache_dir: Path, count: int) -> str:
+def _digest(path: Path) -> str:
+    """Not `cache.digest`, for which the file would be an input that may not be written again."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def write_unseen(folder: Path, count: int) -> str:
     """One more game, to predict on."""
-    path = cache_dir / f"sl-demo-{count}" / "unseen.json"
+    path = folder / "unseen.json"
     _write(path, range(count, count + 1))
     return str(path)
 

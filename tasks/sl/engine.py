@@ -33,6 +33,7 @@ class Game(NamedTuple):
     phases: list[Phase]
     draw_size: bool = False  # scored so, and not by sum of squares
     press: bool = True
+    place: str = "a game"  # its file and line, for messages
 
 
 class BadGame(ValueError):

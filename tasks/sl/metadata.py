@@ -28,13 +28,13 @@ class Seats(NamedTuple):
     games_played: np.ndarray  # (games, 7)
 
 
-def read_seats(path: str | None, names: Sequence[Sequence[str]]) -> Seats:
-    """For games that go by these names. Without metadata all players count as the best, and no game has press."""
+def read_seats(path: str | None, names: Sequence[Sequence[str]], encoding: str = "utf-8") -> Seats:
+    """For games that go by these names. The players of a game without metadata count as the best."""
     count = len(names)
     if not path:
         ones = np.ones((count, len(POWERS)))
-        return Seats(np.ones(count, bool), np.zeros(count, bool), ones, ones * math.inf)
-    table = json_file(path)
+        return Seats(np.zeros(count, bool), np.zeros(count, bool), ones, ones * math.inf)
+    table = json_file(path, encoding)
     if not isinstance(table, dict) or not table or not all(isinstance(each, dict) for each in table.values()):
         raise InputError(f"{path}: expected a JSON object with an object for each game id")
     entries = {key: _upper(entry) for key, entry in table.items()}
@@ -47,7 +47,9 @@ def read_seats(path: str | None, names: Sequence[Sequence[str]]) -> Seats:
     rows = np.array([next((row_of[name] for name in reversed(own) if name in row_of), -1) for own in names])
     if (rows < 0).all():
         raise InputError(f"{path}: has none of the games; the first one's id is {names[0][0]!r}")
-    return Seats(rows >= 0, press[rows], ranks[rows] / (len(ordered) - 1), numbers[rows, :, 1])
+    known = rows >= 0
+    percentile = np.where(known[:, None], ranks[rows] / (len(ordered) - 1), 1.0)
+    return Seats(known, press[rows], percentile, np.where(known[:, None], numbers[rows, :, 1], math.inf))
 
 
 def _letters(value: Any) -> str:
@@ -77,16 +79,17 @@ def value_files(folder: str, cache_dir: Path) -> tuple[dict[str, str], str]:
     return files, cache.key_of({name: cache.digest(path, cache_dir) for name, path in files.items()})
 
 
-def read_values(folder: str, corpus: Corpus, cache_dir: Path) -> h5py.Dataset:
+def read_values(folder: str, corpus: Corpus, cache_dir: Path, encoding: str) -> h5py.Dataset:
     """(positions, 2, 7) SoS and DSS values from the files `game_<id>.json`; NaN where they have none."""
     files, digest = value_files(folder, cache_dir)
 
-    def build(file: h5py.File) -> None:
+    def build(file: cache.Draft) -> None:
         values = file.create_dataset("values", (len(corpus.game), 2, len(POWERS)), "f4", fillvalue=np.nan)
-        starts, found = corpus.game.searchsorted(np.arange(len(corpus.names) + 1)), 0
+        starts, found = corpus.bounds, 0
         for game, names in enumerate(corpus.names):
             if path := files.get(names[1]) or files.get(names[0]):
-                own = _game_values(path, [phase_name(each) for each in corpus.phase[starts[game] : starts[game + 1]]])
+                phases = [phase_name(number) for number in corpus.phase[starts[game] : starts[game + 1]]]
+                own = _game_values(path, phases, encoding)
                 values[starts[game] : starts[game + 1]] = own
                 found += int(np.isfinite(own[:, 0, 0]).sum())
         if not found:
@@ -100,8 +103,8 @@ def read_values(folder: str, corpus: Corpus, cache_dir: Path) -> h5py.Dataset:
     return values
 
 
-def _game_values(path: str, phases: Sequence[str]) -> np.ndarray:
-    content = _upper(json_file(path))
+def _game_values(path: str, phases: Sequence[str], encoding: str) -> np.ndarray:
+    content = _upper(json_file(path, encoding))
     version = content.pop("VERSION", 1)
     keys = "SOS_VALUES_BY_PHASE", "DSS_VALUES_BY_PHASE"
     if not content or version not in (1, 2) or (version == 2 and not content.keys() >= set(keys)):

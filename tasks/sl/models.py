@@ -1,5 +1,6 @@
 """Stored Diplomacy models: what they carry, and which of their settings a later command takes over."""
 
+import copy
 from argparse import Namespace
 from collections.abc import Collection
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 from common import stored
 from common.errors import InputError
-from common.logs import log
 from tasks.sl.orders import vocabulary
 
 
@@ -26,14 +26,32 @@ def read(path: str | Path | None, script: str) -> dict[str, Any]:
     return checked(stored.read(path, script, "sl"), path)
 
 
-def settings_under(content: dict[str, Any], args: Namespace, not_inherited: Collection[str]) -> Namespace:
+def settings_under(
+    content: dict[str, Any], args: Namespace, not_inherited: Collection[str], fixed: Collection[str]
+) -> Namespace:
+    """The model's settings under the user's. Those that are `fixed` stay the model's, whatever a config holds."""
+    trained = content["config"]
+    for name in sorted(args.typed.intersection(fixed)):
+        if name in trained and getattr(args, name) != trained[name]:
+            raise InputError(
+                f"--{name} was {trained[name]} in training, and {args.verb} cannot change it; leave it out"
+            )
+    if args.scoring == "dss" and trained["num_scoring_systems"] == 1:
+        raise InputError(
+            "--scoring dss: this model learned sum-of-squares scores only. "
+            "Leave it out, or train with --num_scoring_systems 2"
+        )
+    if args.press and not trained["metadata_path"]:
+        raise InputError(
+            "--press: this model never saw which games had press. Leave it out, or train with --metadata_path"
+        )
+    if not trained["has_policy"] and (args.alternatives or (args.force and not trained["with_order_conditioning"])):
+        raise InputError("--force and --alternatives are about orders, and this model has no policy")
+    args = copy.copy(args)
+    args.given = args.given - set(fixed)
     own = {"num_dataloader_workers", *not_inherited}
     if args.given & {"data_dir", "train_set_path"}:
         own |= {"data_dir", "train_set_path", "val_set_path"}
-    if args.scoring == "dss" and content["config"]["num_scoring_systems"] == 1:
-        log.warning("--scoring dss: this model learned sum-of-squares values only")
-    if args.press and not content["config"]["metadata_path"]:
-        log.warning("--press: this model was trained without metadata, and so has never seen that input set")
     return stored.settings_under(content, args, own)
 
 

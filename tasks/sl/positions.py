@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.logs import log
+from common.errors import InputError
 from tasks.sl import engine, spelling
 from tasks.sl.board import INDEX, LOCATIONS, NOWHERE, POWERS, PROVINCE, phase_name, phase_number
-from tasks.sl.engine import Phase, State
+from tasks.sl.engine import Game, Phase, State
 from tasks.sl.orders import HOLD, NO_ORDER, WAIVE, build_sets, vocabulary
 
 # The rows of a board. Types are 1 army and 2 fleet, owners 1 + the power, and 0 is none.
@@ -21,7 +21,6 @@ _SHIFTS = _BITS.cumsum()[:, None] - _BITS
 NO_BOARD = np.zeros((len(_BITS), len(LOCATIONS)), np.int64)
 # A step's target is an order's id, NO_ORDER if the record has none, or one of these.
 ILLEGAL_ORDER, UNKNOWN_ORDER = -1, -2
-UNREADABLE = "unreadable, or for no unit of that power"
 _PLURALS = {
     "-": "moves",
     "S": "supports",
@@ -43,6 +42,7 @@ class Note(enum.IntFlag):
     UNKNOWN = enum.auto()  # an order outside the vocabulary
     WAIVED = enum.auto()
     ACTIVE = enum.auto()  # some order is no hold
+    TOO_LONG = enum.auto()  # the UNKNOWN order is legal: a convoy by more fleets than the vocabulary has
 
 
 class Position(NamedTuple):
@@ -101,6 +101,8 @@ class History:
     def __init__(self) -> None:
         self.board, self.orders = NO_BOARD, list[int]()
         self.tally = Counter[str]()  # the orders read so far, by what became of them
+        self.unreadable: list[str] = []  # a sentence for each text that is no order
+        self.void: list[str] = []  # and for each order that is for no unit, or is a unit's second
 
     def note(self, position: Position, orders: Iterable[int]) -> None:
         if position.name[-1] == "M":
@@ -116,7 +118,7 @@ class History:
         steps, notes, known, builds = [], [], [], np.zeros(len(POWERS), np.int64)
         sites = set[str]()
         for power, (own, texts) in enumerate(zip(owned, phase.orders, strict=True)):
-            given, note = self._by_province(texts, set(own), units, legal, kind)
+            given, note = self._by_province(phase, power, set(own), units, legal)
             known += [ids[order] for order in given.values() if order in ids]
             if kind == "A":
                 possible = {order for centre in state.centres[power] for order in legal[centre] if order[-2:] == " B"}
@@ -138,22 +140,27 @@ class History:
         return Reading(position, notes, known)
 
     def _by_province(
-        self, texts: Sequence[str], own: set[str], units: dict[str, str], legal: dict[str, list[str]], kind: str
+        self, phase: Phase, power: int, own: set[str], units: dict[str, str], legal: dict[str, list[str]]
     ) -> tuple[dict[str, str], int]:
-        given, note = dict[str, str](), 0
-        for text in texts:
+        given, note, kind = dict[str, str](), 0, phase.state.name[-1]
+        for text in phase.orders[power]:
             self.tally["read"] += 1
             if kind == "A" and spelling.tidy(text) == WAIVE:
                 continue
             order = spelling.canonical(text, units, legal, kind)
+            readable = order in vocabulary().ids or spelling.is_order(text)
+            if not readable:
+                self.unreadable.append(f"{_quoted(text, phase, power)} cannot be read as an order")
             if order is None or not (units.get(order[2:5]) in own or (kind == "A" and order.endswith(" B"))):
-                problem = UNREADABLE
+                problem = "for no unit of that power" if readable else "unreadable"
             elif given.setdefault(order[2:5], order) != order:
-                problem = "second orders for a unit"
+                problem = "for a unit that has an order already"
             else:
                 self.tally["respelled"] += order != text
                 continue
             self.tally[problem] += 1
+            if readable:
+                self.void.append(f"{_quoted(text, phase, power)} is {problem}")
             note = Note.SURPLUS
         return given, note
 
@@ -172,6 +179,7 @@ class History:
                 self.tally["convoys too long for the vocabulary" if order in allowed else _illegal(order)] += 1
                 target = ILLEGAL_ORDER if order in known.ids else UNKNOWN_ORDER
                 note |= Note.ILLEGAL if order in known.ids else Note.UNKNOWN
+                note |= Note.TOO_LONG if order in allowed else 0
             steps.append((INDEX[unit[2:]], target, sorted(filter(None, map(known.ids.get, allowed)))))
         return steps, note
 
@@ -192,16 +200,21 @@ class History:
         return steps, note | (Note.MISSING if len(orders) < -due else 0)
 
 
-def position_at(phases: Sequence[Phase], index: int) -> Position:
-    """One position of a game, reading no more of what came before than it inherits."""
+def position_at(game: Game, index: int) -> Position:
+    """One position of a game, reading no more of what came before than it inherits. None of that may be lost."""
+    phases = game.phases
     start = max((earlier for earlier in range(index) if phases[earlier].state.name[-1] == "M"), default=0)
     history = History()
     for phase in phases[start:index]:
         position, _, orders = history.read(phase)
         history.note(position, orders)
-    if lost := history.tally[UNREADABLE]:
-        log.warning("left out %d of the orders before %s: %s", lost, phases[index].state.name, UNREADABLE)
+    if lost := history.unreadable + history.void:
+        raise InputError(f"{game.place}: {lost[0]}; correct or remove it, as the model is shown the last orders")
     return history.read(phases[index]).position
+
+
+def _quoted(text: str, phase: Phase, power: int) -> str:
+    return f"{text[:60]!r}, of {POWERS[power]} in {phase.state.name},"
 
 
 def _illegal(order: str) -> str:

@@ -1,7 +1,6 @@
 """Finding game files, and cutting them into games. Cutting is quick; parsing, which is not, can be shared out."""
 
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -9,16 +8,16 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from common.errors import InputError
-from common.lines import read_lines
+from common.json_values import json_values
+from common.lines import COMPRESSED, read_lines
+from common.paths import note_read
 from common.run_folder import is_run
 from tasks.sl import droidippy, saved_games
 from tasks.sl.engine import BadGame, Game
 
 LONGEST_TEXT = 1 << 28  # characters of one line, or of a file of JSON that spans lines
-GAME_FILE = re.compile(r".+\.(json|jsonl|ndjson|txt)(\.(gz|bz2|xz))?", re.IGNORECASE)
+GAME_FILE = re.compile(rf".+\.(json|jsonl|ndjson|txt)({'|'.join(map(re.escape, COMPRESSED))})?", re.IGNORECASE)
 _PATH_AND_GAME = re.compile(r"([^{\[\"]+?)\s(?=\{)")
-_SPACE = re.compile(r"[\s,]*")
-TOO_BIG = "nested too deeply, or with too long a number"
 
 
 class Piece(NamedTuple):
@@ -28,12 +27,26 @@ class Piece(NamedTuple):
     line: int
     text: str
     name: str  # from the file's name: 123 for game_123.json
+    ends_file: bool = False
 
 
-class Found(NamedTuple):
-    where: str
-    game: Game | BadGame
-    name: str
+class BadFile(NamedTuple):
+    """A file that is cut off or damaged, so that nobody can say how many games are lost."""
+
+    message: str
+
+
+class Unreadable(NamedTuple):
+    reason: str  # one of a few, to count by
+    message: str  # with file and line
+
+
+class NamedGame(NamedTuple):
+    game: Game
+    name: str  # from its file's name
+
+
+Entry = NamedGame | Unreadable | BadFile
 
 
 def list_files(paths: Sequence[str], ignored: Sequence[str] = ()) -> tuple[list[str], list[str]]:
@@ -52,6 +65,8 @@ def list_files(paths: Sequence[str], ignored: Sequence[str] = ()) -> tuple[list[
             folders[:] = [each.name for each in wanted(folder, folders) if not (_loops(each) or is_run(each))]
             for file in wanted(folder, names):
                 (found if GAME_FILE.fullmatch(file.name) else others).append(str(file))
+    for path in found:  # now, since an output may be written before the last of them is opened
+        note_read(path)
     return list(dict.fromkeys(found)), others
 
 
@@ -63,9 +78,24 @@ def name_of(path: str) -> str:
     return PurePath(path).name.split(".")[0].removeprefix("game_")
 
 
-def cut(path: str) -> Iterator[Piece]:
+def cut(path: str, encoding: str) -> Iterator[Piece | Unreadable | BadFile]:
+    latest = None  # waits until it is known whether the file ends with it
+    try:
+        for piece in _pieces(path, encoding):
+            if latest:
+                yield latest
+            latest = piece
+    except InputError as error:
+        if latest:
+            yield latest
+        yield BadFile(str(error))
+    else:
+        yield latest._replace(ends_file=True) if latest else Unreadable("empty file", f"{path}: holds no game")
+
+
+def _pieces(path: str, encoding: str) -> Iterator[Piece]:
     """Stray bytes pass, since a chat message in another encoding should not cost a game."""
-    numbered = enumerate(read_lines(path, longest=LONGEST_TEXT, errors="surrogateescape"), 1)
+    numbered = enumerate(read_lines(path, encoding, LONGEST_TEXT, errors="replace"), 1)
     lines = ((number, line) for number, line in numbered if line.strip())
     start = list(itertools.islice(lines, 2))
     if not start:
@@ -80,7 +110,8 @@ def cut(path: str) -> Iterator[Piece]:
         if named := _PATH_AND_GAME.match(line.strip()):
             yield Piece(path, number, line.strip()[named.end() :], name_of(named[1]))
         else:
-            yield Piece(path, number, line, name_of(path) if len(start) == 1 else f"{name_of(path)}:{number}")
+            name = name_of(path) if len(start) == 1 else f"{name_of(path)}:{number}"
+            yield Piece(path, number, line.rstrip(", \t"), name)
 
 
 def _joined(lines: Iterator[tuple[int, str]], path: str) -> str:
@@ -94,52 +125,47 @@ def _joined(lines: Iterator[tuple[int, str]], path: str) -> str:
     return "".join(parts)
 
 
-def parse(piece: Piece) -> Iterator[Found]:
-    if droidippy.HEADING.match(piece.text[:100]):
-        lines = enumerate(piece.text.split("\n"), piece.line)
-        yield Found(piece.path, _attempt(droidippy.parse, lines, piece.name), piece.name)
+def parse(piece: Piece | Unreadable | BadFile) -> Iterator[Entry]:
+    if not isinstance(piece, Piece):
+        yield piece
         return
-    for line, value in _json_values(piece.text):
-        game = value if isinstance(value, BadGame) else _attempt(saved_games.parse, value, piece.name)
-        yield Found(f"{piece.path}, line {piece.line + line}", game, piece.name)
-
-
-def _attempt(parser: Any, *arguments: Any) -> Game | BadGame:
+    lines = piece.text.split("\n")
+    if droidippy.HEADING.match(piece.text[:100]):
+        yield _entry(droidippy.parse, enumerate(lines, piece.line), piece.name, piece.path)
+        return
     try:
-        return parser(*arguments)
+        for line, value in json_values(lines, piece.path, piece.line, allow_surrogates=True):
+            place = f"{piece.path}, line {line}"
+            if not isinstance(value, list):
+                yield _entry(saved_games.parse, value, piece.name, place)
+                continue
+            for number, record in enumerate(value, 1):
+                yield _entry(saved_games.parse, record, piece.name, f"{place}, item {number} of the list")
+    except InputError as error:
+        if piece.ends_file and piece.text.lstrip().startswith(("{", "[")):
+            yield BadFile(str(error))
+        else:
+            yield Unreadable("not JSON", str(error))
+
+
+def _entry(parser: Any, record: Any, name: str, place: str) -> NamedGame | Unreadable:
+    try:
+        return NamedGame(parser(record, name)._replace(place=place), name)
     except BadGame as problem:
-        return problem
+        return Unreadable(problem.reason, f"{place}: {problem}")
     except (LookupError, ValueError, TypeError, AttributeError) as error:  # the engine has no error of its own for junk
-        return BadGame("broken game", f"{type(error).__name__}: {error}")
+        return Unreadable("broken game", f"{place}: broken game: {type(error).__name__}: {error}")
 
 
-def _json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Values one after another, or in one list, each with the lines before it. Reading goes on after a broken one."""
-    text, decoder = text.rstrip(), json.JSONDecoder()
-    listed = text.lstrip().startswith("[") and text.endswith("]")
-    at, end = (text.index("[") + 1, len(text) - 1) if listed else (0, len(text))
-    line = counted = 0
-    while (at := _SPACE.match(text, at).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            value, at = decoder.raw_decode(text, at)
-            yield line, value
-        except (ValueError, RecursionError) as error:
-            place = getattr(error, "pos", at)
-            cause = f"{error.msg} (column {error.colno})" if isinstance(error, json.JSONDecodeError) else TOO_BIG
-            yield line + text.count("\n", at, place), BadGame("not JSON", cause)
-            if (at := text.find("\n{", max(at + 1, place - 1))) < 0:
-                return
-
-
-def read_games(path: str) -> Iterator[Game]:
-    """Every game of a file or folder, or else an error: for `predict`, which owes an answer to each."""
-    games = 0
-    for file in [path] if path == "-" else list_files([path])[0]:
-        for where, game, _ in itertools.chain.from_iterable(map(parse, cut(file))):
-            if isinstance(game, BadGame):
-                raise InputError(f"{where}: {game}")
+def read_games(*paths: str, encoding: str = "utf-8") -> Iterator[Game]:
+    """Every game of these files or folders, or else an error: for `predict`, which owes an answer to each."""
+    files_of = [(path, [path] if path == "-" else list_files([path])[0]) for path in paths]
+    for path, files in files_of:
+        games = 0
+        for entry in (entry for file in files for piece in cut(file, encoding) for entry in parse(piece)):
+            if not isinstance(entry, NamedGame):
+                raise InputError(entry.message)
             games += 1
-            yield game
-    if not games:
-        raise InputError(f"{path}: holds no game")
+            yield entry.game
+        if not games:
+            raise InputError(f"{path}: holds no game")

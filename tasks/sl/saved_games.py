@@ -1,9 +1,10 @@
 """Games in JSON, as dipcc and the `diplomacy` package save them."""
 
+from collections import Counter
 from typing import Any
 
 from tasks.sl import spelling
-from tasks.sl.board import INDEX, POWERS, geography, phase_number
+from tasks.sl.board import INDEX, POWERS, geography, phase_number, standard_map
 from tasks.sl.engine import COMPLETED, BadGame, Game, Phase, State
 
 STANDARD_MAPS = "standard", "fva", "standard_france_austria", "standard_germany_italy"
@@ -12,6 +13,8 @@ STANDARD_MAPS = "standard", "fva", "standard_france_austria", "standard_germany_
 def parse(record: Any, name: str) -> Game:
     """`name` is the id of a game that has none."""
     record = _fields(record, "a game")
+    if "state_history" in record and "phases" not in record:
+        record = _from_snapshot(record)
     if "phases" not in record:
         raise BadGame("not a game", "it has no `phases`")
     if (board := str(record.get("map") or "standard").strip().lower()) not in STANDARD_MAPS:
@@ -38,6 +41,20 @@ def parse(record: Any, name: str) -> Game:
         draw_size=str(record.get("scoring_system")).lower() in ("draw_size", "1"),
         press=bool(record.get("is_full_press", "NO_PRESS" not in rules)),
     )
+
+
+def _from_snapshot(record: dict[str, Any]) -> dict[str, Any]:
+    """The package's `Game.to_dict()`, which keeps past states, past orders and the present apart, as a saved game."""
+    states = _fields(record["state_history"], "`state_history`")
+    orders = _fields(record.get("order_history"), "`order_history`")
+    names = sorted(states, key=lambda name: phase_number(name.upper()) or 0)
+    past = [{"name": name, "state": states[name], "orders": orders.get(name)} for name in names]
+
+    powers = {name: _fields(power, name) for name, power in _fields(record.get("powers"), "`powers`").items()}
+    state = {key: {name: power.get(key) for name, power in powers.items()} for key in ("units", "centers", "retreats")}
+    long_name = str(record.get("phase")).upper()  # such as FALL 1901 MOVEMENT
+    present = {"name": standard_map().phase_abbr(long_name, default=long_name), "state": state}
+    return record | {"id": record.get("game_id"), "map": record.get("map_name"), "phases": [*past, present]}
 
 
 def _phase(record: Any) -> Phase:
@@ -69,14 +86,24 @@ def checked(state: State) -> State:
         units = [unit for own in groups for unit in own]
         if strange := [unit for unit in units if unit not in known.units]:
             raise BadGame("broken game", f"{state.name}: {strange[0]!r} is no unit of the standard map")
-        if len({unit[2:5] for unit in units}) < len(units):
-            raise BadGame("broken game", f"{state.name}: two units share a province")
+        if province := _repeated([unit[2:5] for unit in units]):
+            holders = [
+                f"{unit} of {power}"
+                for power, power_units in zip(POWERS, groups, strict=True)
+                for unit in power_units
+                if unit[2:5] == province
+            ]
+            raise BadGame("broken game", f"{state.name}: two units share {province}: {' and '.join(holders[:2])}")
     centres = [centre for own in state.centres for centre in own]
     if strange := [name for name in centres if name not in INDEX or not known.is_centre[INDEX[name]]]:
         raise BadGame("broken game", f"{state.name}: {strange[0]!r} is no supply centre")
-    if len(set(centres)) < len(centres):
-        raise BadGame("broken game", f"{state.name}: a centre is listed twice")
+    if centre := _repeated(centres):
+        raise BadGame("broken game", f"{state.name}: the centre {centre} is listed twice")
     return state
+
+
+def _repeated(names: list[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def _fields(value: Any, what: str) -> dict[str, Any]:

@@ -1,16 +1,22 @@
 """Validation metrics and their splits, as sums that batches and processes can add up."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from common.metrics import Metric
 from tasks.sl.batch import Batch
 from tasks.sl.board import LOCATIONS
 from tasks.sl.orders import KINDS, vocabulary
+from tasks.sl.views import View
 
 Sums = dict[str, np.ndarray]  # metric -> (weighted sum, weight)
 HEADLINES = "loss", "p_loss", "v_loss", "p_accuracy", "v_accuracy", "movement_accuracy"
+LOSS = Metric("loss", higher_is_better=False)
+POLICY_LOSS = Metric("p_loss", higher_is_better=False)
+VALUE_LOSS = Metric("v_loss", higher_is_better=False)
 
 
 def of_policy(batch: Batch, losses: np.ndarray, right: np.ndarray) -> Sums:
@@ -22,16 +28,42 @@ def of_policy(batch: Batch, losses: np.ndarray, right: np.ndarray) -> Sums:
         "step": batch.columns[steps],
         "loc": np.array([*LOCATIONS, ""])[known.location[orders]],
         "type": np.array([kind[:1] for kind in KINDS])[known.kind[orders]],
-        "season": [name[0] for name in phases],
-        "year": [name[1:5] for name in phases],
     }
+    return _of_steps(losses, right, weights, phases, splits)
+
+
+def of_impossible(views: Sequence[View]) -> Sums:
+    """An order that the model cannot give is wrong. Its loss, which is infinite, counts as that of a blind guess."""
+    steps = [
+        (view.position, step, column)
+        for view in views
+        for row in view.rows
+        for column, step in enumerate(row.steps)
+        if len(view.impossible) and step in view.impossible
+    ]
+    if not steps:
+        return {}
+    once = np.ones(len(steps))
+    phases = np.array([position.name for position, _, _ in steps])
+    splits = {
+        "step": [column for _, _, column in steps],
+        "loc": np.array([*LOCATIONS, ""])[[position.locations[step] for position, step, _ in steps]],
+    }
+    sums = _of_steps(once * math.log(len(vocabulary())), 0 * once, once, phases, splits)
+    return sums | {"impossible": _sum(once, once)}
+
+
+def _of_steps(
+    losses: np.ndarray, right: np.ndarray, weights: np.ndarray, phases: np.ndarray, splits: dict[str, Any]
+) -> Sums:
     sums = {
         "p_loss": _sum(losses, weights),
         "p_accuracy": _sum(right, weights),
         "p_accuracy.total": _sum(right, weights),
+        "movement_accuracy": _sum(right, weights * np.char.endswith(phases, "M")),
     }
-    sums["movement_accuracy"] = _sum(right, weights * np.char.endswith(phases, "M"))
-    for split, groups in splits.items():
+    by_time = {"season": [name[0] for name in phases], "year": [name[1:5] for name in phases]}
+    for split, groups in (splits | by_time).items():
         sums |= _split(f"p_accuracy.{split}", groups, right, weights)
     return sums
 
@@ -61,9 +93,16 @@ def added(parts: Iterable[Sums]) -> Sums:
     return total
 
 
+def counts(sums: Sums) -> dict[str, int]:
+    """`n` is the orders that were scored; for a model without a policy, the positions."""
+    if "p_loss" not in sums:
+        return {"n": round(sums["v_loss"][1])}
+    return {"n": round(sums["p_loss"][1]), "n_impossible": round(sums["impossible"][1]) if "impossible" in sums else 0}
+
+
 def means(sums: Sums, value_weight: float) -> dict[str, float]:
     """Headlines first. An empty split, or the metric of a head that the model lacks, is absent."""
-    found = {key: float(total / weight) for key, (total, weight) in sums.items() if weight}
+    found = {key: float(total / weight) for key, (total, weight) in sums.items() if weight and key != "impossible"}
     found["loss"] = (1 - value_weight) * found.get("p_loss", 0) + value_weight * found.get("v_loss", 0)
     splits = sorted(found, key=lambda key: [part.zfill(4) if part.isdigit() else part for part in key.split(".")])
     return {key: found[key] for key in (*HEADLINES, *splits) if key in found}

@@ -35,6 +35,7 @@ class View(NamedTuple):
     labels: np.ndarray = OWN_LABELS  # under which the model sees each power
     current_orders: np.ndarray = NO_ORDERS  # to condition on
     draws: np.ndarray | None = None  # (steps,) uniform numbers, with which orders are sampled
+    impossible: np.ndarray = NO_ORDERS  # the steps whose recorded order the model cannot give
 
     @property
     def weighted_steps(self) -> int:
@@ -42,24 +43,27 @@ class View(NamedTuple):
 
 
 def recorded_row(example: Example, powers: Iterable[int], weight: float = 1.0, copies: int = 1) -> Row:
-    """Weak powers are teacher-forced without loss, and invalid ones left to the model."""
+    """Weak powers are teacher-forced without loss, and steps without a usable order are left to the model."""
     position, chosen = example.position, np.zeros(len(POWERS), bool)
     chosen[list(powers)] = True
     steps = np.flatnonzero(chosen[position.powers])
     owners = position.powers[steps]
-    orders = np.where(example.valid[owners], position.targets[steps], NO_ORDER)
-    return Row(steps, orders, example.used[owners] * (weight * copies), copies)
+    answered = example.valid[owners] & (position.targets[steps] > NO_ORDER)
+    orders = np.where(answered, position.targets[steps], NO_ORDER)
+    return Row(steps, orders, (answered & example.used[owners]) * (weight * copies), copies)
 
 
 def plain(example: Example, args: Namespace, joint: bool = False) -> View:
     """With no augmentation, under the game's own scoring. If `joint`, all powers move or retreat in one row."""
     used = np.flatnonzero(example.used).tolist()
-    if joint and example.position.name[-1] != "A":
+    if joint and used and example.position.name[-1] != "A":
         rows = [recorded_row(example, OWN_LABELS, 1 / len(used), len(used))]
     else:
         rows = [recorded_row(example, [power]) for power in used]
     values = example.scores[int(example.draw_size and args.num_scoring_systems == 2)]
-    return View(example.position, rows, float(example.draw_size), example.press, example.ratings, values)
+    position = example.position
+    impossible = np.flatnonzero(example.used[position.powers] & (position.targets < NO_ORDER))
+    return View(position, rows, float(example.draw_size), example.press, example.ratings, values, impossible=impossible)
 
 
 def augmented(example: Example, args: Namespace, rng: np.random.Generator) -> View:

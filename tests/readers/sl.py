@@ -11,7 +11,7 @@ from tasks.sl.board import POWERS
 
 def games(path):
     found = sl_reading.read_games(path)
-    return [[positions.position_at(x.phases, at).pack().tolist() for at in range(len(x.phases))] for x in found]
+    return [[positions.position_at(x, at).pack().tolist() for at in range(len(x.phases))] for x in found]
 
 
 def saved_game():
