@@ -31,6 +31,7 @@ from common import (
     distributed,
     files,
     flags,
+    limits,
     logs,
     metrics,
     precision,
@@ -53,17 +54,19 @@ from tasks.seq2seq import (
     int2int_flags,
     int2int_folder,
     models,
+    optimizers,
     pictures,
     probe,
     problem,
     scoring,
     streams,
+    user_code,
 )
 from tasks.seq2seq.batch import Batch, Padded, Prompts, count_tokens, pad, unpad
 from tasks.seq2seq.encoding import EOS, LAYOUTS, LONGEST_SEQUENCE, MOST_SYMBOLS, PAD, SEP, Encoding, Example, Value
 from tasks.seq2seq.operations import BUILT_IN, OUTCOME_POWERS
 from tasks.seq2seq.optimizers import Recipe
-from tasks.seq2seq.scoring import Hypothesis, Outcome, Scorer
+from tasks.seq2seq.scoring import NOT_RUN, Hypothesis, Outcome, Scorer
 from tasks.seq2seq.tally import Tally
 
 # Flags ---------------------------------------------------------------------------------------------------------------
@@ -97,11 +100,13 @@ def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
     training, scored, with_model = "train prepare", "train prepare eval", "train prepare eval predict"
     text, real = optional(str), flags.number(float, "a number", math.isfinite)
+    exponent = flags.number(float, "a number from -10 to 10", lambda value: abs(value) <= 10)
     # fmt: off
     flag = parser.group("models", "eval predict")
     flag("--model", reads=True, help="checkpoint or run folder, ours or Int2Int's")
     flag = parser.group("input and output", "eval predict convert")
-    flag("--input", reads=True, help="examples, or for predict inputs, as tokens or plain integers; - is standard input")
+    flag("--input", reads=True,
+         help="examples, or for predict inputs, as tokens or plain integers; - is standard input")
     flag("--output", writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("prediction", "predict")
     flag("--output_tokens", action=Switch, help="answer in tokens, not in plain integers")
@@ -109,8 +114,10 @@ def make_parser() -> flags.Parser:
     flag("--to", type=str.lower, choices=streams.FORMS, help="form to write [by the ending of --output, else tokens]")
 
     flag = parser.group("problem", f"{with_model} convert")
-    flag("--operation", default="data", help=f"{', '.join(BUILT_IN)}, data, or your own as my_ops.py:function")
-    flag("--data_types", type=text, help="IN:OUT, each of int, int[n], int[n][m], int[], range(n), range(a,b), any")
+    flag("--operation", reads=user_code.paths_in, default="data",
+         help=f"{', '.join(BUILT_IN)}, data, or your own as my_ops.py:function")
+    flag("--data_types", reads=False, type=text,
+         help="IN:OUT, each of int, int[n], int[n][m], int[], range(n), range(a,b), any")
     flag("--base", type=count, default=1000, help="base of the digits")
     flag("--input_layout", type=optional(str.lower), choices=LAYOUTS,
          help="plain inputs become V2 + 1 + 2, or + 1 + 2, or 1 2 [as in the training file]")
@@ -121,8 +128,14 @@ def make_parser() -> flags.Parser:
     flag("--modulus", "--modulo", type=operand, default=67, help="of modular_add and modular_mul")
     flag("--dim1", type=count, default=10, help="rows of matrix_rank")
     flag("--dim2", type=count, default=10, help="its columns")
-    flag("--max_len", type=signed, default=512, help="a side of so many tokens is redrawn, or skipped; 0 is off")
+    flag("--max_len", type=optional(signed), help="do not generate or train on a side of so many tokens [no limit]")
     flag("--max_outcome", type=count, default=100, help="largest gcd, where gcds are drawn first")
+
+    flag = parser.group("tables", f"{with_model} convert")
+    flag("--input_columns", reads=False, nargs="+", help="their names in the header [as in the training file]")
+    flag("--output_columns", reads=False, nargs="+", help="the same [else output, target, ..., or the last]")
+    flag("--n_inputs", type=optional(whole), help="plain integers of an input; 0 is any [as in the training table]")
+    flag("--numbered_header", action=Switch, default=None, help="a first row of 0,1,2,... is a header, not an example")
 
     flag = parser.group("training data", training)
     operands, outcomes = ("uniform", "log_uniform", "mixed"), ("natural", *OUTCOME_POWERS)
@@ -133,7 +146,8 @@ def make_parser() -> flags.Parser:
     flag("--later_operand_distribution", choices=operands, help="of later operands [operand_distribution]")
     flag("--later_outcome_distribution", choices=outcomes, help="of later gcds [outcome_distribution]")
     flag("--num_workers", type=optional(whole), help="processes that generate examples [CPU 0, GPU 4]")
-    flag("--train_data", type=text, help="file to train on: token lines, CSV or JSON lines; may be compressed")
+    flag("--train_data", reads=True, type=text,
+         help="file to train on: token lines, CSV or JSON lines; may be compressed")
     flag("--reload_size", type=unset_if_negative, help="use only its first so many examples [all]")
     flag("--batch_load", action=Switch, help="go through the whole file in order, not drawing at random")
     flag("--two_classes", action=Switch, help="draw its first examples more often than the rest")
@@ -179,7 +193,7 @@ def make_parser() -> flags.Parser:
     flag("--attention_dropout", type=share, default=0.0, help="on attention weights")
 
     flag = parser.group("optimisation", training)
-    flag("--optimizer", default="adam,lr=0.0001", help="name,key=number,...; see docs/seq2seq.md")
+    flag("--optimizer", reads=False, default="adam,lr=0.0001", help="name,key=number,...; see docs/seq2seq.md")
     flag("--batch_size", type=count, default=32, help="examples of a batch, over all processes")
     flag("--accumulate_gradients", type=count, default=1, help="batches of an update")
     flag("--clip_grad_norm", type=amount, default=5.0, help="largest gradient norm; 0 is off")
@@ -188,20 +202,24 @@ def make_parser() -> flags.Parser:
     flag = parser.group("limits and kept models", training)
     flag("--epoch_size", type=unset_if_negative, default=300000, help="examples between evaluations; -1 is the file's")
     flag("--max_epoch", "--max_epochs", type=whole, default=100000, help="epochs in the whole run")
-    flag("--stopping_criterion", type=text, help="metric,N: stop after N + 1 epochs with no gain; _metric if lower")
-    flag("--validation_metrics", type=text, help="keys that keep a best-<key>.pth; the first also chooses best.pth")
+    flag("--stopping_criterion", reads=False, type=text, help="metric,N: stop after N + 1 epochs with no gain")
+    flag("--validation_metrics", reads=False, type=text,
+         help="keys that keep a best-<key>.pth; the first also chooses best.pth")
     flag("--save_periodic", type=whole, default=0, help="epochs between periodic-<epoch>.pth; 0 is none")
     flag("--keep_periodic", type=optional(count), help="how many of those stay [all]")
     flag("--report_loss_every", "--log_every", type=count, default=200, help="batches between progress lines")
     flag("--reload_checkpoint", reads=True, type=text, help="start from its weights, optimiser, epoch and bests")
     flag("--eval_only", action=Switch, help="do not train; evaluate once, into the log")
-    flag("--eval_from_exp", type=text, help="do so with the best model and the flags of this run folder")
+    flag("--eval_from_exp", reads=True, type=text, help="do so with the best model and the flags of this run folder")
 
     flag = parser.group("evaluation", scored)
-    flag("--eval_data", type=text, help="files between commas, named valid, test, test2, ... [generated anew]")
-    flag("--eval_size", "--eval_data_size", type=unset_if_negative, default=10000, help="examples of each; -1 is all")
+    flag("--eval_data", reads=data.paths_in, type=text,
+         help="files between commas, named valid, test, test2, ...; never trained on [generated anew]")
+    flag("--eval_size", "--eval_data_size", type=unset_if_negative,
+         help=f"examples of each [all of a file; {data.GENERATED_EVAL_SIZE} generated]")
     flag("--stratified_size", type=whole, default=0, help="examples of a further set that holds all gcds evenly")
-    flag("--checker", type=text, help="my_ops.py:function that also accepts other answers than the given one")
+    flag("--checker", reads=user_code.paths_in, type=text,
+         help="my_ops.py:function that also accepts other answers than the given one")
     flag("--n_eval_metrics", type=whole, default=0, help="further scores that the checker returns")
     flag("--n_error_metrics", type=whole, default=0, help="and kinds of error")
     flag("--max_class", type=count, default=101, help="answers are classed up to this, or modulo this")
@@ -212,10 +230,10 @@ def make_parser() -> flags.Parser:
 
     flag = parser.group("search", with_model)
     flag("--batch_size_eval", type=count, default=128, help="examples evaluated at once")
-    flag("--max_output_len", type=count, default=512, help="most tokens of a generated answer")
+    flag("--max_output_len", type=optional(count), help="most tokens of a generated answer [512, or as the data needs]")
     flag("--beam_eval", "--beam_search", action=Switch, help="beam search; an example is right if any hypothesis is")
-    flag("--beam_size", type=count, default=1, help="its hypotheses")
-    flag("--beam_length_penalty", type=real, default=1.0, help="rank by log p / length ^ this")
+    flag("--beam_size", type=count, default=1, help="its hypotheses; more than 1 turns it on")
+    flag("--beam_length_penalty", type=exponent, default=1.0, help="rank by log p / length ^ this")
     flag("--beam_early_stopping", action=Switch, default=True, help="stop once beam_size hypotheses are finished")
 
     flag = parser.group("looking inside, at each evaluation's first batch", scored)
@@ -223,9 +241,10 @@ def make_parser() -> flags.Parser:
     flag("--interactive", action=Switch, help="--pca_plot, also as an HTML page")
     flag("--pca_initial", action=Switch, default=True, help="of token embeddings; if false, of each example's state")
     flag("--pca_layer", type=signed, default=-1, help="that state's layer: 0 is the embedding, -1 the last")
-    flag("--pca_labels", type=text, help='JSON file of colour groups, {"0": [tokens or example indices], ...}')
+    flag("--pca_labels", reads=True, type=text,
+         help='JSON file of colour groups, {"0": [tokens or example indices], ...}')
     flag("--pca_legend", action=Switch, help="add a legend")
-    flag("--pca_id", type=text, help="words for the title")
+    flag("--pca_id", reads=False, type=text, help="words for the title")
     flag("--store_outputs", action=Switch, help="write all states and attention weights to outputs_<epoch>.npz")
     # fmt: on
     aliases = {"--seed": "--env_base_seed --base_env_seed", "--init_from": "--reload_model"}
@@ -243,9 +262,14 @@ def stack_settings(args: Namespace, side: str) -> Namespace:
     return Namespace(**vars(args) | own)
 
 
-def complete(args: Namespace, device: torch.device) -> Namespace:
+def complete(args: Namespace, device: torch.device, is_new: bool = True) -> Namespace:
     """Fill in the settings whose defaults follow from others, and refuse those that contradict each other."""
     args.micro_batch = args.micro_batch or (8192 if device.type == "cpu" else 65536)
+    asks_for_beam = any("beam_size" in names and "beam_eval" not in names for names in (args.typed, args.given))
+    if asks_for_beam and args.beam_size > 1:
+        args.beam_eval = True
+    if args.eval_data and "eval_size" in args.given and not data.is_chosen(args, "eval_size"):
+        args.eval_size = None
     sides = [side for side in ("enc", "dec") if side in args.architecture]
     stacks = {side: stack_settings(args, side) for side in sides}
     faults = [
@@ -270,7 +294,7 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
     for wrong, message in faults:
         if wrong:
             raise InputError(message)
-    int2int_flags.warn_of_idle(args, make_parser())
+    int2int_flags.check_idle(args, make_parser(), is_new)
     return args
 
 
@@ -633,7 +657,8 @@ def search(model: Any, batch: Batch, encoded: Any, rows: Sequence[int], width: i
     logits = next(steps)
     for length in itertools.count():
         sums = torch.tensor([[each.score for each in beam] for beam in live.values()], device=device)  # (B, K)
-        extended = sums[..., None] + logits.log_softmax(-1).nan_to_num(-1e30).view(*sums.shape, size)  # (B, K, V)
+        log_probs = logits.float().log_softmax(-1).nan_to_num(-1e30)
+        extended = sums[..., None] + log_probs.view(*sums.shape, size)  # (B, K, V)
         best, places = extended.flatten(1).topk(min(2 * width, extended[0].numel()))
         candidates = zip(list(live), best.tolist(), places.tolist(), extended[..., EOS].tolist(), strict=True)
         choices, kept = [], []
@@ -666,8 +691,11 @@ def search(model: Any, batch: Batch, encoded: Any, rows: Sequence[int], width: i
 
 @contextlib.contextmanager
 def evaluating(model: Model) -> Iterator[None]:
-    """Always in fp32, and never compiled."""
-    with compiling.eager(model.args.compile), torch.inference_mode():
+    """Never compiled. In fp32, unless a command that does not train is given a --precision."""
+    args = model.args
+    is_training = args.verb == "train" and not (args.eval_only or args.eval_from_exp)
+    number_format = "fp32" if is_training or args.precision == "auto" else args.precision
+    with compiling.eager(args.compile), torch.inference_mode(), precision.autocast(number_format, device_of(model)):
         model.eval()
         yield
 
@@ -693,13 +721,24 @@ def with_bar(batches: Iterable[Any]) -> Iterable[Any]:
 def judge(model: Any, batch: Batch) -> list[Outcome]:
     """Teacher forcing first; only the examples that it does not find perfect need a search."""
     args, encoded = model.args, model.encode(batch)
-    logits = model.decode(batch, encoded)
+    logits = model.decode(batch, encoded).float()
     losses, wrong = F.cross_entropy(logits, batch.gold, reduction="none"), logits.argmax(1) != batch.gold
     sums = batch.sum_by_example(torch.stack([losses * batch.answer, losses, wrong * batch.answer], dim=1)).tolist()
-    rows = [row for row, (*_, errors) in enumerate(sums) if errors or args.eval_verbose == 2]
+    # An answer that the search would cut off is not perfect, since `predict` could not give it.
+    too_long = [len(example.target) > args.max_output_len for example in batch.examples]
+    perfect = [not errors and not is_cut for (*_, errors), is_cut in zip(sums, too_long, strict=True)]
+    rows = [row for row in range(len(sums)) if not perfect[row] or args.eval_verbose == 2]
     found = search(model, batch, encoded, rows, args.beam_size if args.beam_eval else 1) if rows else []
     hypotheses = dict(zip(rows, found, strict=True))
-    return [Outcome(loss, full, not errors, hypotheses.get(row, [])) for row, (loss, full, errors) in enumerate(sums)]
+    return [Outcome(loss, full, perfect[row], hypotheses.get(row, [])) for row, (loss, full, _) in enumerate(sums)]
+
+
+def judge_all(model: Model, examples: list[Example], world: World, watch: Callable) -> list[Outcome]:
+    """An outcome for every example. One that the model cannot hold is wrong."""
+    fits = [not problem.beyond_model(example, model.args) for example in examples]
+    fitting = list(itertools.compress(examples, fits))
+    outcomes = iter(in_batches(lambda batch: judge(model, batch), fitting, model, world, watch))
+    return [next(outcomes, NOT_RUN) if fit else NOT_RUN for fit in fits]
 
 
 def evaluate(
@@ -715,7 +754,7 @@ def evaluate(
     args, watch = model.args, run.until_signal if run else with_bar
     scores: dict[str, float] = {}
     log.info("Evaluating %s", ", ".join(f"{len(examples)} examples of {name}" for name, examples in sets.items()))
-    outcomes = {name: in_batches(lambda x: judge(model, x), sets[name], model, world, watch) for name in sets}
+    outcomes = {name: judge_all(model, examples, world, watch) for name, examples in sets.items()}
     if run and run.signalled():
         return None
     looking = args.pca_plot or args.interactive or args.store_outputs
@@ -725,11 +764,12 @@ def evaluate(
         verbose_file = folder / f"eval.{'beam.' * args.beam_eval}{name}.{scoring.TASK}.{epoch}"
         wanted = args.eval_verbose and world.is_main
         scores |= scorer.score(name, examples, outcomes[name], verbose_file if wanted else None)
-    if world.is_main and looking:
-        batch = Batch(sets["valid"][: args.batch_size_eval], args, world.device)
+    shown = [example for example in sets["valid"] if looking and not problem.beyond_model(example, args)]
+    if world.is_main and shown:
+        batch = Batch(shown[: args.batch_size_eval], args, world.device)
         with evaluating(model):
             probe.look(model, batch, args, folder, epoch)
-    return scores
+    return scores | {"n": sum(map(len, sets.values()))}
 
 
 def answer(model: Any, sources: Sequence[list[int]], world: World) -> list[list[int]]:
@@ -816,18 +856,27 @@ def train(args: Namespace, world: World) -> None:
     with int2int_folder.requeueing(world), run:
         int2int_folder.log_other_ranks(run.folder, world)
         start, whole, inherited = models.starting_point(run, ARCHITECTURE, make_parser())
-        recipe, tally = Recipe(complete(args, world.device).optimizer), Tally(args, world)
-        sources = data.Data(args)
+        is_new = not (run.saved or whole)
+        tally = Tally(complete(args, world.device, is_new), world)
+        sources = data.Data(args, stored_format=run.first_format if run.saved else None)
+        if not args.export_data:
+            limits.settle(args, run.saved, "max_output_len", lambda: sources.output_limit(world))
+        if is_new and not args.export_data:
+            sources.prepare(world)
+            planned_updates = args.max_epoch * sources.updates_per_epoch
+            args.optimizer = optimizers.fit_warmup(args.optimizer, planned_updates, data.is_chosen(args, "optimizer"))
+        recipe = Recipe(args.optimizer)
         for path in data.own_code(args).values():
             run.include(path)
         may_change = {*MAY_CHANGE} - {"num_workers"} if args.export_data else MAY_CHANGE
-        run.check(world.on_main(lambda: data.digests(args)), may_change)
+        run.check(world.on_main(lambda: data.digests(args)), may_change, scoring.validation_keys(args, run.saved))
         if args.export_data and sources.generator:
             return export.export(run, sources.generator)
-        scorer = Scorer(args, sources.encoding)
+        scorer = Scorer(args, sources.encoding, run.first_format)
         sources.prepare(world)
         scorer.try_checker(sources.share(0, World(world.device))[0])
-        probe.read_labels(args.pca_labels)
+        scorer.check_classes([*tally.metrics, *filter(None, [tally.criterion])], sources.files)
+        probe.read_labels(args.pca_labels, args.encoding)
 
         torch.manual_seed(args.seed)
         model = make_model(args, sources.encoding)
@@ -840,12 +889,19 @@ def train(args: Namespace, world: World) -> None:
         if start and whole:
             models.take_over(start, run, model, gradients, tally)
         del start
-        carried = {"vocabulary": sources.encoding.tokens, "inherited": inherited}
+        carried = {"vocabulary": sources.encoding.tokens, "inherited": inherited, "n_inputs": sources.n_inputs}
         resuming = bool(run.saved)
         run.start(model, carried, CURVES, gradients=gradients, tally=tally)
-        if world.is_main:
+        if run.scored_anew:
+            tally.start_anew()
+        if world.is_main and not resuming:
+            int2int_folder.make_room(run.folder)
+        if world.is_main and not (resuming and limit_reached(args, run.step, tally, recipe)):
             int2int_folder.write_params(args, sources.encoding, run.folder, world)
-            int2int_folder.log_if_missing(tally.last_line if resuming else "", run.folder)
+        if world.is_main and resuming:
+            int2int_folder.log_if_missing(tally.last_line, run.folder)
+        if run.scored_anew:
+            validate(run, model, sources, scorer, tally, epoch_ended=False)
 
         drawn_at = -math.inf
         with contextlib.closing(sources.shares(run.step, world)) as shares:
@@ -891,7 +947,8 @@ def show_result(run: Run, model: Model, sources: data.Data) -> None:
     for question, ids, example in zip(questions, answers, samples, strict=True):
         given, right = (streams.as_text(each, encoding) for each in (ids, example.target))
         log.info("sample %s -> %s (%s)", question, given, "right" if given == right else f"expected {right}")
-    log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=questions[0]))
+    stdin = questions[0] if questions else None
+    log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=stdin))
 
 
 # From a notebook -----------------------------------------------------------------------------------------------------
@@ -907,9 +964,11 @@ def build(stored: models.Stored, args: Namespace, encoding: Encoding, device: to
 def for_prediction(path: str | Path | None, args: Namespace, device: torch.device) -> Model:
     stored = models.read(path, make_parser(), __file__)
     models.inherit(args, stored)
-    if not args.input_layout:
-        log.warning("%s: its training file is gone; if that had no V tokens, give --input_layout signed", stored.path)
-    return build(stored, complete(args, device), problem.encoding_of(args), device)
+    if args.n_inputs is None:
+        args.n_inputs = stored.content.get("n_inputs")
+    encoding = problem.encoding_of(complete(args, device))
+    problem.mark_lost_layouts(args, encoding)
+    return build(stored, args, encoding, device)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Model:
@@ -923,7 +982,10 @@ def predict(model: Model, items: Iterable[Value | str]) -> list[Value | None]:
     if isinstance(items, str):
         raise TypeError("predict takes a list of inputs, not one string")
     sources = streams.encode_items(items, model.encoding, model.args)
-    return [model.encoding.answer(ids) for ids in answer(model, sources, World(device_of(model)))]
+    answers = answer(model, sources, World(device_of(model)))
+    if model.args.output_tokens:
+        return [streams.as_text(ids, model.encoding, tokens=True) for ids in answers]
+    return [model.encoding.answer(ids) for ids in answers]
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
@@ -940,18 +1002,33 @@ def run_prepare(args: Namespace, world: World) -> None:
 def evaluate_stored(stored: models.Stored, args: Namespace, world: World, folder: Path, epoch: int) -> dict[str, float]:
     """On generated data, with the seed of its run, a model meets the very set that the run gave it."""
     args.seed = stored.settings["seed"] or 0 if args.seed is None else args.seed
-    sources = data.Data(complete(args, world.device), training=False)
-    model, scorer = build(stored, args, sources.encoding, world.device), Scorer(args, sources.encoding)
+    is_own = "eval_data" not in args.given
+    if is_own:
+        models.check_own_data(args, stored)
+    # Like a run of format 1, Int2Int drew its generated sets with no regard to a training file.
+    stored_format = (stored.first_format or 1) if is_own else None
+    sources = data.Data(complete(args, world.device), training=False, stored_format=stored_format)
+    scorer = Scorer(args, sources.encoding, stored.first_format)
+    sources.prepare(world)
+    limits.settle(args, None, "max_output_len", lambda: sources.output_limit(world))
+    model = build(stored, args, sources.encoding, world.device)
     return evaluate(model, sources.evaluation_sets(stored.step), scorer, world, folder, epoch) or {}
 
 
 def run_eval(args: Namespace, world: World) -> None:
+    if args.input and "eval_data" in args.typed:
+        raise InputError("--input and --eval_data both name the data to score; give one")
     stored = models.read(args.model, make_parser(), __file__)
     models.inherit(args, stored)
     if args.input:
         command.check_stdin(args.input)
-        args.eval_data, args.eval_size = args.input, args.eval_size if "eval_size" in args.typed else None
+        args.eval_data = args.input
+        args.given.add("eval_data")
         args.stratified_size = args.stratified_size if "stratified_size" in args.typed else 0
+    if (args.input or (args.eval_data and "eval_data" in args.typed)) and "eval_size" not in args.typed:
+        args.eval_size = None
+    if args.eval_data and "max_len" in args.typed and (args.max_len or 0) > 0:
+        raise InputError("--max_len limits training and generated examples; a file is scored whole")
     folder = Path(args.run_dir or Path("runs", Path(__file__).stem, "eval"))
     command.write(args.output, world, [metrics.as_json(evaluate_stored(stored, args, world, folder, epoch=0))])
 
@@ -959,6 +1036,8 @@ def run_eval(args: Namespace, world: World) -> None:
 def run_eval_only(args: Namespace, world: World) -> None:
     """Int2Int's way to evaluate: into the log of a run folder, in which it saves no model."""
     folder = run_folder.path_of(args, __file__)
+    if "precision" not in args.given:  # Int2Int's --amp is for training alone
+        args.precision = "fp32"
     stored, epoch = models.for_eval_only(args, folder, ARCHITECTURE, make_parser(), __file__)
     if world.is_main:
         files.make_folder(folder)
@@ -976,7 +1055,7 @@ def run_predict(args: Namespace, world: World) -> None:
 
     def lines(sources: Sequence[list[int] | None]) -> list[str]:
         found = iter(answer(model, [ids for ids in sources if ids], world))
-        return [streams.as_text(next(found), model.encoding, args.output_tokens) if ids else "" for ids in sources]
+        return [streams.as_result(next(found), model.encoding, args) if ids else "" for ids in sources]
 
     inputs = streams.read_sources(args.input or "-", model.encoding, args)
     command.write(args.output, world, (line for sources in inputs for line in lines(sources)))

@@ -25,11 +25,12 @@ NUMBERS = st.integers() | st.integers(-(10**60), 10**60)
 ARRAYS = st.integers(1, 4).flatmap(lambda n: st.lists(st.lists(NUMBERS, min_size=n, max_size=n), min_size=1))
 GCD = Encoding(10, *parse_types("int[2]:int"))
 TOKENS = ["V2 + 1 2 - 1 8\t+ 6", "V2 + 7 + 0\t+ 7"]
+ARGS = parse("--numbered_header false")
 FROM_FILES = f"{SHAPE} {SCHEDULE} --max_epoch 1 --run_dir run"
 
 
 def read(lines, encoding=GCD):
-    return [example for _, example in ExampleFile(str(write("file", lines)), encoding)]
+    return [example for _, example in ExampleFile(str(write("file", lines)), encoding, ARGS)]
 
 
 def decoded(examples, encoding):
@@ -61,7 +62,7 @@ def test_any_text_is_read_or_refused_by_line(kinds, lines):
     encoding = Encoding(10, *parse_types(kinds))
     for reader in (ExampleFile, reading.read_inputs):
         try:
-            assert len(list(reader(str(write("file", lines)), encoding))) <= len(lines)
+            assert len(list(reader(str(write("file", lines)), encoding, ARGS))) <= len(lines)
         except InputError as error:
             assert str(error).startswith("file, line ")
 
@@ -77,15 +78,17 @@ def test_any_optimiser_string_works_or_is_refused(parts):
 @pytest.mark.parametrize(
     "lines",
     [
-        ["input\toutput", "3|v2 + 1 2 - 1 8\t+ 6 ", "", "# more", "V2 + 9", " V2 +  7 + 0\t+ 7\r"],
+        ["input\toutput", "3|v2 + 1 2 - 1 8\t+ 6 ", "", "# more", " V2 +  7 + 0\t+ 7\r"],
         ["12,-18,6", "7,0,7"],
         ["\ufeffa,b,gcd\r", '"12","-18","6"\r', "a,b,gcd\r", "7.0, 0, +7\r"],
         [",a,b,gcd", "0,12,-18,6", "1,7,0,7"],
         ["a,b,gcd,", "12,-18,6,", "7,0,7,", ",,,"],
-        ["12;-18;6", "7 0 7"],
+        ["12;-18;6", "7;0;7"],
+        ["12 -18 6", "7  0 7"],
         ["12\t-18\t6", "7\t0\t7"],
         ["12 -18\t6", "7 0\t7"],
-        ['"[12, -18]",6', "[7, 0]\t7"],
+        ['"[12, -18]",6', "[7, 0],7"],
+        ["[12, -18]\t6", "(7,0)\t7"],
         ["[12, -18, 6]", "[[7, 0], 7]"],
         ['{"Input": [12, -18], "output": 6, "id": "x"}', '{"output": [7], "input": ["7", 0]}'],
     ],
@@ -113,7 +116,7 @@ def test_every_form_gives_the_same_examples(lines):
 )
 def test_a_bad_row_is_named(line, cause):
     with pytest.raises(InputError, match=f"file, line 2: .*{cause}"):
-        read(["12,18,6", line])
+        read(["[12, 18, 6]" if line.startswith(("[", "{")) else "12,18,6", line])
 
 
 def test_integers_of_any_size_are_exact():
@@ -153,9 +156,15 @@ def test_outcomes_are_drawn_as_asked_in_training_only(name, power):
     generator, pairs = drawn(f"--outcome_distribution {name} --max_outcome 5 --stratified_size 1")
     weights, counts = [k**-power for k in range(1, 6)], Counter(gcd for _, gcd in pairs)
     assert [counts[k] / 4000 for k in range(1, 6)] == pytest.approx([w / sum(weights) for w in weights], abs=0.025)
-    natural = [gcd for _, gcd in decoded(generator.validation(0, 2000), generator.encoding)]
+    natural = [gcd for _, gcd in decoded(generator.evaluation("valid", 0, 2000), generator.encoding)]
     assert natural.count(1) / 2000 == pytest.approx(6 / math.pi**2, abs=0.03)
-    assert [gcd for _, gcd in decoded(generator.stratified(0, 10), generator.encoding)] == [1, 2, 3, 4, 5] * 2
+    assert [gcd for _, gcd in decoded(generator.evaluation("stratified", 0, 10), generator.encoding)] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ] * 2
 
 
 def test_mixed_operands_and_outcomes_with_small_primes():
@@ -173,9 +182,10 @@ def test_large_matrices_do_not_overflow():
         assert rank == 1 + (a * d != b * c)
 
 
-@pytest.mark.parametrize("flags", ["--operation gcd", "--train_data train.csv --eval_data train.csv"])
+@pytest.mark.parametrize("flags", ["--operation gcd", "--train_data train.csv --eval_data valid.csv"])
 def test_shares_add_up_to_the_same_update(flags):
     write("train.csv", (f"{n},{n},1" for n in range(99)))
+    write("valid.csv", ["1,2,1"])
     sources = data.Data(parse(flags, "--seed 0 --batch_size 10"))
     sources.prepare(World(CPU))
     shares = [example for rank in range(64) for example in sources.share(3, World(CPU, rank, 64))]
@@ -184,9 +194,10 @@ def test_shares_add_up_to_the_same_update(flags):
 
 def test_ways_of_drawing_from_a_file():
     write("train.csv", (f"{n},1" for n in range(50)))
+    write("valid.csv", ["50,1"])
 
     def inputs(flags):
-        sources = data.Data(parse("--train_data train.csv --eval_data train.csv --seed 0 --batch_size 600", flags))
+        sources = data.Data(parse("--train_data train.csv --eval_data valid.csv --seed 0 --batch_size 600", flags))
         sources.prepare(World(CPU))
         return [value for value, _ in decoded(sources.share(1, World(CPU)), sources.encoding)]
 
@@ -198,15 +209,15 @@ def test_ways_of_drawing_from_a_file():
 def test_skipped_lines_are_counted_and_sets_are_named():
     write("a", [*TOKENS, "V2 + 1", "V2 + 1 2 3 4 5 6 + 1\t+ 1"])
     write("b.csv", ["3,6,3"])
-    result = train("--train_data a --eval_data a,b.csv,a --max_len 9 --eval_size -1 --num_workers 10")
-    assert "a: skipped 1 line(s) with no input and output around one tab, first at line 3" in result.err
-    assert "a: skipped 1 line(s) with a side of --max_len 9" in result.err
+    result = train("--train_data a --eval_data b.csv,b.csv,b.csv --max_len 9 --eval_size -1 --num_workers 10")
+    assert "1 line(s) without one tab were skipped: a, line 3" in result.err
+    assert "1 training example(s) were left out for a side of --max_len 9 tokens or more: a, line 4" in result.err
     sets = [key.split("_")[0] for key in logged(result.err)[0] if key.endswith("xe_loss")]
     assert sets == ["valid", "test", "test2"]
 
 
 def test_untyped_files_set_the_layout_of_plain_integers():
-    write("bits", (f"{n % 2} {n // 2 % 2} 1\t{n % 2}" for n in range(40)))
+    write("bits", (f"{n % 2} {n // 2 % 2} {n // 4 % 10}\t{n % 2}" for n in range(40)))
     write("bits.csv", ["1,0,1,1", "0,1,1,0"])
     assert (
         logged(call(FROM_FILES, "--train_data bits --eval_data bits.csv --epoch_size 800").err)[0][
@@ -257,7 +268,12 @@ def test_predict_takes_integers_or_tokens_line_for_line():
         tuple(GCD.encode([12, 18], GCD.source))
     }
     (answer,) = train_seq2seq.predict(model, [(12, 18)])
-    assert call("predict --model run --input", write("in", ["a,b", "", *forms])).lines == ["", "", *[str(answer)] * 8]
+    assert call("predict --model run --input", write("in", ["a,b", "", *forms[:5]])).lines == [
+        "",
+        "",
+        *[str(answer)] * 5,
+    ]
+    assert call("predict --model run --input", write("in", ["# a,b", "", *forms])).lines == ["", "", *[str(answer)] * 8]
     assert call("predict --model run --output_tokens --input in").lines[-1] == f"+ {answer}"
     for line, cause in [("1 2 3", "3 numbers"), ("12 - 18", "mixes"), ("1.5 2", "integer"), ("9" * 50 + " 2", "40")]:
         assert call("predict --model run --output out --input", write("in", ["1 2", line])).refused("line 2", cause)

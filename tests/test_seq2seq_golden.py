@@ -21,7 +21,8 @@ from tasks.seq2seq.reading import ExampleFile
 NAMES = "plain", "looped", "act", "decloop", "lstm", "gru", "encoder_only", "decoder_only", "resume"
 EXPORTS = {
     **{f"fraction_{name}": "" for name in ("add", "compare", "determinant", "product", "round", "simplify")},
-    **dict.fromkeys(("gcd", "modular_add", "modular_mul", "matrix_rank"), ""),
+    **dict.fromkeys(("gcd", "modular_add", "modular_mul"), ""),
+    "matrix_rank": "--max_len 512",  # Int2Int's default
     "gcd_base30": "--base 30",
     "matrix_rank_3x4": "--dim1 3 --dim2 4 --maxint 5 --base 10",
     "fraction_round_small": "--maxint 6 --base 10",
@@ -43,7 +44,7 @@ def valid(int2int):
 
 
 def first_eight(model, valid):
-    return Batch([example for _, example in ExampleFile(str(valid), model.encoding)][:8], model.args, CPU)
+    return Batch([example for _, example in ExampleFile(str(valid), model.encoding, model.args)][:8], model.args, CPU)
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -85,7 +86,7 @@ def test_scores_and_predictions(int2int, valid, name):
     for search, expected in recorded(int2int, name)["scores"].items():
         beam = "--beam_eval false" if search == "greedy" else f"--beam_eval true --beam_size {search[4:]}"
         ours = call("eval --eval_verbose 2 --run_dir out --model", checkpoint(int2int, name), beam).json
-        del expected["epoch"], expected["valid_arithmetic_correct"]
+        del expected["epoch"]
         if name == "decoder_only":  # Int2Int scores the input too
             assert ours["valid_arithmetic_sequence_xe_loss"] == pytest.approx(expected["valid_arithmetic_xe_loss"])
             assert ours["valid_arithmetic_acc"] == 73
@@ -169,7 +170,8 @@ def test_checkpoints_of_several_gpus_and_of_the_2025_release(int2int):
 
 def test_a_users_file_without_v_tokens(int2int):
     path = int2int / "user_files/signed_gcd_base10.txt"
-    result = call(TINY, "--run_dir run --max_epoch 1 --epoch_size -1 --train_data", path, "--eval_data", path)
+    valid = write("valid", ["- 1 2 + 7\t+ 1"])
+    result = call(TINY, "--run_dir run --max_epoch 1 --epoch_size -1 --train_data", path, "--eval_data", valid)
     assert result.status == 0 and stored()["step"] == 63
     encoding = train_seq2seq.load("run").encoding
     assert encoding.words(encoding.encode([-12, 7], encoding.source)) == ["-", "1", "2", "+", "7"]

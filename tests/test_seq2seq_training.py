@@ -20,7 +20,7 @@ ACCURACY = "valid_arithmetic_acc"
 CHECKPOINTS = "checkpoint.pth", "checkpoint.prev.pth"
 LONG = (
     f"{TINY} --max_epoch 12 --epoch_size 160 --dropout 0.1 --save_periodic 2 --keep_periodic 2 --run_dir run "
-    f"--validation_metrics {ACCURACY} --stopping_criterion {ACCURACY},99 --optimizer muon,lr=0.005"
+    f"--validation_metrics {ACCURACY} --stopping_criterion {ACCURACY},99 --optimizer muon,lr=0.005,warmup_updates=100"
 )
 OWN_CODE = """
 def smaller(rng, args):
@@ -100,18 +100,20 @@ def test_a_drawn_seed_is_kept_and_eval_meets_the_runs_own_set():
     assert stored()["config"]["seed"] != stored("other")["config"]["seed"]
     scores = call("eval --model run/checkpoint.pth").json
     assert scores.items() <= records()[-1].items() and scores != call("eval --model run --seed 5").json
-    assert logged(call(TINY, "--run_dir run --eval_only true --seed -1").err) == [{"epoch": 2} | scores]
+    assert logged(call(TINY, "--run_dir run --eval_only true --seed -1").err) == logged(
+        scoring.log_line({"epoch": 2} | scores)
+    )
 
 
 def test_classes_and_pairs():
     write("valid", [f"{a},{b},{gcd}" for a, b, gcd in [(7, 3, 1), (104, 3, 1), (600, 300, 300), (14, 21, 7)] * 10])
     train("--epoch_size 400")
     evaluate = "eval --model run --input valid"
-    assert [key[21:] for key in call(evaluate, "--class_by_length true").json][7:] == ["1", "1-7", "2-1", "2-101"]
+    assert [key[21:] for key in call(evaluate, "--class_by_length true").json][8:-3] == ["1", "1-7", "2-1", "2-101"]
     result = call(evaluate, "--max_class 500 --export_pred true --beam_search true --beam_size 2")
     assert result.json[f"{ACCURACY}_300"] == 0 and result.json["valid_arithmetic_beam_acc_1"] == 100
     assert re.search(r"- valid predicted pairs\n.* - 1-1: 20 \(100.000000%\)\n", result.err)
-    assert "300-1: 10" in result.err and result.json["valid_arithmetic_correct"] == 100
+    assert "300-1: 10" in result.err and result.json["valid_arithmetic_well_formed"] == 100
     learned = call("eval --model run --stratified_size 30 --max_outcome 10").json
     by_class = [learned[f"stratified_arithmetic_acc_{gcd}"] for gcd in range(1, 11)]
     assert learned["stratified_arithmetic_classes_learned"] == sum(each >= 90 for each in by_class)
@@ -132,7 +134,8 @@ def test_a_users_operation_and_checker_run_only_at_their_word():
 
     write("ops.py", [OWN_CODE, "open('ran', 'w').close()"])
     assert len(call("predict --model run --input", write("in", ["5 3"])).lines) == 1
-    assert "only exact answers count" in call("eval --model run --input", write("valid", ["5,3,3"])).err
+    assert call("eval --model run --input", write("valid", ["5,3,3"])).refused("--checker none")
+    assert call("eval --model run --input valid --checker none").json["n"] == 1
     assert call("eval --model run").refused("only if you give it as --operation") and not Path("ran").exists()
     assert call(TINY, own, "--epoch_size 400 --run_dir run").refused("the data in operation has changed")
 
@@ -169,13 +172,14 @@ def test_pictures_and_stored_outputs():
 def test_an_export_resumes_and_is_the_same_for_every_architecture():
     flags = "--export_data true --num_workers 3 --max_epoch 3"
     train(flags, "--max_steps 7")
-    with open("run/data.prefix", "a") as file:
-        file.write("torn by a crash")
-    train(flags), train(flags, "--architecture decoder_only", run="whole"), train(flags, "--num_workers 1", run="one")
+    train(flags, "--architecture decoder_only", run="whole")
+    Path("run/data.prefix").write_text(Path("whole/data.prefix").read_text()[:-200])  # as a crash leaves it
+    train(flags), train(flags, "--num_workers 1", run="one")
     lines, whole, one = (Path(run, "data.prefix").read_text().splitlines() for run in ("run", "whole", "one"))
     assert lines == whole and len(lines) == 120 and lines[:8] + lines[24:32] == one[:16]  # workers take turns
 
 
+@pytest.mark.slow
 def test_signals_and_sigkill_end_as_an_unbroken_run(unbroken):
     for step, number, workers in [(25, signal.SIGTERM, 2), (110, signal.SIGKILL, 1)]:
         with started(command(LONG, "--num_workers", workers)) as job:
@@ -188,7 +192,8 @@ def test_signals_and_sigkill_end_as_an_unbroken_run(unbroken):
     assert logged(log) == logged((unbroken / "train.log").read_text()) and "called with signal 15" in log
 
 
-@pytest.mark.parametrize("wrapper", [{}, pytest.param({"PENTATRAIN_WRAPPER": "1"}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("wrapper", [{}, {"PENTATRAIN_WRAPPER": "1"}])
+@pytest.mark.slow
 def test_sigusr1_saves_and_then_requeues(wrapper):
     write("scontrol", ["#!/bin/sh", 'echo "$@" > asked; cp dumped/debug/77/status.json seen.json']).chmod(0o755)
     env = os.environ | wrapper | {"SLURM_JOB_ID": "77", "PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
@@ -221,7 +226,8 @@ def test_accumulation_and_micro_batches_change_nothing():
     assert_same_updates("run", "b")
 
 
-@pytest.mark.parametrize("processes", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [2, 3])
+@pytest.mark.slow
 def test_several_processes_make_the_updates_of_one(processes):
     flags = EXACT, f"--batch_size {7 if processes == 2 else 2} --batch_size_eval 15"
     result = launch(TINY, *flags, "--run_dir run", processes=processes)
@@ -256,9 +262,10 @@ def test_a_copy_with_another_loss_runs():
 def test_token_files_of_other_shapes():
     def fit(lines, *flags, run):
         path = write(f"{run}.txt", lines * 20)
-        return train("--operation data --eval_data", path, "--train_data", path, *flags, run=run)
+        valid = write(f"{run}.valid", [line.replace("+ 1 2", "+ 2 4").replace("+ 4 +", "+ 8 +") for line in lines])
+        return train("--operation data --eval_data", valid, "--train_data", path, *flags, run=run)
 
-    assert "is --base 1000 right?" in fit(["+ 1 2 + 1 8\t+ 6"], "--base 1000", run="base").err
+    fit(["+ 1 2 + 1 8\t+ 6"], run="base")
     fit(["+ 1 2 <sep> + 1 8\t+ 6"], run="sep")
     assert call("predict --model sep --input", write("plain", ["12 18"])).refused("line 1", "give tokens")
     assert len(call("predict --model sep --input", write("tokens", ["+ 1 2 <sep> + 1 8"])).lines) == 1

@@ -3,56 +3,112 @@
 import itertools
 import json
 from argparse import Namespace
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from common import cache
 from common.batches import keyed_rng
 from common.errors import InputError
+from common.held_out import HeldOut
 from common.lines import windows
 from common.logs import log, progress
+from common.skipped import Skipped
 from tasks.seq2seq import problem
-from tasks.seq2seq.encoding import Encoding, Example
-from tasks.seq2seq.reading import ExampleFile, Skipped
+from tasks.seq2seq.encoding import Example, flatten
+from tasks.seq2seq.reading import ExampleFile
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 CHUNK = 1024  # numbers; small, since examples are read at random
-SHAPING = "base", "max_len", "n_positions", "architecture", "fixed_vocabulary"
-
-
-def usable(file: ExampleFile, args: Namespace) -> Iterator[Example]:
-    """The examples that the model can hold. The others are counted in the file's `skipped`."""
-    for number, example in file:
-        if reason := problem.misfit(example, args):
-            file.skipped.note(reason, number)
-        else:
-            yield example
+BLOCK = 1 << 20  # fingerprints held at once
+SHAPING = (
+    "base", "max_len", "n_positions", "architecture", "fixed_vocabulary", "encoding", "input_columns", "output_columns",
+    "n_inputs", "numbered_header",
+)  # fmt: skip
 
 
 class Corpus:
-    def __init__(self, args: Namespace, encoding: Encoding) -> None:
-        self.args = args
-        most = None if args.batch_load else args.reload_size
-        digest = cache.digest(args.train_data, Path(args.cache_dir))
-        shapes = [repr(encoding.source), repr(encoding.target), *(getattr(args, name) for name in SHAPING)]
-
-        def build(store: h5py.File) -> None:
-            log.info("preparing %s", args.train_data)
-            _write(store, ExampleFile(args.train_data, encoding), args, most)
-
-        store = cache.cached(Path(args.cache_dir), "seq2seq", [CACHE_VERSION, digest, shapes, most], build)
+    def __init__(self, args: Namespace, file: ExampleFile, held_out: dict[str, set[int]], first_format: int) -> None:
+        """`held_out` has the fingerprints of each evaluation file's inputs. A run of format 1 trains on those too."""
+        self.args, self._file = args, file
+        self._most = None if args.batch_load else args.reload_size
+        self._held_out = HeldOut("example(s)", file.skipped, enforced=first_format > 1)
+        for name, fingerprints in held_out.items():
+            self._held_out.add(fingerprints, f"the {name} set")
+        cache_dir = Path(args.cache_dir)
+        key = [
+            CACHE_VERSION,
+            cache.digest(file.path, cache_dir),
+            [repr(file.encoding.source), repr(file.encoding.target), *(getattr(args, name) for name in SHAPING)],
+            [self._most, args.two_classes and args.first_class_size, first_format == 1],
+            {name: cache.key_of(sorted(fingerprints)) for name, fingerprints in held_out.items()},
+        ]
+        store = cache.cached(cache_dir, "seq2seq", key, self._build)
         self._ids, self._bounds = store["ids"], store["bounds"]  # bounds: where each input and each output starts
+        self._fingerprints = store["fingerprints"]
         self.size = len(self._bounds) // 2
-        Skipped(json.loads(store.attrs["skipped"])).report(args.train_data)
-        log.info("Loaded %d equations from %s.", self.size, args.train_data)
-        if args.two_classes and self.size <= args.first_class_size:
+        self.first_class_size = int(store.attrs["first_class_size"])
+        self.n_inputs = int(store.attrs["n_inputs"]) or None  # of every input, where the type leaves that open
+        self.positions = Counter(dict(json.loads(store.attrs["positions"])))
+        self.answer_lengths = Counter(dict(json.loads(store.attrs["answer_lengths"])))
+        self.skipped = Skipped.from_json(store.attrs["skipped"])
+
+    def _build(self, draft: cache.Draft) -> None:
+        args, file, encoding = self.args, self._file, self._file.encoding
+        log.info("preparing %s", file.path)
+        positions, answer_lengths = Counter[int](), Counter[int]()
+        first_class_size, input_counts = 0, set[int]()
+
+        def usable() -> Iterator[tuple[str, Example]]:
+            for number, example in progress(file, "preparing", "examples"):
+                place = f"{file.path}, line {number}"
+                if not problem.over_max_len(example, args):
+                    positions[problem.positions_needed(example, args)] += 1
+                if reason := problem.misfit(example, args):
+                    file.skipped.note(f"training example(s) were left out for {reason}", place)
+                else:
+                    yield place, example
+
+        draft.append("bounds", np.zeros(1, np.int64), CHUNK)
+        size = 0
+        for window in windows(enumerate(itertools.islice(usable(), self._most))):
+            sides: list[list[int]] = []
+            fingerprints = [example.fingerprint() for _, (_, example) in window]
+            for (index, (place, example)), fingerprint in zip(window, fingerprints, strict=True):
+                if self._held_out.admits(fingerprint, place):
+                    sides += example
+                    answer_lengths[len(example.target)] += 1
+                    first_class_size += index < args.first_class_size
+                    if encoding.source.kind == "any" and not args.n_inputs and len(input_counts) < 2:
+                        input_counts.add(len(flatten(encoding.read(example.source, encoding.source) or [])))
+            ids = np.fromiter(itertools.chain.from_iterable(sides), np.int32)
+            draft.append("bounds", size + np.cumsum(list(map(len, sides)), dtype=np.int64), CHUNK)
+            draft.append("ids", ids, CHUNK)
+            draft.append("fingerprints", np.array(fingerprints, np.int64), CHUNK)
+            size += len(ids)
+        if not size:
+            problem.check_positions(positions, args, file.path)
+            if not file.skipped.counts:
+                raise InputError(f"{file.path}: holds no usable example")
             raise InputError(
-                f"{args.train_data}: has {self.size} examples; --two_classes needs more than --first_class_size "
-                f"{args.first_class_size}"
+                f"{file.path}: nothing is left to train on ({file.skipped.summary()}). Training needs examples that "
+                "the model can hold, and whose inputs are in no file of --eval_data"
             )
+        draft.attrs["first_class_size"] = first_class_size
+        draft.attrs["n_inputs"] = min(input_counts) if len(input_counts) == 1 else 0
+        draft.attrs["positions"] = json.dumps(list(positions.items()))
+        draft.attrs["answer_lengths"] = json.dumps(list(answer_lengths.items()))
+        draft.attrs["skipped"] = file.skipped.to_json()
+
+    def holds(self, examples: Sequence[Example]) -> list[bool]:
+        """For each example, whether the file has its input."""
+        wanted = np.array([example.fingerprint() for example in examples], np.int64)
+        held = np.zeros(len(wanted), bool)
+        for start in range(0, len(self._fingerprints), BLOCK):
+            held |= np.isin(wanted, self._fingerprints[start : start + BLOCK])
+        return held.tolist()
 
     def example(self, index: int) -> Example:
         start, middle, end = self._bounds[2 * index : 2 * index + 3].tolist()
@@ -67,19 +123,5 @@ class Corpus:
         rng = keyed_rng(args.seed, "draw", step)
         if not args.two_classes:
             return rng.integers(self.size, size=count).tolist()
-        first, edge = rng.random(count) < args.first_class_prob, args.first_class_size
+        first, edge = rng.random(count) < args.first_class_prob, self.first_class_size
         return rng.integers(np.where(first, 0, edge), np.where(first, edge, self.size)).tolist()
-
-
-def _write(store: h5py.File, file: ExampleFile, args: Namespace, most: int | None) -> None:
-    ids = store.create_dataset("ids", (0,), np.int32, maxshape=(None,), chunks=(CHUNK,))
-    bounds = store.create_dataset("bounds", data=[0], dtype=np.int64, maxshape=(None,), chunks=(CHUNK,))
-    for examples in windows(progress(itertools.islice(usable(file, args), most), "preparing", "examples")):
-        sides = list(itertools.chain.from_iterable(examples))
-        ends = len(ids) + np.cumsum(list(map(len, sides)))
-        for dataset, values in ((bounds, ends), (ids, np.fromiter(itertools.chain.from_iterable(sides), np.int32))):
-            dataset.resize((len(dataset) + len(values),))
-            dataset[-len(values) :] = values
-    if not len(ids):
-        file.refuse_empty()
-    store.attrs["skipped"] = json.dumps(file.skipped)

@@ -3,32 +3,46 @@
 import itertools
 import os
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Generator as Stream
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from common import cache, signals
+from common import cache, checkpoints, config, limits, signals
 from common.batches import share_of
 from common.distributed import World
 from common.errors import InputError
 from common.logs import log
-from tasks.seq2seq import corpus, problem, user_code
-from tasks.seq2seq.encoding import Encoding, Example, layout_of
+from tasks.seq2seq import problem, user_code
+from tasks.seq2seq.corpus import Corpus
+from tasks.seq2seq.encoding import Encoding, Example
 from tasks.seq2seq.problem import Generator
 from tasks.seq2seq.reading import ExampleFile
 
 GENERATED_EVAL_SIZE = 10_000  # where `eval_size` asks for everything
+USUAL_OUTPUT_LEN = 512  # Int2Int's
 GPU_WORKERS = 4
+REPEATED_SHARE = 0.01  # of a generated set's inputs; above it, the problem has so few that training meets them too
+
+
+def is_chosen(args: Namespace, name: str) -> bool:
+    """Whether the user set this flag. A bundled config's values suit its own problem, and give way to other data."""
+    if name in args.typed or name not in args.given:
+        return name in args.typed
+    return not (args.config and config.find_config(args.config, "seq2seq").is_relative_to(config.BUNDLED))
+
+
+def paths_in(listed: str) -> list[str]:
+    """A file whose own name has a comma is taken whole."""
+    return [listed] if os.path.isfile(listed) else [path.strip() for path in listed.split(",") if path.strip()]
 
 
 def eval_files(args: Namespace) -> dict[str, str]:
-    """Set name -> path. A file whose own name has a comma is taken whole."""
-    listed = args.eval_data or ""
-    paths = [listed] if os.path.isfile(listed) else [path.strip() for path in listed.split(",") if path.strip()]
+    """Set name -> path."""
     names = itertools.chain(["valid", "test"], (f"test{number}" for number in itertools.count(2)))
-    return dict(zip(names, paths, strict=False))
+    return dict(zip(names, paths_in(args.eval_data or ""), strict=False))
 
 
 def set_names(args: Namespace) -> list[str]:
@@ -43,58 +57,154 @@ def own_code(args: Namespace) -> dict[str, Path]:
     return {flag: path for flag, path in named.items() if path}
 
 
+def eval_digests(args: Namespace) -> dict[str, str | None]:
+    cache_dir = Path(args.cache_dir)
+    return {f"eval_data ({name})": cache.digest(path, cache_dir) for name, path in eval_files(args).items()}
+
+
 def digests(args: Namespace) -> dict[str, str | None]:
-    paths = {"train_data": args.train_data} | {f"eval_data ({name})": path for name, path in eval_files(args).items()}
-    return {name: cache.digest(path, Path(args.cache_dir)) for name, path in (paths | own_code(args)).items() if path}
+    paths = {"train_data": args.train_data} | own_code(args)
+    return {name: cache.digest(path, Path(args.cache_dir)) for name, path in paths.items() if path} | eval_digests(args)
 
 
 def settle_layout(args: Namespace, encoding: Encoding, file: ExampleFile | None) -> None:
     """Lay the encoding out like this token file, unless the flags say how. Stores that layout in them."""
-    if file and (sides := file.first_tokens):
-        encoding.lay_out(args.input_layout or layout_of(sides[0]), args.output_layout or layout_of(sides[1]))
-        if encoding.source.layout in ("sized", "signed"):
-            file.warn_of_smaller_base()
+    if file and (layouts := file.layouts):
+        encoding.lay_out(args.input_layout or layouts[0], args.output_layout or layouts[1])
         if encoding.source.kind == "int" and encoding.source.layout == "bare":
-            log.warning(
-                "%s: its inputs have no signs, and are read as tokens; plain integers go in a CSV file", file.path
-            )
+            log.info("%s: its inputs have no signs, and are read as tokens; plain integers go in a CSV", file.path)
     args.input_layout, args.output_layout = encoding.source.layout, encoding.target.layout
 
 
-class Data:
-    """Making one settles `data_types` and the layouts in `args`, and reads the evaluation files."""
+def check_base(file: ExampleFile, args: Namespace) -> None:
+    """Tokens of a smaller base are valid in a larger one, where they are other numbers."""
+    digit = file.largest_digit()
+    if digit is not None and digit < args.base // 5 and not is_chosen(args, "base"):
+        raise InputError(
+            f"{file.path}: its first lines have no digit above {digit}, so it does not seem to be in base {args.base}. "
+            f"Say which with --base, or rewrite it with `convert --base {max(2, digit + 1)} --to jsonl`"
+        )
 
-    def __init__(self, args: Namespace, training: bool = True) -> None:
+
+class Data:
+    """Making one settles `data_types`, the layouts and the columns in `args`, and reads the evaluation files.
+
+    `stored_format` is the `first_format` of the run whose own data this is, if that run exists already.
+    """
+
+    def __init__(self, args: Namespace, training: bool = True, stored_format: int | None = None) -> None:
         problem.check_flags(args)
-        self.args, files = args, {} if args.export_data else eval_files(args)
+        self.args, self._training, self._is_new = args, training, stored_format is None
+        self._format = stored_format or checkpoints.FORMAT_VERSION
+        files = eval_files(args)
         generating = training and not args.train_data
         untyped = user_code.file_of(args.operation) and not args.data_types
         self.generator: Generator | None = None
         if generating or not files or args.stratified_size or untyped:
             self.generator = Generator(args, "--train_data" if generating else "--eval_data")
         self.encoding = problem.encoding_of(args)
-        opened = {name: ExampleFile(path, self.encoding) for name, path in files.items()}  # once: it may be a pipe
-        train_file = ExampleFile(args.train_data, self.encoding) if training and args.train_data else None
-        settle_layout(args, self.encoding, train_file if training else opened.get("valid"))
+        # Generated evaluation sets keep clear of the training file, so `eval` needs that too.
+        self._avoids_file = bool(args.train_data and (not files or args.stratified_size) and self._format > 1)
+        self._train_file = self._open_train_file() if args.train_data and (training or self._avoids_file) else None
+        # Each is opened once, since it may be a pipe.
+        opened = {name: self._open(path, named_here=not self._train_file) for name, path in files.items()}
+        if not training and not (opened and opened["valid"].layouts):
+            problem.mark_lost_layouts(args, self.encoding)
+        settle_layout(args, self.encoding, self._train_file if training else opened.get("valid"))
+        self._held_out: dict[str, set[int]] = {}
+        self.files = {name: self._read(name, file) for name, file in opened.items()}
+        self._corpus: Corpus | None = None
+        self._told_of_repeats = False
         if self.generator:
-            self.generator.warn_of_redraws()
-        self._files = {name: self._read(file) for name, file in opened.items()}
-        self._corpus: corpus.Corpus | None = None
+            self._check_generator(self.generator, generating)
 
-    def _read(self, file: ExampleFile) -> list[Example]:
-        path = file.path
-        examples = list(itertools.islice(corpus.usable(file, self.args), self.args.eval_size))
+    def _open(self, path: str, named_here: bool) -> ExampleFile:
+        file = ExampleFile(path, self.encoding, self.args, named_here, self._format)
+        file.skips_torn_lines = self._training and self._format == 1
+        if self._is_new:
+            check_base(file, self.args)
+        return file
+
+    def _open_train_file(self) -> ExampleFile:
+        """The model stores this file's columns, by which all other tables are then read."""
+        args, file = self.args, self._open(self.args.train_data, named_here=self._training)
+        file.skips_torn_lines = True
+        args.n_inputs = file.n_inputs
+        if file.columns and len(set(map(str.casefold, file.columns.header))) == len(file.columns.header):
+            args.input_columns = file.columns.names(file.columns.inputs)
+            args.output_columns = file.columns.names(file.columns.outputs)
+        return file
+
+    def _read(self, name: str, file: ExampleFile) -> list[Example]:
+        """The examples to score. All of the file is held out, also where `eval_size` scores a part of it."""
+        args, examples = self.args, list[Example]()
+        self._held_out[name] = set()
+        total = 0
+        for number, example in file:
+            total += 1
+            self._held_out[name].add(example.fingerprint())
+            if len(examples) == args.eval_size:
+                continue
+            examples.append(example)
+            if reason := problem.beyond_model(example, args):
+                file.skipped.note(f"example(s) count as wrong for {reason}", f"{file.path}, line {number}")
         if not examples:
-            file.refuse_empty()
-        file.skipped.report(path)
-        if file.first_tokens and (layout := layout_of(file.first_tokens[0])) != self.encoding.source.layout:
-            log.warning("%s: its inputs are %s, but the model's are %s", path, layout, self.encoding.source.layout)
+            raise InputError(f"{file.path}: holds no usable example")
+        if self._training and name == "valid" and all(problem.beyond_model(example, args) for example in examples):
+            raise InputError(f"{file.path}: the model can hold none of it: {file.skipped.summary()}")
+        file.skipped.report()
+        if total > len(examples):
+            log.info("%s: --eval_size scores the first %d of its %d examples", file.path, len(examples), total)
         return examples
 
+    def _check_generator(self, generator: Generator, generating: bool) -> None:
+        args = self.args
+        generator.redraws_unfit = self._training and self._format == 1
+        if self._format > 1:
+            generator.held_out = set().union(*self._held_out.values())
+        if generating and self._is_new:
+            wanted = (example for example in generator.pilot() if not problem.over_max_len(example, args))
+            positions = Counter(problem.positions_needed(example, args) for example in wanted)
+            problem.check_positions(positions, args, f"--operation {args.operation}")
+        generator.check_draws(generating)
+
     def prepare(self, world: World) -> None:
-        if self.args.train_data:
-            with world.main_first():
-                self._corpus = corpus.Corpus(self.args, self.encoding)
+        """Cache the training file, if that has not been done."""
+        args = self.args
+        if self._corpus or not self._train_file:
+            return
+        with world.main_first():
+            self._corpus = corpus = Corpus(args, self._train_file, self._held_out, self._format)
+        if not self._training:
+            return
+        if self._is_new:
+            problem.check_positions(corpus.positions, args, args.train_data)
+        corpus.skipped.report()
+        log.info("Loaded %d equations from %s.", corpus.size, args.train_data)
+        if args.two_classes and not 0 < corpus.first_class_size < corpus.size:
+            raise InputError(
+                f"{args.train_data}: has {corpus.size} examples to train on; --two_classes needs some both within and "
+                f"after the first --first_class_size {args.first_class_size}"
+            )
+        if self._avoids_file and not self.files:  # fail now, if the file leaves nothing to validate on
+            self._generate("valid", 0, problem.OVERLAP_PILOT)
+        if self._avoids_file and args.stratified_size:
+            self._generate("stratified", 0, min(args.stratified_size, args.max_outcome))
+
+    def output_limit(self, world: World) -> int:
+        """A `max_output_len` with room for the answers of this data."""
+        self.prepare(world)
+        lengths = [Counter(len(example.target) for example in examples) for examples in self.files.values()]
+        if self._corpus:
+            lengths.append(self._corpus.answer_lengths)
+        if self.generator:  # the pilot is too small to have met the longest
+            lengths.append(Counter(2 * len(example.target) for example in self.generator.pilot()))
+        return max(limits.length_limit(counts, USUAL_OUTPUT_LEN) for counts in lengths)
+
+    @property
+    def n_inputs(self) -> int | None:
+        """How many numbers each input of the training file has, if no column or type says so."""
+        return self._corpus.n_inputs if self._corpus else None
 
     @property
     def updates_per_epoch(self) -> int:
@@ -103,18 +213,34 @@ class Data:
 
     def evaluation_sets(self, step: int) -> dict[str, list[Example]]:
         """Generated ones are fresh at each step."""
-        sets = dict(self._files)
-        if self.generator and not sets:
-            sets["valid"] = self.generator.validation(step, self.args.eval_size or GENERATED_EVAL_SIZE)
-        if self.generator and self.args.stratified_size:
-            sets["stratified"] = self.generator.stratified(step, self.args.stratified_size)
+        sets = dict(self.files)
+        if not sets:
+            sets["valid"] = self._generate("valid", step, self.args.eval_size or GENERATED_EVAL_SIZE)
+            self._tell_of_repeats(sets["valid"])
+        if self.args.stratified_size:
+            sets["stratified"] = self._generate("stratified", step, self.args.stratified_size)
         return sets
+
+    def _generate(self, name: str, step: int, count: int) -> list[Example]:
+        assert self.generator
+        trained_on = self._corpus.holds if self._corpus and self._avoids_file else None
+        return self.generator.evaluation(name, step, count, trained_on)
+
+    def _tell_of_repeats(self, examples: list[Example]) -> None:
+        distinct = len({example.fingerprint() for example in examples})
+        if distinct < (1 - REPEATED_SHARE) * len(examples) and not (self.args.train_data or self._told_of_repeats):
+            self._told_of_repeats = True
+            log.warning(
+                "valid has only %d different inputs in %d, so training draws them too: its score is the share of the "
+                "whole problem that is learned. To measure unseen inputs, give them as --eval_data",
+                distinct,
+                len(examples),
+            )
 
     def samples(self, count: int = 5) -> list[Example]:
         """A few examples to show, from the validation data."""
-        return (
-            self._files["valid"][:count] if self._files or not self.generator else self.generator.validation(0, count)
-        )
+        examples = self.files.get("valid") or self._generate("valid", 0, problem.PILOT)
+        return [example for example in examples if not problem.beyond_model(example, self.args)][:count]
 
     def share(self, step: int, world: World) -> list[Example]:
         """One process's share of the update that follows `step`."""

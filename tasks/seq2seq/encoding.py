@@ -4,6 +4,7 @@ An integer is a sign and its digits, most significant first: -3500 is `- 3 500` 
 for each dimension and then its integers, row by row. A symbol is one bare token.
 """
 
+import hashlib
 import math
 import re
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from common.errors import InputError
 SPECIALS = "<eos>", "<pad>", "<sep>", "(", ")", *(f"<SPECIAL_{index}>" for index in range(10))
 EOS, PAD, SEP = 0, 1, 2
 LAYOUTS = "sized", "signed", "bare", "other"  # V2 + 1 + 2,  + 1 + 2,  1 2,  + 1 <sep> + 2
+LOST = "lost"  # the layout of a model of Int2Int's whose training file is gone
 OPEN_DIMENSION = 100  # the longest that `int[]` may be
 MOST_SYMBOLS = 1_000_000
 MOST_DIMENSIONS = 8
@@ -30,6 +32,11 @@ class Example(NamedTuple):
 
     def length(self) -> int:
         return len(self.source) + len(self.target) + 2
+
+    def fingerprint(self) -> int:
+        """Of the input alone: one that was trained on with another answer is no test either."""
+        digest = hashlib.blake2b(str(self.source).encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "big", signed=True)
 
 
 @dataclass(frozen=True)
@@ -159,6 +166,11 @@ class Encoding:
             raise InputError(f"{spell(numbers[0])[:40]} is outside {shape}")
         if shape.layout == "other":
             raise InputError("this problem's token files have separators that plain integers do not show; give tokens")
+        if shape.layout == LOST:
+            raise InputError(
+                "the model's training file is gone, and only that showed whether its arrays had V tokens. Give "
+                "tokens, or --input_layout and --output_layout as sized (V2 + 1 + 2), signed (+ 1 + 2) or bare (1 2)"
+            )
         if shape.layout == "bare":
             return self.ids(list(map(spell, numbers)))
         ids = self.ids([f"V{size}" for size in dims] if shape.layout == "sized" else [])
@@ -171,6 +183,18 @@ class Encoding:
             digits.append(minus if number < 0 else plus)
             ids += reversed(digits)
         return ids
+
+    def in_layout(self, ids: list[int], shape: Shape) -> list[int]:
+        """The same numbers in the shape's layout."""
+        layout, value = layout_of(self.words(ids)), self.read(ids, shape)
+        plain = value is not None and "other" not in (layout, shape.layout)
+        if not plain or self.encode(value, replace(shape, layout=layout)) != ids:
+            tokens = " ".join(self.words(ids))[:40]
+            raise InputError(
+                f"{tokens!r} is laid out as {layout}, and is no {shape} that could be written as {shape.layout}, "
+                "as the model's are; see --data_types, --input_layout and --output_layout"
+            )
+        return self.encode(value, shape)
 
     def _fit(self, dims: tuple[int, ...], count: int, shape: Shape) -> tuple[int, ...]:
         if shape.kind == "any" or shape.dims == (None,):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from common import paths
 from common.errors import InputError
 from common.logs import log
 from common.run import Run
@@ -28,7 +29,11 @@ class Exporter:
         in_range = max(args.maxint, -args.minint) < 2**63 - 1 and args.seed < 2**32
         workers = max(1, args.num_workers or 0) if natural and in_range and not user_code.file_of(args.operation) else 0
         self.samplers = [Int2IntSampler(args=args, worker=worker) for worker in range(workers)]
-        self.size = self.path.stat().st_size if self.path.exists() else 0  # what was there stays
+        self.size = self._size_on_disk()  # where this run's lines end; what was there stays
+        paths.note_written(self.path)
+
+    def _size_on_disk(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
 
     def batch(self, number: int, args: Namespace) -> bytes:
         if self.samplers:
@@ -41,15 +46,23 @@ class Exporter:
         ).encode()
 
     def append(self, lines: bytes) -> None:
-        with self.path.open("ab") as file:
-            self.size += file.write(lines)
+        """Nothing is ever cut off. Lines that a launch wrote after its last checkpoint are drawn again, and found."""
+        with self.path.open("a+b") as file:
+            file.seek(self.size)
+            present = file.read(len(lines))
+            if present and lines.startswith(present):
+                file.write(lines[len(present) :])
+                self.size += len(lines)
+                return
+            end = file.seek(0, os.SEEK_END)
+            file.seek(max(0, end - 1))
+            if file.read(1) not in (b"", b"\n"):  # the last line of someone else's
+                lines = b"\n" + lines
+            self.size = end + file.write(lines)
 
-    def roll_back(self) -> None:
-        """Drop what was written after the checkpoint, since it will be drawn again."""
-        with self.path.open("ab") as file:
-            if file.tell() < self.size:
-                raise InputError(f"{self.path}: is shorter than this run left it; --resume restart starts anew")
-            file.truncate(self.size)
+    def check_size(self) -> None:
+        if self._size_on_disk() < self.size:
+            raise InputError(f"{self.path}: is shorter than this run left it; --resume restart starts anew")
 
     def state_dict(self) -> dict[str, Any]:
         with self.path.open("ab") as file:
@@ -66,11 +79,14 @@ class Exporter:
 def export(run: Run, generator: Generator) -> None:
     """A step is a batch. Only the first process draws, so that any number of them writes the same file."""
     args, exporter = run.args, Exporter(run, generator)
+    resuming = bool(run.saved)
     run.start(nn.Module(), {"vocabulary": generator.encoding.tokens}, (), exporter=exporter)
     per_epoch = -(-args.epoch_size // args.batch_size)
     last = min(args.max_epoch * per_epoch, args.max_epoch * per_epoch if args.max_steps is None else args.max_steps)
-    if run.world.is_main:
-        exporter.roll_back()
+    if run.world.is_main and not resuming:
+        int2int_folder.make_room(run.folder)
+    if run.world.is_main and (run.step < last or not resuming):
+        exporter.check_size()
         int2int_folder.write_params(args, generator.encoding, run.folder, run.world)
         log.info("Data will be stored in prefix in: %s ...", exporter.path)
     while run.step < last and not run.must_stop():

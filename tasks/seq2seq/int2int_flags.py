@@ -11,11 +11,13 @@ from pathlib import Path
 
 import torch
 
-from common import distributed
+from common import distributed, flags
 from common.distributed import World
 from common.errors import InputError
 from common.flags import Parser, Switch, optional, signed, unset_if_negative
 from common.logs import log
+from tasks.seq2seq.encoding import parse_types
+from tasks.seq2seq.operations import BUILT_IN
 
 NAMES = (
     "dump_path", "exp_name", "exp_id", "debug", "debug_slurm", "cpu", "local_gpu", "master_port", "fp16", "amp",
@@ -46,9 +48,13 @@ two_classes validation_metrics windows xav_init
 
 def add(parser: Parser) -> None:
     flag = parser.group("Int2Int's folders", "train prepare")
-    flag("--dump_path", help="without --run_dir, any of these makes it <dump_path>/<exp_name>/<exp_id> [dumped]")
-    flag("--exp_name", help="[debug]")
-    flag("--exp_id", help="[the cluster's job id, or a random one]")
+    flag(
+        "--dump_path",
+        reads=False,
+        help="without --run_dir, any of these makes it <dump_path>/<exp_name>/<exp_id> [dumped]",
+    )
+    flag("--exp_name", reads=False, help="[debug]")
+    flag("--exp_id", reads=False, help="[the cluster's job id, or a random one]")
     flag("--debug", action=Switch, help="--exp_name debug and --debug_slurm")
     flag("--env_name", choices=["arithmetic"], help="there is one")
     flag("--tasks", choices=["arithmetic"], help="there is one")
@@ -94,33 +100,53 @@ def apply(args: Namespace) -> None:
         args.precision = "fp16" if amp >= 0 else "fp32"
 
 
-def warn_of_idle(args: Namespace, parser: Parser) -> None:
-    """Int2Int takes these in silence."""
-    needs = {  # a flag, and the one without which it does nothing
-        "GRU bidirectional": ("--lstm", args.lstm),
-        "compile": ("a transformer", not args.lstm),
-        "gated": ("a looped layer", (args.enc_loop_idx, args.dec_loop_idx) != (-1, -1)),
-        "enc_loops": ("--enc_loop_idx", args.enc_loop_idx != -1),
-        "dec_loops": ("--dec_loop_idx", args.dec_loop_idx != -1),
-        "scalar_gate biased_gates": ("a gate", args.gated or args.enc_gated or args.dec_gated),
-        "max_src_len": ("cross-attention", args.architecture == "encoder_decoder" and not args.lstm),
-        "class_by_length": ("gcd or a modular operation", args.operation in ("gcd", "modular_add", "modular_mul")),
-        "first_class_size first_class_prob": ("--two_classes", args.two_classes),
-        "pca_layer": ("--pca_initial 0", not args.pca_initial),
-        "gate_bias": ("--biased_gates", args.biased_gates),
-        "act_bias": ("--act_biased", args.act_biased),
-        "beam_size": ("--beam_eval", args.beam_eval or args.verb == "predict"),
-        "reload_size batch_load two_classes": ("--train_data", args.train_data),
-        "operand_distribution outcome_distribution outcome_max_prime switch_after": (
-            "generated examples",
-            not args.train_data,
-        ),
-        "pca_id pca_labels pca_legend pca_layer": ("--pca_plot", args.pca_plot or args.interactive),
+def check_idle(args: Namespace, parser: Parser, is_new: bool) -> None:
+    """Flags that do nothing without another, which Int2Int takes in silence.
+
+    Whoever gives one would not get the experiment that they asked for. So it is refused, unless they turned the other
+    off themselves, or the run is under way.
+    """
+    looped = (args.enc_loop_idx, args.dec_loop_idx) != (-1, -1)
+    has_gate = args.gated or args.enc_gated or args.dec_gated
+    has_cross_attention = args.architecture == "encoder_decoder" and not args.lstm
+    needs = {  # flags: those of which one must be on, and whether it is
+        "GRU bidirectional": ("lstm", args.lstm),
+        "gated": ("enc_loop_idx dec_loop_idx", looped),
+        "enc_loops": ("enc_loop_idx", args.enc_loop_idx != -1),
+        "dec_loops": ("dec_loop_idx", args.dec_loop_idx != -1),
+        "scalar_gate biased_gates": ("gated enc_gated dec_gated", has_gate),
+        "first_class_size first_class_prob": ("two_classes", args.two_classes),
+        "gate_bias": ("biased_gates", args.biased_gates),
+        "act_bias": ("act_biased", args.act_biased),
+        "beam_size": ("beam_eval", args.beam_eval or args.verb == "predict"),
+        "two_classes": ("train_data", args.train_data),
     }
-    for names, (other, present) in needs.items():
-        for name in args.given.intersection(names.split()):
-            if not present and getattr(args, name) != parser.get_default(name):
-                log.warning("--%s has no effect without %s", name, other)
+    changed = {name for name in args.given if getattr(args, name, None) != parser.get_default(name)}
+    for names, (others, is_on) in needs.items():
+        for name in () if is_on else sorted(changed.intersection(names.split())):
+            message = f"--{name} has no effect without --{' or --'.join(others.split())}"
+            if is_new and args.given.isdisjoint(others.split()):
+                raise InputError(f"{message}; give both, or neither")
+            log.warning("%s", message)
+    built_in_types = BUILT_IN.get(args.operation, (None, None))[1]
+    if built_in_types and "data_types" in changed and parse_types(args.data_types) != parse_types(built_in_types):
+        message = f"--data_types has no effect: {args.operation} has the types {built_in_types}"
+        if is_new:
+            raise InputError(f"{message}. Leave it out, or give --operation data")
+        log.warning("%s", message)
+    distributions = "operand_distribution outcome_distribution outcome_max_prime switch_after"
+    classed = args.operation in ("gcd", "modular_add", "modular_mul")
+    pictured = args.pca_plot or args.interactive
+    rules = [
+        (args.lstm, "compile", "only transformers are compiled"),
+        (not has_cross_attention, "max_src_len", "this model has no cross-attention"),
+        (not classed, "class_by_length", "it is for gcd and the modular operations"),
+        (not args.train_data, "reload_size batch_load", "there is no --train_data"),
+        (args.train_data, distributions, "the examples come from --train_data"),
+        (args.pca_initial, "pca_layer", "it needs --pca_initial 0"),
+        (not pictured, "pca_id pca_labels pca_legend pca_layer", "it needs --pca_plot"),
+    ]
+    flags.warn_of_idle(args, [(applies, changed.intersection(names.split()), why) for applies, names, why in rules])
 
 
 def name_folder(args: Namespace, world: World) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from common import config, files, logs
+from common import config, files, logs, paths
 from common.distributed import World
 from common.errors import Interrupted
 from common.logs import log
@@ -25,7 +25,7 @@ from tasks.seq2seq.encoding import EOS, PAD, SEP, Encoding
 TAKEN_OVER = "int2int-checkpoint.pth"
 WRAPPER_VARIABLE = "PENTATRAIN_WRAPPER"  # set by a batch script that does the requeueing itself
 UNSET_TEXTS = "train_data", "eval_data", "data_types", "validation_metrics", "stopping_criterion", "reload_checkpoint"
-UNSET_NUMBERS = "reload_size", "eval_size", "epoch_size", "amp", "local_gpu", "master_port"
+UNSET_NUMBERS = "reload_size", "max_len", "eval_size", "epoch_size", "amp", "local_gpu", "master_port"
 
 
 class LogFormat(logging.Formatter):
@@ -61,6 +61,20 @@ def log_if_missing(line: str, folder: Path) -> None:
         log.info("%s", line)
 
 
+def vacated(path: Path) -> Path:
+    """The path, free to be written. In a run folder, which may have been Int2Int's, an earlier file is set aside."""
+    paths.note_written(path)
+    if path.exists() and any(path.with_name(name).exists() for name in ("params.pkl", "checkpoint.pth", "train.log")):
+        log.info("the earlier %s stays as %s", path, files.set_aside(path).name)
+    return path
+
+
+def make_room(folder: Path) -> None:
+    """For a new run: the folder may hold another program's files under names that are rewritten at any time."""
+    for name in ("params.pkl", "classes.png"):
+        vacated(folder / name)
+
+
 def write_params(args: Namespace, encoding: Encoding, folder: Path, world: World) -> None:
     """A plain Namespace under Int2Int's names. Nothing here ever reads it back."""
     params = config.settings_of(args)
@@ -76,8 +90,10 @@ def write_params(args: Namespace, encoding: Encoding, folder: Path, world: World
 
 def keep_original(folder: Path) -> None:
     """Int2Int's checkpoint is about to be replaced by ours, which it cannot read."""
-    files.link(folder / "checkpoint.pth", folder / TAKEN_OVER)
-    log.info("Int2Int's checkpoint stays as %s", folder / TAKEN_OVER)
+    original, kept = folder / "checkpoint.pth", folder / TAKEN_OVER
+    if not (kept.exists() and kept.samefile(original)):
+        files.link(original, vacated(kept))
+    log.info("Int2Int's checkpoint stays as %s", kept)
 
 
 @contextlib.contextmanager

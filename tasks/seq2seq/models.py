@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common import checkpoints, config, flags
+from common import cache, checkpoints, config, flags, paths
 from common.errors import InputError
 from common.gradients import Gradients
 from common.lines import read_lines
 from common.logs import log
 from common.run import Run
-from tasks.seq2seq import data, int2int_flags, int2int_folder, problem
+from common.stored import check_own_validation
+from tasks.seq2seq import data, int2int_flags, int2int_folder, optimizers, problem, scoring
 from tasks.seq2seq.encoding import Encoding
 from tasks.seq2seq.reading import ExampleFile
 from tasks.seq2seq.tally import Tally
@@ -26,11 +27,12 @@ from tasks.seq2seq.tally import Tally
 STACKS = "encoder", "decoder"
 ENCODING = "operation", "data_types", "input_layout", "output_layout", "fixed_vocabulary"
 OPERANDS = "minint", "maxint", "modulus", "dim1", "dim2", "max_len", "max_output_len", "max_class"
+LIMITS = "max_len", "max_output_len", "eval_size"  # a run that goes on keeps those that it had
 # What one launch is asked to do, and where: never taken from a stored model.
 NEVER_INHERITED = frozenset({
     *flags.MAY_CHANGE, *int2int_flags.NAMES, "init_from", "reload_checkpoint", "eval_only", "eval_from_exp",
     "export_data", "num_workers", "eval_verbose", "eval_verbose_print", "pca_plot", "interactive", "store_outputs",
-    "output_tokens", "to",
+    "output_tokens", "to", "encoding",
 })  # fmt: skip
 
 
@@ -42,6 +44,11 @@ class Stored:
     vocabulary: list[str]
     step: int = 0
     content: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def first_format(self) -> int | None:
+        """None for a model of Int2Int's."""
+        return self.content.get("first_format")
 
     def check_vocabulary(self, encoding: Encoding) -> None:
         if self.vocabulary != encoding.tokens:
@@ -76,7 +83,13 @@ def read(name: str | Path | None, parser: flags.Parser, script: str) -> Stored:
     if not name:
         raise InputError("give --model: a run folder or a checkpoint")
     path = _best_in(Path(name)) if Path(name).is_dir() else Path(name)
-    content = checkpoints.read(path)
+    try:
+        content = checkpoints.read(path)
+    except checkpoints.DamagedError as error:
+        latest = path.with_name("checkpoint.pth")
+        if path.name.startswith("best") and latest.exists():
+            raise checkpoints.DamagedError(f"{error}; the run's latest weights are in {latest}") from error
+        raise
     if is_int2int(content):
         return _of_int2int(content, path, parser)
     return of_checkpoint(checkpoints.note_script(checkpoints.check(content, path), path, script), path)
@@ -109,12 +122,14 @@ def _of_int2int(content: dict[str, Any], path: Path, parser: flags.Parser) -> St
     if "report_loss_every" in params and args.operation == "data":  # the 2025 release ignores data_types
         args.fixed_vocabulary = size == len(problem.encoding_of(Namespace(**vars(args) | {"fixed_vocabulary": True})))
     # It does not record whether its files had V tokens; they do, if they are still there.
-    paths = [args.train_data, *data.eval_files(args).values()] if args.train_data else []
-    example_file = next((each for each in paths if Path(each).is_file()), None)
+    example_files = [args.train_data, *data.eval_files(args).values()] if args.train_data else []
+    example_file = next((name for name in example_files if Path(name).is_file()), None)
     encoding = problem.encoding_of(args)
-    data.settle_layout(args, encoding, ExampleFile(example_file, encoding) if example_file else None)
-    if paths and not example_file:
+    data.settle_layout(args, encoding, ExampleFile(example_file, encoding, args) if example_file else None)
+    if example_files and not example_file:
         args.input_layout = args.output_layout = None
+    if args.train_data:  # it holds only generated examples to this limit
+        args.max_len = None
     if size != len(encoding):
         raise InputError(
             f"{path}: its embeddings are for {size} tokens, but its own flags (operation {args.operation}, base "
@@ -137,33 +152,71 @@ def _is_unused(name: str, args: Namespace) -> bool:
     return name.startswith("encoder.gru_out.")
 
 
+def _differ(args: Namespace, stored: Stored, names: Collection[str]) -> bool:
+    return any(paths.hidden(getattr(args, name)) != paths.hidden(stored.settings.get(name)) for name in names)
+
+
 def inherit(args: Namespace, stored: Stored, names: Collection[str] | None = None) -> list[str]:
     """Take those settings (by default all) that the user did not give, and return their names."""
     names = [name for name in (stored.settings if names is None else names) if name not in NEVER_INHERITED]
-    if args.given & {"operation", "data_types"}:
-        same = all(getattr(args, name) == stored.settings[name] for name in args.given & {"operation", "data_types"})
-        names = [name for name in names if same or name not in ENCODING or name == "fixed_vocabulary"]
+    if _differ(args, stored, args.given & {"operation", "data_types"}):
+        names = [name for name in names if name not in ENCODING or name == "fixed_vocabulary"]
+    if _differ(args, stored, args.given & {"eval_data"}):  # the size was that of other data
+        names = [name for name in names if name != "eval_size"]
+    if _differ(args, stored, args.given & {"minint", "maxint", "dim1", "dim2"}):  # and so was this limit
+        names = [name for name in names if name != "max_len"]
     names = [name for name in names if name in stored.settings and name not in args.given and hasattr(args, name)]
     config.inherit(args, stored.settings, names)
     return names
 
 
-def _has_tokens(path: str) -> bool:
-    return any("\t" in line for line in itertools.islice(read_lines(path), 20))
+def _has_tokens(args: Namespace) -> bool:
+    return any("\t" in line for line in itertools.islice(read_lines(args.train_data, args.encoding), 20))
+
+
+def check_own_data(args: Namespace, stored: Stored) -> None:
+    """For a model that is scored on its run's own sets: refuse if the files that give them are gone or changed."""
+    names = list(data.eval_files(args).values())
+    generates = not names or args.stratified_size
+    inherits_file = generates and args.train_data and "train_data" not in args.given and (stored.first_format or 0) > 1
+    for name in [*names, *[args.train_data] * bool(inherits_file)]:
+        if not Path(name).is_file():
+            raise InputError(f"{stored.path}: its run's file {name} is not here; name the data to score with --input")
+    if stored.first_format:
+        digests = data.eval_digests(args)
+        if inherits_file:
+            digests["train_data"] = cache.digest(args.train_data, Path(args.cache_dir))
+        check_own_validation(stored.content, args, (), digests)
+    if "encoding" not in args.given:
+        args.encoding = stored.settings.get("encoding", "utf-8")
 
 
 def inherit_for_reload(args: Namespace, stored: Stored, architecture: Sequence[str], whole: bool) -> list[str]:
     """A launch line that names its problem keeps its defaults; one that does not takes more from the model."""
-    names: list[str] | None = [*architecture, *ENCODING, "base", *["optimizer", "seed"] * whole]
+    names: list[str] | None = [*architecture, *ENCODING, "base", *["optimizer", "seed", *LIMITS] * whole]
     if names and not args.given & {"operation", "data_types", "train_data"}:
         names = None if whole else [*names, *OPERANDS]
-    if names and args.train_data and _has_tokens(args.train_data):  # it has a layout of its own
+    if names and args.train_data and _has_tokens(args):  # it has a layout of its own
         names = [name for name in names if not name.endswith("_layout")]
     before = dict(vars(args))
     taken = inherit(args, stored, names)
+    if whole:
+        args.optimizer = optimizers.keep_warmup(args.optimizer, stored.settings["optimizer"])
     changed = [f"{name} {getattr(args, name)}" for name in taken if getattr(args, name) != before[name]]
     log.info("Reloading %s%s", stored.path, f", with its {', '.join(changed)}" if changed else "")
     return taken
+
+
+def _keep_old_defaults(args: Namespace, settings: dict[str, Any]) -> None:
+    """A run of format 1 goes on with the defaults of its time, as though they were typed."""
+    kept = {"max_len", "max_output_len"}
+    if paths.hidden(args.eval_data) == paths.hidden(settings["eval_data"]):
+        kept.add("eval_size")
+    if args.beam_size == settings["beam_size"]:
+        kept.add("beam_eval")
+    vars(args).update({name: settings[name] for name in kept if not data.is_chosen(args, name)})
+    args.given |= kept
+    args.typed |= kept
 
 
 def starting_point(
@@ -178,6 +231,9 @@ def starting_point(
         inherited = [name for name in run.saved.get("inherited", []) if name not in args.given]
         config.inherit(args, run.saved["config"], inherited)
         args.seed = run.saved["config"]["seed"] if args.seed is None else args.seed
+        args.optimizer = optimizers.keep_warmup(args.optimizer, run.saved["config"]["optimizer"])
+        if run.first_format == 1:
+            _keep_old_defaults(args, run.saved["config"])
         return None, False, inherited
 
     def read_start() -> tuple[Stored | None, bool]:
@@ -222,10 +278,23 @@ def take_over(stored: Stored, run: Run, model: nn.Module, gradients: Gradients, 
     _restore_optimizer(stored, model, gradients, run.args.optimizer)
     tally.load_state_dict(progress)
     run.step = run.step_at_launch = stored.step
-    run.shelf.bests.update(progress["bests"])
+    if _scored_alike(stored, run.args):
+        run.shelf.bests.update(progress["bests"])
+    else:
+        tally.start_anew()
+        log.info("the validation is not that of %s, so bests and patience start anew", stored.path)
     if run.world.is_main and stored.path == run.folder / "checkpoint.pth":
         int2int_folder.keep_original(run.folder)
     log.info("Checkpoint reloaded. Resuming at epoch %d / update %d ...", tally.epoch, run.step)
+
+
+def _scored_alike(stored: Stored, args: Namespace) -> bool:
+    if _differ(args, stored, [name for name in scoring.SCORED_BY if name in stored.settings]):
+        return False
+    if not stored.first_format:
+        return not _differ(args, stored, ["eval_data"])
+    stored_digests = {name: digest for name, digest in stored.content["data"].items() if name.startswith("eval_data")}
+    return stored_digests == data.eval_digests(args)
 
 
 def _progress(stored: Stored) -> dict[str, Any]:

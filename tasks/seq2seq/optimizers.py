@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from common import limits
 from common.errors import InputError
+from common.logs import log
 from common.optim import Muon
 
 _ADAM = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
@@ -42,6 +44,27 @@ def _torch_defaults(name: str) -> dict[str, float]:
     return betas | {
         key: value for key, value in defaults.items() if isinstance(value, int | float) and key not in engine
     }
+
+
+def keep_warmup(text: str, stored_text: str) -> str:
+    """The string of a run that goes on, with the warm-up that `fit_warmup` gave it."""
+    start, _, updates = stored_text.rpartition(",warmup_updates=")
+    return stored_text if start == text and updates.isdecimal() else text
+
+
+def fit_warmup(text: str, planned_updates: int, is_users: bool) -> str:
+    """The string, with a warm-up that the run has time for. One that the user wrote is kept, or refused."""
+    recipe = Recipe(text)
+    usual, planned = int(recipe.options.get("warmup_updates", 0)), int(min(planned_updates, recipe.end))
+    if is_users and "warmup_updates" in text.lower():
+        longer = "--max_epoch" if planned == planned_updates else "decay_end"
+        limits.check_warmup("--optimizer's warmup_updates", usual, planned, longer)
+        return text
+    warmup = limits.warmup(usual, planned)
+    if warmup == usual or not planned:
+        return text
+    log.info("the warm-up takes %d updates, not %d, as the whole run has %d", warmup, usual, planned)
+    return f"{text},warmup_updates={warmup}"
 
 
 class Recipe:

@@ -19,14 +19,15 @@ from common.logs import log
 from tasks.seq2seq import pictures, streams
 from tasks.seq2seq.batch import Batch, pad
 from tasks.seq2seq.encoding import SPECIALS, Encoding
+from tasks.seq2seq.int2int_folder import vacated
 from tasks.seq2seq.pictures import Point
 
 
-def read_labels(path: str | None) -> dict[str, str]:
+def read_labels(path: str | None, text_encoding: str) -> dict[str, str]:
     """Token or example index -> the name of its colour group."""
     if not path:
         return {}
-    groups = json_file(path)
+    groups = json_file(path, text_encoding)
     if not isinstance(groups, dict) or not all(isinstance(members, list) for members in groups.values()):
         raise InputError(f'{path}: expected groups of tokens or example indices, as {{"0": [1, 3], "1": [2, 4]}}')
     return {str(member): name for name, members in groups.items() for member in members}
@@ -59,10 +60,10 @@ def look(model: Any, batch: Batch, args: Namespace, folder: Path, epoch: int) ->
         model.decode(batch, model.encode(batch))
     tokens = {name: batch.source if name == "encoder" else batch.target for name, _ in model.named_children()}
     if args.store_outputs:
-        _store(seen, tokens, model.encoding, folder / f"outputs_{epoch}.npz")
+        _store(seen, tokens, model.encoding, vacated(folder / f"outputs_{epoch}.npz"))
     if not (args.pca_plot or args.interactive):
         return
-    groups = read_labels(args.pca_labels)
+    groups = read_labels(args.pca_labels, args.encoding)
     plots = {}
     for name, packed in tokens.items():
         if args.pca_initial:
@@ -78,9 +79,9 @@ def look(model: Any, batch: Batch, args: Namespace, folder: Path, epoch: int) ->
         plots[f"{name.title()}_{kind}"] = _last_states(states, packed, batch, model.encoding, groups)
     for stem, points in plots.items():
         title = " ".join(filter(None, ["PCA:", stem.replace("_", " "), f"(epoch {epoch})", args.pca_id]))
-        pictures.draw_scatter(points, title, args.pca_legend, folder / f"{stem}_{epoch}.png")
+        pictures.draw_scatter(points, title, args.pca_legend, vacated(folder / f"{stem}_{epoch}.png"))
         if args.interactive:
-            pictures.write_page(points, title, folder / f"{stem}_{epoch}.html")
+            pictures.write_page(points, title, vacated(folder / f"{stem}_{epoch}.html"))
 
 
 def principal_components(vectors: Tensor) -> list[list[float]]:

@@ -2,22 +2,35 @@
 
 import difflib
 import functools
+import itertools
 import math
 import zlib
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
+from common import limits
 from common.errors import InputError
 from common.logs import log
 from tasks.seq2seq import operations, user_code
-from tasks.seq2seq.encoding import OPEN_DIMENSION, Encoding, Example, Value, dims_of, parse_types
+from tasks.seq2seq.encoding import (
+    LONGEST_SEQUENCE,
+    LOST,
+    OPEN_DIMENSION,
+    Encoding,
+    Example,
+    Value,
+    dims_of,
+    parse_types,
+)
 from tasks.seq2seq.operations import BUILT_IN, Sampler
 
 TRIES = 10_000  # for one example
 PILOT = 100  # examples drawn at the start, to see their shapes and lengths
 NOTABLE_SHARE = 0.05
+OVERLAP_PILOT = 1000  # examples drawn at the start, to see how many are held out
+FEWEST_LEFT = 10  # of those; with fewer, redrawing could fail in the middle of a run
 
 
 def encoding_of(args: Namespace) -> Encoding:
@@ -32,6 +45,17 @@ def encoding_of(args: Namespace) -> Encoding:
     return encoding
 
 
+def mark_lost_layouts(args: Namespace, encoding: Encoding) -> None:
+    """For a stored model: plain integers are refused where nothing says how it had them."""
+    if not args.legacy_model or not args.train_data:
+        return
+    if not args.input_layout:
+        encoding.lay_out(LOST, None)
+    has_choice = encoding.target.kind == "any" or (encoding.target.dims and encoding.target.size)
+    if not args.output_layout and has_choice and args.verb != "predict":
+        encoding.target = replace(encoding.target, layout=LOST)
+
+
 def room_for_answer(source_length: int, args: Namespace) -> int:
     """The most output tokens that the model has positions for; negative if the input itself is too long."""
     if args.architecture == "decoder_only":
@@ -41,15 +65,43 @@ def room_for_answer(source_length: int, args: Namespace) -> int:
     return source_length if args.architecture == "encoder_only" else args.n_positions - 1
 
 
-def misfit(example: Example, args: Namespace) -> str | None:
-    """Why an example cannot be used, if it cannot."""
-    if 0 < args.max_len <= max(map(len, example)):
+def positions_needed(example: Example, args: Namespace) -> int:
+    if args.architecture == "decoder_only":
+        return example.length()
+    return 1 + (len(example.source) if args.architecture == "encoder_only" else max(map(len, example)))
+
+
+def over_max_len(example: Example, args: Namespace) -> str | None:
+    if 0 < (args.max_len or 0) <= max(map(len, example)):
         return f"a side of --max_len {args.max_len} tokens or more"
+    return None
+
+
+def beyond_model(example: Example, args: Namespace) -> str | None:
+    """Why the model cannot hold an example, if it cannot."""
     if args.export_data or len(example.target) <= room_for_answer(len(example.source), args):
         return None
     if args.architecture == "encoder_only" and len(example.target) > len(example.source):
         return "an output longer than the input, which encoder_only cannot give"
     return f"more tokens than --n_positions {args.n_positions}"
+
+
+def misfit(example: Example, args: Namespace) -> str | None:
+    """Why an example is not trained on, if it is not."""
+    return over_max_len(example, args) or beyond_model(example, args)
+
+
+def check_positions(positions: Counter[int], args: Namespace, origin: str) -> None:
+    """Only outliers may be lost to the model's positions. `positions` counts how many the examples need."""
+    needed = limits.length_limit(positions)
+    if needed <= args.n_positions or args.export_data:
+        return
+    lost = sum(count for length, count in positions.items() if length > args.n_positions)
+    way_on = f"Give --n_positions {needed} or more" if needed <= LONGEST_SEQUENCE else "Try a larger --base"
+    raise InputError(
+        f"{origin}: {lost:,} of {positions.total():,} examples need more than --n_positions {args.n_positions}. "
+        f"{way_on}, or leave the long ones out with --max_len"
+    )
 
 
 def check_flags(args: Namespace) -> None:
@@ -72,8 +124,6 @@ def check_flags(args: Namespace) -> None:
     ]:
         if wrong:
             raise InputError(message)
-    if args.operation in BUILT_IN and args.data_types:
-        log.warning("--data_types is ignored: %s has the types %s", args.operation, BUILT_IN[args.operation][1])
 
 
 class Generator:
@@ -89,6 +139,8 @@ class Generator:
             hint = f"did you mean {near[0]}?" if near else f"or choose one of {', '.join(known)}, or my_ops.py:function"
             raise InputError(f"--operation {args.operation} generates no examples: give {missing_flag}; {hint}")
         self._operation = operation
+        self.held_out: Container[int] = ()  # fingerprints of the inputs that training must not draw
+        self.redraws_unfit = False  # for validation too, as in a run of format 1; else they count as wrong
         self._natural = Sampler(args=args)
         first = args.operand_distribution, args.outcome_distribution
         later = args.later_operand_distribution or first[0], args.later_outcome_distribution or first[1]
@@ -106,32 +158,76 @@ class Generator:
     def encoding(self) -> Encoding:
         return encoding_of(self.args)
 
-    def warn_of_redraws(self) -> None:
-        """Redrawing the long examples bends the distribution: by default, it loses `matrix_rank` its high ranks."""
-        for reason, count in Counter(misfit(self._encode(values), self.args) for values in self._pilot).items():
-            if reason and count >= NOTABLE_SHARE * PILOT:
+    def pilot(self) -> list[Example]:
+        """The first draws, as the problem gives them."""
+        return list(map(self._encode, self._pilot))
+
+    def check_draws(self, training: bool) -> None:
+        """Report what is redrawn, and meet now what would fail later."""
+        for reason, count in Counter(misfit(example, self.args) for example in self.pilot()).items():
+            if reason and count >= NOTABLE_SHARE * PILOT and (training or "max_len" in reason):
                 log.warning("%d of %d generated examples have %s; such are redrawn", count, PILOT, reason)
-        self.training([0, self.args.switch_after or 0])
         for outcome in range(self.args.max_outcome if any(stage.outcomes for stage in self._stages) else 0):
             operations.with_gcd(self._natural, outcome + 1)
+        if not training:
+            return
+        for stage in self._stages[: 1 + bool(self.args.switch_after)] if self.held_out else ():
+            stage.seed(0)
+            drawn = (self._draw(stage, misfit) for _ in range(OVERLAP_PILOT))
+            held = sum(example.fingerprint() in self.held_out for example in drawn)
+            overlap = f"{held:,} of {OVERLAP_PILOT:,} generated examples have an input of --eval_data"
+            if held > OVERLAP_PILOT - FEWEST_LEFT:
+                raise InputError(
+                    f"--operation {self.args.operation}: nothing is left to train on, as {overlap}. "
+                    "Give smaller files, or widen the problem, as with --maxint"
+                )
+            log.info("%s; such are redrawn, and never trained on", overlap)
+        self.training([0, self.args.switch_after or 0])
 
     def training(self, places: Iterable[int]) -> list[Example]:
         switch = self.args.switch_after or math.inf
         return [self.draw(self._keyed(self._stages[int(place >= switch)], "train", 0, place)) for place in places]
 
-    def validation(self, step: int, count: int) -> list[Example]:
-        """Always of uniform operands and natural outcomes, so that training distributions can be compared."""
-        return [self.draw(self._keyed(self._natural, "valid", step, place)) for place in range(count)]
+    def draw(self, rng: Sampler) -> Example:
+        """An example to train on."""
+        for _ in range(TRIES):
+            example = self._draw(rng, misfit)
+            if not self.held_out or example.fingerprint() not in self.held_out:
+                return example
+        raise InputError(f"--operation {self.args.operation}: {TRIES:,} inputs in a row were in --eval_data")
 
-    def stratified(self, step: int, count: int) -> list[Example]:
-        """Uniform operands, with the gcds from 1 to `max_outcome` in turn."""
-        samplers = (self._keyed(self._natural, "stratified", step, place) for place in range(count))
-        return [self.draw(rng, place % self.args.max_outcome + 1) for place, rng in enumerate(samplers)]
+    def evaluation(
+        self, name: str, step: int, count: int, trained_on: Callable[[Sequence[Example]], list[bool]] | None = None
+    ) -> list[Example]:
+        """`valid` has uniform operands and natural outcomes, so that training distributions can be compared.
 
-    def draw(self, rng: Sampler, outcome: int | None = None) -> Example:
+        `stratified` has the gcds from 1 to `max_outcome` in turn. Examples that are `trained_on` are drawn again.
+        """
+        fault = misfit if self.redraws_unfit else over_max_len
+        examples: dict[int, Example] = {}
+        places = list(range(count))
+        for attempt in range(TRIES // 4):
+            for place in places:
+                rng = self._keyed(self._natural, f"{name} {attempt}" if attempt else name, step, place)
+                outcome = place % self.args.max_outcome + 1 if name == "stratified" else None
+                examples[place] = self._draw(rng, fault, outcome)
+            seen = trained_on([examples[place] for place in places]) if trained_on else ()
+            places = list(itertools.compress(places, seen))
+            if not places:
+                return list(examples.values())
+            if not attempt and count >= OVERLAP_PILOT and len(places) > count * (1 - FEWEST_LEFT / OVERLAP_PILOT):
+                break
+        raise InputError(
+            f"{self.args.train_data}: holds about every input that --operation {self.args.operation} generates for "
+            f"the {name} set, so none is left to evaluate on. Move some examples to a file for --eval_data"
+        )
+
+    def _draw(
+        self, rng: Sampler, fault: Callable[[Example, Namespace], str | None], outcome: int | None = None
+    ) -> Example:
         for _ in range(TRIES):
             example = self._encode(operations.with_gcd(rng, outcome) if outcome else self._values(rng))
-            if not (reason := misfit(example, self.args)):
+            if not (reason := fault(example, self.args)):
                 return example
         raise InputError(f"--operation {self.args.operation}: {TRIES:,} examples in a row had {reason}")
 

@@ -1,268 +1,357 @@
-"""Files of examples or of inputs: Int2Int's token lines, or plain integers as CSV or JSON lines. Told by content."""
+"""Files of examples or of inputs: Int2Int's token lines, or plain integers as a table or as JSON. Told by content."""
 
+import contextlib
 import csv
 import itertools
 import json
 import re
-from collections.abc import Iterator
-from decimal import Decimal
-from typing import Any, NoReturn
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+from common import held_out
 from common.errors import InputError
 from common.json_values import json_values
 from common.lines import read_lines
 from common.logs import log
-from tasks.seq2seq.encoding import MOST_DIMENSIONS, SPECIALS, Encoding, Example, Value, flatten, layout_of
+from common.skipped import Skipped
+from common.tables import HEAD_LINES, SEPARATORS, Line, Table
+from tasks.seq2seq import columns, integers
+from tasks.seq2seq.columns import Columns
+from tasks.seq2seq.encoding import Encoding, Example, Value, flatten, layout_of
 
-MOST_DIGITS = 30_000  # above what the longest sequence holds in the largest base
-SNIFFED_LINES = 20
-_INTEGER = re.compile(r"[+-]?[0-9]+")
-_WHOLE_FLOAT = re.compile(r"([+-]?[0-9]{1,15})\.0+")  # longer ones may have been rounded
-_COUNT_PREFIX = re.compile(r"\s*\d+\|")
-_SEPARATORS = re.compile(r"""[\s,;\[\]()"']+""")
-_EMPTY_CELL = re.compile(r"^\s*[,;]|[,;]\s*[,;]|[,;]\s*$|\d\t *\t")
+FEWEST_DIGITS = 20  # that say something of the base
+EXPECTED = "a header, a row of integers, JSON, or tokens with one tab between input and output"
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # a spreadsheet's #DIV/0! or #N/A is no comment
-_ACCOUNTING = re.compile(r"""(^|[,;\t])[ "]*\(\d+\)[ "]*([,;\t]|$)""")
-_OUTPUT_NAME = re.compile(r"(output|target|label|answer|result)_?\d*", re.IGNORECASE)
 _STRUCTURE = re.compile(r"(^|\s)([+-]|[Vv]\d+)(\s|$)")  # a word that only a token line has
 
 
-class Skipped(dict[str, tuple[int, int]]):
-    """For each reason: how many lines, and the first of them."""
-
-    def note(self, reason: str, line: int) -> None:
-        count, first = self.get(reason, (0, line))
-        self[reason] = count + 1, first
-
-    def report(self, path: str) -> None:
-        for reason, (count, first) in self.items():
-            log.warning("%s: skipped %d line(s) with %s, first at line %d", path, count, reason, first)
-
-
-def integer(text: str) -> int:
-    if whole := _WHOLE_FLOAT.fullmatch(text := text.strip().replace("\N{MINUS SIGN}", "-")):
-        return int(whole[1])
-    if not _INTEGER.fullmatch(text):
-        raise InputError(f"{text[:40]!r} is not an integer")
-    if len(text) > MOST_DIGITS:
-        raise InputError(f"an integer has more than the limit of {MOST_DIGITS:,} digits")
-    return int(Decimal(text))  # `int` alone has a lower limit
-
-
-def _from_json(value: Any, depth: int = 0) -> Value:
-    if isinstance(value, list) and depth <= MOST_DIMENSIONS:
-        return [_from_json(part, depth + 1) for part in value]
-    if isinstance(value, str | bool):
-        return integer(value) if isinstance(value, str) else int(value)
-    raise InputError(f"expected integers, or arrays of them in at most {MOST_DIMENSIONS} dimensions")
-
-
-def _json(line: str) -> Any:
-    """With numbers left as text, for `integer` to read."""
+@contextlib.contextmanager
+def located(path: str, line: int) -> Iterator[None]:
     try:
-        return json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not one whole JSON value ({getattr(error, 'msg', 'nested too deeply')})") from error
+        yield
+    except InputError as error:
+        raise InputError(f"{path}, line {line}: {error}") from error
 
 
-def _field(record: dict[str, Any], name: str) -> Value:
-    values = [value for key, value in record.items() if key.strip().lower() == name]
-    if len(values) != 1:
-        raise InputError(f'needs one key "{name}"; its keys are {", ".join(record)[:80]}')
-    return _from_json(values[0])
+def _lines(path: str, text_encoding: str) -> Iterator[Line]:
+    """Comments and a spreadsheet's empty rows come as blank lines. A JSON list gives a line for each of its items."""
+    numbered, begun = enumerate(read_lines(path, text_encoding, any_end=True), 1), False
+    for number, line in numbered:
+        if not begun and "".join(line[:200].split())[:2] in ("[", "[{"):
+            rest = itertools.chain([""] * (number - 1), [line], (more for _, more in numbered))
+            for start, value in json_values(rest, path):
+                yield from ((start, json.dumps(item)) for item in (value if isinstance(value, list) else [value]))
+            return
+        is_blank = not line.strip(',;" \t') or line.isspace() or _COMMENT.match(line)
+        begun = begun or not is_blank
+        yield number, "" if is_blank else line
 
 
-def _row(line: str) -> list[int]:
-    if _EMPTY_CELL.search(line):
-        raise InputError("has an empty cell")
-    if _ACCOUNTING.search(line):
-        raise InputError("has a lone number in round brackets, which may be a negative one; write -5 or 5")
-    if '"' in line and len(line) < csv.field_size_limit():
-        cells = next(csv.reader([line.replace("\r", " ")], delimiter=";" if ";" in line else ","))
-        if odd := [cell for cell in cells if re.fullmatch(r"[+-]?\d{1,3}(,\d{3})+", cell)]:
-            raise InputError(f"{odd[0][:40]!r} could be one number or several; write it without commas, or in brackets")
-    return [integer(word) for word in _SEPARATORS.split(line) if word]
+def _is_text(line: str) -> bool:
+    """A title or a header, and no start of data."""
+    first_word, _, rest = line.strip().lstrip('"').partition(" ")
+    if _STRUCTURE.fullmatch(first_word):  # V2 starts a line of tokens, but R calls its columns V1, V2, ...
+        return first_word[0].isalpha() and rest[:1].isalpha() and "\t" not in rest and "+" not in rest
+    if "\t" in rest and " + " in line:  # tokens, of which the first is unknown
+        return False
+    return first_word[:1].isalpha() or first_word.startswith((",", ";")) or line.startswith("\t0\t1")
 
 
-def _is_header(line: str) -> bool:
-    """Names only, none of them a token or a number; or the column numbers that pandas puts after an index."""
-    names = [word for word in _SEPARATORS.split(line) if word]
-    spelled = all(name not in SPECIALS and re.match(r"(?![Vv]\d+$)[^\W\d]", name) for name in names)
-    numbered = _has_index(line) and names == list(map(str, range(len(names))))
-    return bool(names) and (spelled or numbered) and not line.lstrip().startswith("{")
+def _is_numbered(cells: list[str]) -> bool:
+    return cells == list(map(str, range(len(cells))))
 
 
-def _has_index(header: str) -> bool:
-    return bool(re.match(r'("")?[,;\t]', header))  # an unnamed first column, as pandas and R write it
+def _is_header(cells: list[str]) -> bool:
+    """Names, or the column numbers that pandas writes after its unnamed index."""
+    if not cells[0] and _is_numbered(cells[1:]):
+        return True
+    return any(cell[:1].isalpha() for cell in cells) and not any(map(integers.looks_numeric, cells))
+
+
+def _is_record(cells: list[str]) -> bool:
+    """Mostly numbers: a column that is not used may hold text."""
+    return sum(map(integers.looks_numeric, cells)) > sum(cell[:1].isalpha() for cell in cells)
+
+
+def _table(lines: Iterable[Line], path: str, skipped: Skipped, fewest_names: int) -> Table:
+    def is_header(cells: list[str]) -> bool:
+        return len(cells) >= fewest_names and _is_header(cells)
+
+    return Table(lines, path, is_header, _is_record, EXPECTED, skipped, SEPARATORS + " ", ragged=True)
 
 
 def _without_count(line: str) -> str:
-    return line[prefix.end() :] if "|" in line and (prefix := _COUNT_PREFIX.match(line)) else line
+    count, bar, rest = line.partition("|")
+    return rest if bar and count.strip().isdecimal() else line
 
 
-def _rows_of(path: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines, less a spreadsheet's empty rows and last column. A JSON list of objects gives one for each."""
-    numbered, begun, spare = enumerate(read_lines(path), 1), False, False
-    for number, line in numbered:
-        if not begun and re.match(r"\s*\[\s*(\{|$)", line):
-            rest = itertools.chain([""] * (number - 1), [line], (more for _, more in numbered))
-            for start, value in json_values(rest, path):
-                yield from ((start, json.dumps(each)) for each in (value if isinstance(value, list) else [value]))
-            return
-        if not line.strip().strip(",;") or (not begun and re.fullmatch("sep=.", line)):
-            line = ""
-        elif not begun and not _COMMENT.match(line):
-            begun, spare = True, _is_header(line) and line.rstrip().endswith((",", ";"))
-        yield number, re.sub(r"[,;]\s*$", "", line) if spare else line
+def _is_json(line: str) -> bool:
+    """A table's row may start with a list too."""
+    line = line.strip()
+    if line.startswith("[") and line.endswith("]"):
+        with contextlib.suppress(InputError):
+            return bool(integers.parse_json(line))
+    return line.startswith("{")
+
+
+def encode_input(value: Value, encoding: Encoding, n_inputs: int | None) -> list[int]:
+    if n_inputs and (count := len(flatten(value))) != n_inputs:
+        raise InputError(
+            f"has {count} input number(s), not {n_inputs}; under a header --input_columns picks them, "
+            "and --n_inputs 0 takes any number"
+        )
+    return encoding.encode(value, encoding.source)
+
+
+def _refuse_named_columns(path: str, args: Namespace) -> None:
+    for flag in args.typed.intersection(columns.FLAGS):
+        raise InputError(f"{path}: is no table with a header, so --{flag} names nothing in it")
 
 
 class ExampleFile:
-    """Iterating gives (line number, example). `skipped` counts the lines that hold none."""
+    """Iterating gives (line number, example). `skipped` counts the lines that hold none.
 
-    def __init__(self, path: str, encoding: Encoding) -> None:
+    `named_here`: the flags that name columns are meant for this file. `first_format` is that of the run whose own file
+    this is: a run of format 1 goes on with the examples that it had.
+    """
+
+    def __init__(
+        self, path: str, encoding: Encoding, args: Namespace, named_here: bool = True, first_format: int = 2
+    ) -> None:
         self.path, self.encoding, self.skipped = path, encoding, Skipped()
-        self._has_index, self._names, self._is_output = False, list[str](), list[bool]()
-        self._width: int | None = None
-        self._lines = self._content()
-        self._head = list(itertools.islice(self._lines, SNIFFED_LINES))
-        self.first_tokens = next(filter(None, (self._token_sides(line) for _, line in self._head)), None)
+        self.columns: Columns | None = None
+        self.n_inputs: int | None = args.n_inputs
+        self.skips_torn_lines = False  # token lines without their tab
+        self._split: str | None = None
+        lines = (line for line in _lines(path, args.encoding) if line[1])
+        head = list(itertools.islice(lines, HEAD_LINES))
+        self._lines = itertools.chain(head, lines)
+        self._headings = {text for _, text in itertools.takewhile(lambda line: _is_text(line[1]), head)}
+        self._token_head = list(filter(None, (self._token_sides(text) for _, text in head)))
+        self._rows: Iterator[tuple[int, list[str]]] | None = None
+        if head and not self._token_head and not _is_json(head[0][1]):
+            self._open_table(args, named_here, first_format)
+        if named_here and not self.columns:
+            _refuse_named_columns(path, args)
 
     def __iter__(self) -> Iterator[tuple[int, Example]]:
-        parse = self._token_line if self.first_tokens else self._plain_line
-        for number, line in itertools.chain(self._head, self._lines):
-            try:
-                example = parse(line)
-            except InputError as error:
-                raise InputError(f"{self.path}, line {number}: {error}") from error
-            if example:
+        if self._rows is not None:
+            for number, cells in self._rows:
+                with located(self.path, number):
+                    example = self._encode(*map(flatten, self._row(cells)))
                 yield number, example
-            else:
-                self.skipped.note("no input and output around one tab", number)
-
-    def warn_of_smaller_base(self) -> None:
-        """Training would not mind, but plain integers and the classes of answers would be misread."""
-        digits = [int(each) for _, line in self._head for each in re.findall(r"(?<=\d )\d{1,7}\b", line)]
-        if len(digits) >= SNIFFED_LINES and max(digits) < self.encoding.base // 5:
-            log.warning(
-                "%s: its first lines have no digit above %d; is --base %d right?",
-                self.path,
-                max(digits),
-                self.encoding.base,
-            )
-
-    def refuse_empty(self) -> NoReturn:
-        reasons = "".join(f"; {count} line(s) with {reason}" for reason, (count, _) in self.skipped.items())
-        raise InputError(f"{self.path}: holds no usable example{reasons}")
-
-    def _content(self) -> Iterator[tuple[int, str]]:
-        header = None
-        for number, line in _rows_of(self.path):
-            if not line:
+            return
+        foreign = [self._is_foreign(side) for side in (0, 1)]
+        for number, line in self._lines:
+            if line in self._headings:  # files that were joined repeat them
                 continue
-            if _COMMENT.match(line):
-                self.skipped.note("a comment", number)
-            elif line == header or (header is None and _is_header(line)):  # joined files repeat it
-                self.skipped.note("a header", number)
-                header, self._has_index = line, _has_index(line)
-                self._names = [word for word in _SEPARATORS.split(line) if word]
-                self._is_output = [bool(_OUTPUT_NAME.fullmatch(name)) for name in self._names]
-            else:
-                if (
-                    header is None
-                    and line.count(",") > 1
-                    and line.strip() == ",".join(map(str, range(line.count(",") + 1)))
-                ):
-                    log.warning("%s, line %d: is read as an example; remove it if it is a header", self.path, number)
-                header = header or ""
-                yield number, _without_count(line)
+            if self._token_head and self.skips_torn_lines and line.strip().count("\t") != 1:
+                self.skipped.note("line(s) without one tab were skipped", f"{self.path}, line {number}")
+                continue
+            with located(self.path, number):
+                example = self._token_line(line, foreign) if self._token_head else self._json_line(line)
+            yield number, example
+
+    # Tokens
+
+    @property
+    def layouts(self) -> tuple[str, str] | None:
+        """Those of the first line's input and output, if this is a file of tokens."""
+        return (layout_of(self._token_head[0][0]), layout_of(self._token_head[0][1])) if self._token_head else None
+
+    def largest_digit(self) -> int | None:
+        """Among the later digits of the first lines' numbers, which fill their base. None if those are too few."""
+        numbers = (side for sides in self._token_head for side in sides if layout_of(side) in ("sized", "signed"))
+        pairs = (pair for side in numbers for pair in itertools.pairwise(side))
+        digits = [int(word[:9]) for before, word in pairs if before.isdecimal() and word.isdecimal()]
+        return max(digits) if len(digits) >= FEWEST_DIGITS else None
 
     def _token_sides(self, line: str) -> list[list[str]] | None:
         """Its words, if this line shows that the file is of tokens: an integer output always has a sign."""
-        sides = [side.split() for side in line.strip().split("\t")]
-        if len(sides) != 2 or not all(sides) or re.search(r"[,;\[{]", line):
+        sides = [side.split() for side in _without_count(line).strip().split("\t")]
+        if len(sides) != 2 or not all(sides) or line in self._headings or any(mark in line for mark in ",;[{"):
             return None
         return sides if self.encoding.target.kind != "int" or _STRUCTURE.search(line) else None
 
-    def _token_line(self, line: str) -> Example | None:
-        sides = line.strip().split("\t")
-        if len(sides) != 2:
-            return None
-        example = Example(self.encoding.ids(sides[0].split()), self.encoding.ids(sides[1].split()))
-        if self.encoding.target.kind != "any" and self.encoding.answer(example.target) is None:
-            raise InputError(f"the output {sides[1][:40]!r} is no {self.encoding.target}; see --data_types")
-        return example
+    def _is_foreign(self, side: int) -> bool:
+        """Whether the file's inputs (0) or outputs (1) are in another layout than the model's."""
+        shape = (self.encoding.source, self.encoding.target)[side]
+        return shape.kind != "range" and all(layout_of(sides[side]) != shape.layout for sides in self._token_head)
 
-    def _plain_line(self, line: str) -> Example:
-        encoding, line = self.encoding, line.strip()
-        if line.startswith("{"):
-            record = _json(line)
-            source, target = _field(record, "input"), _field(record, "output")
-        elif line.startswith("[") and line.endswith("]") and re.fullmatch(r"[^][]*", line[1:-1]):
-            source, target = self._split(flatten(_from_json(_json(line))))
-        elif re.match(r"\[\s*(\[|[^][]*,\s*\[)", line) and line.endswith("]"):
-            if len(pair := _from_json(_json(line))) != 2:
-                raise InputError("expected [input, output]")
-            source, target = pair
-        elif _STRUCTURE.search(line):
+    def _token_line(self, line: str, foreign: list[bool]) -> Example:
+        encoding, sides = self.encoding, _without_count(line).strip().split("\t")
+        if len(sides) != 2 or not sides[0].strip():
             raise InputError("a line of tokens needs exactly one tab, between its input and its output")
-        else:
-            source, target = self._split(_row(line)[self._has_index :])
-        return Example(encoding.encode(source, encoding.source), encoding.encode(target, encoding.target))
+        source, target = (encoding.ids(side.split()) for side in sides)
+        if foreign[0]:
+            source = encoding.in_layout(source, encoding.source)
+        if foreign[1]:
+            target = encoding.in_layout(target, encoding.target)
+        if encoding.target.kind != "any" and encoding.answer(target) is None:
+            raise InputError(f"the output {sides[1][:40]!r} is no {encoding.target}; see --data_types")
+        return Example(source, target)
 
-    def _split(self, row: list[int]) -> tuple[Value, Value]:
-        """The output is in the columns that the header calls so, or else in the last ones."""
-        source, target, names = self.encoding.source, self.encoding.target, self._names
-        if self._is_output != sorted(self._is_output):
-            if len(names) != len(row):
-                raise InputError(f"has {len(row)} numbers under {len(names)} names; put the output column last")
-            order = sorted(range(len(row)), key=self._is_output.__getitem__)
-            row, names = [row[at] for at in order], [names[at] for at in order]
-        first, self._width = self._width is None, self._width or len(row)
-        outputs = target.size or (len(row) - source.size if source.size else 1)
-        if target.dims and not (source.size or target.size):
-            raise InputError('a flat row does not show where its output starts; use {"input": ..., "output": ...}')
-        if not 0 < outputs < len(row) or (source.size and source.size + outputs != len(row)):
-            raise InputError(f"has {len(row)} number(s), which is not an input and an output of {source}:{target}")
-        if source.kind == "any" and len(row) != self._width:
-            raise InputError(f"has {len(row)} numbers, but the first row has {self._width}")
-        if first and len(names) == len(row):
-            log.info("%s: the output is in the column(s) %s", self.path, ", ".join(names[-outputs:])[:200])
-        return row[:-outputs], row[-outputs:]
+    # Plain integers
+
+    def _encode(self, source: Value, target: Value) -> Example:
+        encoding = self.encoding
+        return Example(encode_input(source, encoding, self.n_inputs), encoding.encode(target, encoding.target))
+
+    def _json_line(self, line: str) -> Example:
+        record = integers.parse_json(line)
+        if isinstance(record, dict):
+            self._check_split(record.values())
+            return self._encode(integers.in_field(record, "input"), integers.in_field(record, "output"))
+        items = integers.in_json(record if isinstance(record, list) else [record])
+        is_list = [isinstance(item, list) for item in items]
+        if not any(is_list):
+            source, target = columns.split_row([[item] for item in items], self.encoding)
+            self._settle_n_inputs([[number] for number in source])
+            return self._encode(source, target)
+        if len(items) == 2:
+            return self._encode(*items)
+        if len(items) > 2 and not any(is_list[1:]):
+            return self._encode(items[0], items[1:])
+        if len(items) > 2 and not any(is_list[:-1]):
+            return self._encode(items[:-1], items[-1])
+        raise InputError("expected [input, output]")
+
+    def _open_table(self, args: Namespace, named_here: bool, first_format: int) -> None:
+        table = _table(self._lines, self.path, self.skipped, fewest_names=2)
+        header, rows = table.header, iter(table)
+        first = next(rows, None)
+        if first and not header and len(first.cells) > 2 and _is_numbered(first.cells) and first_format > 1:
+            if args.numbered_header is None:
+                raise InputError(
+                    f"{self.path}, line {first.line}: could be an example or the columns' numbers; "
+                    "give --numbered_header true if it is a header, and else false"
+                )
+            if args.numbered_header:
+                header = first.cells
+                rows = (row for row in rows if row.cells != header)
+                first = next(rows, None)
+        self._rows = itertools.chain([first] if first else [], rows)
+        if not first:
+            return
+        with located(self.path, first.line):
+            if header:
+                keep_ids = first_format == 1 or len(header) == 2
+                self.columns = Columns(header, args, named_here, keep_ids)
+                if self.columns.output_in_doubt:
+                    raise InputError(f"several columns could be the output; {columns.ADVICE}")
+                if self.columns.has_index and not self.encoding.source.size:
+                    raise InputError(f"the column index could be an input, or number the rows; {columns.ADVICE}")
+                self.columns.settle_outputs(self.columns.cells(first.cells), self.encoding)
+                log.info("%s: its columns are taken as %s", self.path, self.columns.describe(with_output=True))
+            self._settle_n_inputs(self._row(first.cells)[0])
+
+    def _row(self, row: list[str]) -> tuple[list[list[int]], list[list[int]]]:
+        """The numbers of each cell of the input, and of the output."""
+        if self.columns:
+            cells = self.columns.cells(row)
+            self._check_split(cells[place] for place in self.columns.unused)
+            return self.columns.numbers(cells, self.columns.inputs), self.columns.numbers(cells, self.columns.outputs)
+        numbers = list(map(integers.in_cell, integers.whole_lists(row)))
+        source, target = columns.split_row(numbers, self.encoding)
+        is_flat = all(len(cell) == 1 for cell in numbers)
+        return [[number] for number in source] if is_flat else [source], [target]
+
+    def _settle_n_inputs(self, cells: list[list[int]]) -> None:
+        """With a column for each number, a row of another width is a fault, even if the type takes any length."""
+        if self.n_inputs is None and self.encoding.source.kind == "any" and all(len(cell) == 1 for cell in cells):
+            self.n_inputs = len(cells)
+
+    def _check_split(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, str) and (split := held_out.SPLITS.get(value.strip().lower())):
+                self._split = self._split or split
+                if split != self._split:
+                    raise InputError(
+                        f"is marked as {split} data, and earlier lines as {self._split} data; "
+                        "put each set in a file of its own, for --train_data and --eval_data"
+                    )
 
 
-def parse_input(line: str, encoding: Encoding) -> list[int]:
-    """The ids of one input: plain integers in any usual form, or tokens, which may be followed by a tab and more."""
+def _is_tokens(line: str, encoding: Encoding) -> bool:
     line = _without_count(line).strip()
+    if encoding.source.layout == "bare" and line.count("\t") < 2 and not any(mark in line for mark in ",;|"):
+        return True
+    return bool(_STRUCTURE.search(line.partition("\t")[0]))
+
+
+def parse_input(line: str, encoding: Encoding, n_inputs: int | None = None) -> list[int]:
+    """The ids of one input: plain integers in any usual form, or tokens, which may be followed by a tab and more."""
+    line = line.strip()
     if line.startswith("{"):
-        return encoding.encode(_field(_json(line), "input"), encoding.source)
+        return encode_input(integers.in_field(integers.parse_json(line), "input"), encoding, n_inputs)
     if line.startswith("["):
-        return encoding.encode(_from_json(_json(line)), encoding.source)
-    words = line.split("\t")[0].split()
-    bare = encoding.source.layout == "bare" and not re.search(r"[,;]", line) and line.count("\t") < 2
-    if bare or _STRUCTURE.search(" ".join(words)):
-        if not bare and words[0][0].isdigit():
+        return encode_input(integers.in_json(integers.parse_json(line)), encoding, n_inputs)
+    if _is_tokens(line, encoding):
+        words = _without_count(line).strip().partition("\t")[0].split()
+        if not words:
+            raise InputError("has no input")
+        if encoding.source.layout != "bare" and words[0][0].isdigit():
             raise InputError("mixes plain integers and tokens; a sign goes against its number, or before each one")
-        layout = layout_of(words)
-        if encoding.source.layout not in (layout, "other") and encoding.source.kind == "int":
-            # Never what the model saw in training, but it says the same.
-            ids = encoding.ids(words)
-            value = encoding.read(ids, encoding.source) if layout != "bare" else None
-            return ids if value is None else encoding.encode(value, encoding.source)
-        return encoding.ids(words)
-    return encoding.encode(_row(line), encoding.source)
+        ids = encoding.ids(words)
+        is_foreign = {layout_of(words), encoding.source.layout} == {"sized", "signed"}
+        return encoding.in_layout(ids, encoding.source) if is_foreign else ids
+    separator = next((separator for separator in SEPARATORS if separator in line), ",")
+    try:
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        raise InputError(f"not a valid row ({error})") from error
+    return encode_input(flatten(list(map(integers.in_cell, integers.whole_lists(cells)))), encoding, n_inputs)
 
 
-def read_inputs(path: str, encoding: Encoding) -> Iterator[tuple[int, list[int] | None]]:
+def read_inputs(
+    path: str, encoding: Encoding, args: Namespace, quiet: bool = False
+) -> Iterator[tuple[int, list[int] | None]]:
     """(line number, ids), with None for a line that is blank, a comment or a header: results stay line for line."""
-    begun = indexed = False
-    for number, line in _rows_of(path):
-        if not line or _COMMENT.match(line) or (not begun and _is_header(line)):
-            indexed |= not begun and _is_header(line) and _has_index(line)
-            yield number, None
-            continue
-        begun = True
-        try:
-            ids = parse_input(re.sub(r"^[^,;\t]*[,;\t]", "", line) if indexed else line, encoding)
-        except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from error
+    lines, heading = _lines(path, args.encoding), list[Line]()
+    text_lines, is_plain = 0, True
+    for number, text in lines:  # no further than the first input, which may come from a keyboard
+        if text and (text_lines == HEAD_LINES or not _is_text(text)):
+            lines = itertools.chain([(number, text)], lines)
+            is_plain = not (text.lstrip().startswith("{") or _is_tokens(text, encoding))
+            break
+        heading.append((number, text))
+        text_lines += bool(text)
+    if text_lines and is_plain:
+        yield from _table_inputs(itertools.chain(heading, lines), path, encoding, args, quiet)
+        return
+    _refuse_named_columns(path, args)
+    yield from ((number, None) for number, _ in heading)
+    for number, text in lines:
+        with located(path, number):
+            ids = parse_input(text, encoding, args.n_inputs) if text else None
         yield number, ids
+
+
+def _table_inputs(
+    lines: Iterable[Line], path: str, encoding: Encoding, args: Namespace, quiet: bool
+) -> Iterator[tuple[int, list[int] | None]]:
+    last_line = answered = 0
+
+    def filled() -> Iterator[Line]:
+        nonlocal last_line
+        for last_line, text in lines:
+            yield from [(last_line, text)] if text else []
+
+    table = _table(filled(), path, Skipped(), fewest_names=1)
+    chosen = None
+    for number, row in table:
+        with located(path, number):
+            if table.header and not chosen:
+                chosen = Columns(table.header, args, named_here=True, keep_ids=len(table.header) == 1)
+                if not quiet:
+                    log.info("%s: its columns are taken as %s", path, chosen.describe(with_output=False))
+            if chosen:
+                numbers = chosen.numbers(chosen.cells(row), chosen.inputs)
+            else:
+                numbers = list(map(integers.in_cell, integers.whole_lists(row)))
+            ids = encode_input(flatten(numbers), encoding, args.n_inputs)
+        yield from ((blank, None) for blank in range(answered + 1, number))
+        yield number, ids
+        answered = number
+    yield from ((blank, None) for blank in range(answered + 1, last_line + 1))

@@ -1,17 +1,18 @@
 """The inputs and outputs of `predict` and `convert`, a window at a time."""
 
 import contextlib
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from common import command
+from common import command, tables
 from common.errors import InputError
 from common.lines import WINDOW, windows
 from common.logs import log
-from tasks.seq2seq import problem, reading, user_code
-from tasks.seq2seq.encoding import Encoding, Value, flatten, layout_of, spell
+from tasks.seq2seq import data, problem, reading, user_code
+from tasks.seq2seq.encoding import Encoding, Value, flatten, spell
 from tasks.seq2seq.reading import ExampleFile
 
 FORMS = "tokens", "csv", "jsonl"
@@ -31,9 +32,9 @@ def encode_items(items: Iterable[Value | str], encoding: Encoding, args: Namespa
             if isinstance(item, str) and not item.strip():
                 raise InputError("is blank")
             if isinstance(item, str):
-                sources.append(_checked(reading.parse_input(item, encoding), args))
+                sources.append(_checked(reading.parse_input(item, encoding, args.n_inputs), args))
             else:
-                sources.append(_checked(encoding.encode(user_code.as_value(item), encoding.source), args))
+                sources.append(_checked(reading.encode_input(user_code.as_value(item), encoding, args.n_inputs), args))
         except InputError as error:
             raise InputError(f"item {index}: {error}") from error
     return sources
@@ -43,17 +44,34 @@ def read_sources(path: str, encoding: Encoding, args: Namespace) -> Iterator[lis
     """The ids of each line, or None for one that holds no input."""
     command.check_stdin(path)
 
-    def lines() -> Iterator[list[int] | None]:
-        for number, ids in reading.read_inputs(path, encoding):
-            try:
-                yield ids and _checked(ids, args)
-            except InputError as error:
-                raise InputError(f"{path}, line {number}: {error}") from error
+    def lines(quiet: bool = False) -> Iterator[list[int] | None]:
+        for number, ids in reading.read_inputs(path, encoding, args, quiet):
+            with reading.located(path, number):
+                source = ids and _checked(ids, args)
+            yield source
 
     # A fault on the last line should not show only after hours of work.
-    if Path(path).is_file() and (empty := sum(ids is None for ids in lines())):
+    if Path(path).is_file() and (empty := sum(ids is None for ids in lines(quiet=True))):
         log.info("%s: %d blank, comment or header line(s) get a blank result", path, empty)
     return windows(lines(), 1 if path == "-" and sys.stdin.isatty() else WINDOW)
+
+
+def _form_of(output: str) -> str | None:
+    """What the ending of a file's name asks for."""
+    suffixes = [suffix[1:].lower() for suffix in Path(output).suffixes]
+    return next((form for form in FORMS if form in suffixes), None)
+
+
+def as_result(ids: list[int], encoding: Encoding, args: Namespace) -> str:
+    """A line of `predict`, in the form of `--output`."""
+    form, value = _form_of(args.output), encoding.answer(ids)
+    text = as_text(ids, encoding, args.output_tokens or form == "tokens")
+    is_plain = value is not None and not args.output_tokens
+    if form == "csv":
+        return tables.as_line(text.split() if is_plain else [text])
+    if form == "jsonl":
+        return _as_json(value) if is_plain else json.dumps(text)
+    return text
 
 
 def as_text(ids: list[int], encoding: Encoding, tokens: bool = False) -> str:
@@ -77,35 +95,35 @@ def _as_json(value: Value) -> str:
     return f"[{', '.join(map(_as_json, value))}]" if isinstance(value, list) else spell(value)
 
 
+def _as_row(source: Value, target: Value, encoding: Encoding) -> str:
+    """Where the types would not show the start of the output, it is one cell and the input another."""
+    sides = [list(map(spell, flatten(value))) for value in (source, target)]
+    is_open = not (encoding.source.size or encoding.target.size) and (len(sides[1]) > 1 or encoding.target.dims)
+    return ",".join((" " if is_open else ",").join(side) for side in sides)
+
+
 def convert(args: Namespace) -> Iterator[str]:
     """The examples of `--input` in another form."""
-    suffixes = [suffix[1:].lower() for suffix in Path(args.output).suffixes]
-    form = args.to or next((each for each in FORMS if each in suffixes), "tokens")
+    form = args.to or _form_of(args.output) or "tokens"
     if user_code.file_of(args.operation) and not args.data_types:
         problem.Generator(args, "--data_types")
     command.check_stdin(args.input or "-")
-    encoding, wanted = problem.encoding_of(args), problem.encoding_of(args)
-    file = ExampleFile(args.input or "-", encoding)
-    if file.first_tokens:
-        encoding.lay_out(*map(layout_of, file.first_tokens))
-    wanted.lay_out(args.input_layout or encoding.source.layout, args.output_layout or encoding.target.layout)
+    encoding = problem.encoding_of(args)
+    file = ExampleFile(args.input or "-", encoding, args)
+    data.settle_layout(args, encoding, file)
+    if form != "tokens":
+        data.check_base(file, args)
     for number, example in file:
-        if form == "tokens" and (wanted.source, wanted.target) == (encoding.source, encoding.target):
+        if form == "tokens":
             yield "\t".join(" ".join(encoding.words(side)) for side in example)
             continue
-        values = []
-        for side, shape in zip(example, (encoding.source, encoding.target), strict=True):
-            values.append(value := encoding.read(side, shape))
-            try:
-                if value is None or encoding.encode(value, shape) != side:
+        source, target = encoding.read(example.source, encoding.source), encoding.read(example.target, encoding.target)
+        with reading.located(file.path, number):
+            for value, shape, ids in zip((source, target), (encoding.source, encoding.target), example, strict=True):
+                if value is None or encoding.encode(value, shape) != ids:
                     raise InputError("plain integers would lose some of its tokens")
-            except InputError as error:
-                raise InputError(f"{file.path}, line {number}: {error}") from error
-        if form == "tokens":
-            sides = wanted.encode(values[0], wanted.source), wanted.encode(values[1], wanted.target)
-            yield "\t".join(" ".join(wanted.words(side)) for side in sides)
-        elif form == "jsonl":
-            yield f'{{"input": {_as_json(values[0])}, "output": {_as_json(values[1])}}}'
+        if form == "jsonl":
+            yield f'{{"input": {_as_json(source)}, "output": {_as_json(target)}}}'
         else:
-            yield ",".join(map(spell, flatten(values)))
-    file.skipped.report(file.path)
+            yield _as_row(source, target, encoding)
+    file.skipped.report()

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from common import metrics, stream
+from common import stream
 from common.distributed import World
 from common.errors import InputError
 from common.logs import log
+from common.metrics import Metric
 from common.run import Run
 from tasks.seq2seq import scoring
-from tasks.seq2seq.scoring import Metric
 
 
 class Tally(stream.Tally):
@@ -22,7 +22,7 @@ class Tally(stream.Tally):
         self.args = args
         listed = [text for text in (args.validation_metrics or "").split(",") if text.strip()]
         self.metrics = [scoring.parse_metric(text, args, "validation_metrics") for text in listed]
-        self.headline = self.metrics[0] if self.metrics else Metric(f"valid_{scoring.TASK}_acc", True)
+        self.headline = self.metrics[0] if self.metrics else scoring.metric_of(f"valid_{scoring.TASK}_acc")
         self.criterion: Metric | None = None
         self._criterion_text, _, allowed = str(args.stopping_criterion or "").rpartition(",")
         if args.stopping_criterion:
@@ -61,25 +61,29 @@ class Tally(stream.Tally):
         return {"epoch": self.epoch} | means | {"lr": lr, "examples_per_second": examples}
 
     def keep_bests(self, run: Run, scores: dict[str, float]) -> None:
-        for key, higher_is_better in self.metrics:
-            if key not in scores:
-                log.warning("Metric %s not found in scores: the set has no example of that class", key)
-            elif run.improves(metrics.Metric(key, higher_is_better), scores[key]):
-                log.info("New best score for %s: %.6f", key, scores[key])
-                run.keep(f"best-{key}")
-        key, higher_is_better = self.headline
-        value = scores.get(key, math.nan) * (1 if higher_is_better else -1)
+        for metric in self.metrics:
+            if metric.name not in scores:
+                log.warning("Metric %s not found in scores: the set has no example of that class", metric.name)
+            elif run.improves(metric, scores[metric.name]):
+                log.info("New best score for %s: %.6f", metric.name, scores[metric.name])
+                run.keep(f"best-{metric.name}")
+        headline = self.headline
         tie_break = 1e-9 * scores[f"valid_{scoring.TASK}_xe_loss"]
-        if run.improves(metrics.Metric(f"best.pth by {'' if higher_is_better else '_'}{key}", True), value - tie_break):
+        gain = Metric(f"best.pth by {'' if headline.higher_is_better else '_'}{headline.name}", higher_is_better=True)
+        if run.improves(gain, headline.gain(scores.get(headline.name, math.nan)) - tie_break):
             run.keep("best")
+
+    def start_anew(self) -> None:
+        """Earlier scores were of another validation."""
+        self._best, self.epochs_without_gain, self.validated_step = None, 0, -1
 
     def end_epoch(self, step: int, scores: dict[str, float]) -> None:
         self.last_line = scoring.log_line({"epoch": self.epoch} | scores)
         self.epoch, self.epoch_began = self.epoch + 1, step
         if not self.criterion:
             return
-        value, sign = scores.get(self.criterion.key, math.nan), 1 if self.criterion.higher_is_better else -1
-        if math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
+        value, gain = scores.get(self.criterion.name, math.nan), self.criterion.gain
+        if math.isfinite(value) and (self._best is None or gain(value) > gain(self._best)):
             self._best, self.epochs_without_gain = value, 0
             log.info("New best validation score: %f", value)
         else:

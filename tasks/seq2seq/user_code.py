@@ -21,6 +21,11 @@ def file_of(name: str | None) -> Path | None:
     return Path(path) if colon else None
 
 
+def paths_in(name: str) -> list[str]:
+    path, colon, _ = name.rpartition(":")
+    return [path] if colon else []
+
+
 def load(args: Namespace, flag: str) -> Callable[..., Any]:
     """Run the file, but only at the user's word: never because a stored model names it."""
     name = getattr(args, flag)

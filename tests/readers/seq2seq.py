@@ -13,11 +13,13 @@ def integer_settings():
 
 
 def examples(path):
-    return [example for _, example in seq2seq_reading.ExampleFile(path, problem.encoding_of(integer_settings()))]
+    args = integer_settings()
+    return [example for _, example in seq2seq_reading.ExampleFile(path, problem.encoding_of(args), args)]
 
 
 def questions(path):
-    return [ids for _, ids in seq2seq_reading.read_inputs(path, problem.encoding_of(integer_settings())) if ids]
+    args = integer_settings()
+    return [ids for _, ids in seq2seq_reading.read_inputs(path, problem.encoding_of(args), args) if ids]
 
 
 READERS = {
