@@ -10,7 +10,6 @@ of the one that has most; N queries of all, end to end; D width; H heads; K mixt
 """
 
 import copy
-import json
 import math
 import re
 import sys
@@ -65,6 +64,7 @@ from tasks.mrp import (
     matching,
     metric,
     notation,
+    pairing,
     reading,
     splits,
     validation,
@@ -85,7 +85,7 @@ ARCHITECTURE = (
     "hidden_size_anchor", "hidden_size_edge_presence", "hidden_size_edge_label", "hidden_size_edge_attribute",
 )  # fmt: skip
 # Those of one use of a model; it does not remember them.
-OF_ONE_USE = "input_format", "format", "anchors", "dot", "predictions"
+OF_ONE_USE = "input_format", "format", "anchors", "dot", "predictions", "pair_by"
 # These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
 MAY_CHANGE = ("epochs", "log_every", "name", *OF_ONE_USE, *splits.PATHS)
 # If a forced resume changes one of these, new scores do not compare with the old.
@@ -134,6 +134,8 @@ def make_parser() -> flags.Parser:
     flag("--output", writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("references", "score")
     flag("--reference", reads=True, nargs="+", help="gold graphs, MRP or PENMAN")
+    flag("--pair_by", type=str.lower, choices=pairing.WAYS, default="auto",
+         help="auto goes by id, else by sentence, else by order, and refuses a pair whose sentences differ")
     flag = parser.group("parses", "eval")
     flag("--predictions", writes=True, help="also write them to this file, as MRP")
     flag = parser.group("sentences to parse", f"{training} predict")
@@ -881,7 +883,7 @@ def parse(
 def evaluate(
     model: Parser, golds: Sequence[Graph], pieces: Sequence[data.Piece], world: World, run: Run | None = None
 ) -> tuple[dict[str, Any], list[Graph]] | None:
-    """The losses and the MRP metric, and the parses. In a run, the metric's search stops short of integer programs."""
+    """The losses and the MRP metric, and the parses. In a run, the metric's search does not branch."""
 
     def score(pairs: Sequence[tuple[Graph, Graph]]) -> list[Counter[str]]:
         return [metric.compare(*pair, thorough=not run) for pair in (run.until_signal(pairs) if run else pairs)]
@@ -1033,7 +1035,7 @@ def predict_test_set(run: Run, model: Parser, sentences: Sequence[Graph], pieces
         return False
     for pair in sorted({each.pair for each in sentences}):
         path = run.folder / f"prediction_{pair.replace(':', '_')}.json"
-        command.write(str(path), run.world, (as_mrp(each) for each in outcome[0] if each.pair == pair))
+        command.write(str(path), run.world, (graphs.as_mrp(each) for each in outcome[0] if each.pair == pair))
         log.info("wrote %s", path)
     return True
 
@@ -1207,10 +1209,6 @@ def predict(model: Parser, items: Iterable[Any]) -> list[Any]:
 # The other verbs -----------------------------------------------------------------------------------------------------
 
 
-def as_mrp(graph: Graph) -> str:
-    return json.dumps(graphs.to_json(graph))
-
-
 def run_prepare(args: Namespace, world: World) -> None:
     origin = stored.origin(args, None, ARCHITECTURE, __file__, "mrp")
     prepare(complete(args, world.device), world, origin)
@@ -1240,12 +1238,8 @@ def run_eval(args: Namespace, world: World) -> None:
     outcome = evaluate(model, golds, pieces, world)
     assert outcome
     if args.predictions:
-        command.write(args.predictions, world, map(as_mrp, outcome[1]))
-    report(args, world, outcome[0])
-
-
-def report(args: Namespace, world: World, result: dict[str, Any]) -> None:
-    command.write(args.output, world, [metrics.as_json(result)])
+        command.write(args.predictions, world, map(graphs.as_mrp, outcome[1]))
+    command.write(args.output, world, [metrics.as_json(outcome[0])])
 
 
 def run_predict(args: Namespace, world: World) -> None:
@@ -1253,7 +1247,7 @@ def run_predict(args: Namespace, world: World) -> None:
         for graph in parses_of(model, sentences, skipped, world):
             if args.dot:
                 drawings.append(notation.dot(graph))
-            yield notation.write(graph) if model.args.format == "penman" else as_mrp(graph)
+            yield notation.write(graph) if model.args.format == "penman" else graphs.as_mrp(graph)
 
     command.check_stdin(*args.input or ["-"])
     model = build(stored.read(args.model, __file__, "mrp"), args, world.device)
@@ -1268,17 +1262,12 @@ def run_score(args: Namespace, world: World) -> None:
     if not args.reference:
         raise InputError("name the gold graphs as --reference")
     command.check_stdin(*args.input or ["-"], *args.reference)
+    if "-" in args.reference and "-" in (args.input or ["-"]):
+        raise InputError("--input and --reference cannot both be standard input; name a file")
     skipped = Skipped()
-    golds, systems = (
-        [
-            graph
-            for path in paths
-            for graph in reading.read_graphs(path, args.encoding)
-            if reading.is_wanted(graph.pair, args.frameworks)
-        ]
-        for paths in (args.reference, args.input or ["-"])
-    )
-    pairs = metric.paired(golds, systems, skipped)
+    golds = map(reading.sound, reading.wanted_graphs(args.reference, args.frameworks, skipped, args.encoding))
+    systems = reading.wanted_graphs(args.input or ["-"], args.frameworks, Skipped(), args.encoding)
+    pairs = pairing.paired(golds, systems, skipped, args.pair_by)
     skipped.report()
     score(args, world, pairs)
 
@@ -1300,7 +1289,7 @@ def run_ceiling(args: Namespace, world: World) -> None:
 
 def score(args: Namespace, world: World, pairs: Sequence[tuple[Graph, Graph]]) -> None:
     counts = world.map(lambda own: [metric.compare(*pair) for pair in progress(own, "scoring", "graphs")], pairs)
-    report(args, world, metric.report([gold for gold, _ in pairs], counts))
+    command.write(args.output, world, [metrics.as_json(metric.report([gold for gold, _ in pairs], counts))])
 
 
 VERBS = {

@@ -20,7 +20,7 @@ sys.path.insert(0, str(measure.ROOT))
 import scipy.optimize  # noqa: F401 (start-up is left out of both timings)
 
 from common.skipped import Skipped
-from tasks.mrp import metric, reading
+from tasks.mrp import metric, pairing, reading
 
 MTOOL = "import numpy, runpy; numpy.int = int; runpy.run_path('main.py', run_name='__main__')"
 
@@ -35,7 +35,7 @@ def main() -> None:
     print(f"{'':12}{'graphs':>8}{'our s':>8}{'mtool s':>9}{'it finished':>13}{'we agree':>10}")
     for gold in sorted(args.pairs.glob("*.gold.mrp.gz")):
         paths, began = (gold, gold.with_name(gold.name.replace(".gold.", ".system."))), time.process_time()
-        pairs = metric.paired(reading.read_graphs(paths[0]), reading.read_graphs(paths[1]), Skipped())
+        pairs = pairing.paired(reading.read_graphs(paths[0]), reading.read_graphs(paths[1]), Skipped())
         ours = {one.id: metric.summary([metric.compare(one, other)])["all"]["c"] for one, other in pairs}
         seconds = time.process_time() - began
         with tempfile.TemporaryDirectory() as folder:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
 from mrp_helpers import call, f1, made_up, shuffled, write_graphs
@@ -154,17 +153,7 @@ def test_ucca_pairs_leaves_with_leaves():
     assert metric.compare(replace(gold, framework="eds"), system)["anchors/c"] == 2
 
 
-def test_pairing_and_limits(monkeypatch):
-    golds = [made_up("amr", number) for number in range(3)]
-    write_graphs("gold", [*golds, made_up("drg", 0)])
-    result = call("score --reference gold --input", write_graphs("system", [golds[0], golds[0], made_up("amr", 7)]))
-    assert (result.json["n"], result.json["null"], result.json["all"]["p"]) == (4, 3, 1)
-    assert list(result.json["by_framework"]) == ["amr:eng", "drg:eng"]
-    assert all(
-        each in result.err for each in ("1 system graph(s) repeat", "1 system graph(s) have no", "3 gold graph(s)")
-    )
-    assert call("score --reference gold --input", write("other", ["(a / b)"])).refused("no system graph has")
-
+def test_a_search_that_is_cut_short_gives_its_bound(monkeypatch):
     monkeypatch.setattr(metric, "MOST_LINKS", 5)
     tree = random_tree(30, "amr", 1)
     result = call(

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from common.errors import require
 from tasks.mrp import notation
 from tasks.mrp.frameworks import FRAME, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
 from tasks.mrp.graphs import Edge, Graph, Node
@@ -33,20 +34,9 @@ def likely(chances: np.ndarray) -> np.ndarray:
     return found if len(found) else np.array([chances.argmax()])
 
 
-class _Components:
-    def __init__(self, size: int) -> None:
-        self.leader, self.count = list(range(size)), size
-
-    def join(self, one: int, other: int) -> bool:
-        """Whether they were apart."""
-        one, other = self._find(one), self._find(other)
-        self.leader[one], self.count = other, self.count - (one != other)
-        return one != other
-
-    def _find(self, node: int) -> int:
-        while self.leader[node] != node:
-            self.leader[node] = node = self.leader[self.leader[node]]
-        return node
+def _apart(size: int) -> Any:
+    """Nodes that are not joined yet."""
+    return require("scipy.cluster.hierarchy", "mrp", "scipy").DisjointSet(range(size))
 
 
 def _falling(chances: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> list[tuple[int, int]]:
@@ -122,12 +112,12 @@ class Draft:
 
     def _links(self) -> list[tuple[int, int]]:
         """All likely edges; and, unless the graph may fall apart, the likeliest ones that hold it together."""
-        presence, components, links = self.guess.presence, _Components(len(self.nodes)), []
+        presence, components, links = self.guess.presence, _apart(len(self.nodes)), []
         whole = len(self.nodes) - (0 if self.framework.anchors == "token" else len(self.kept) - 1)
         for pair in _falling(presence, self.kept, self.kept):
-            if presence[pair] < 0.5 and components.count <= whole:
+            if presence[pair] < 0.5 and components.n_subsets <= whole:
                 break
-            if components.join(*pair) or presence[pair] >= 0.5:
+            if components.merge(*pair) or presence[pair] >= 0.5:
                 links.append(pair)
         return links
 
@@ -141,11 +131,11 @@ class Draft:
         if self.guess.attributes is not None and ["remote", "true"] in attributes:
             remote = self.guess.attributes[:, :, attributes.index(["remote", "true"])]
         parents: dict[int, int] = {}
-        components = _Components(len(self.nodes))
+        components = _apart(len(self.nodes))
         for source, target in _falling(presence * (1 - remote), np.flatnonzero(is_inner), self.kept):
             if len(parents) == len(self.kept) - 1:
                 break
-            if target not in parents and components.join(source, target):
+            if target not in parents and components.merge(source, target):
                 parents[target] = source
         above: dict[int, set[int]] = {}  # for each unit with a word below it, those from which it can be reached
         for leaf in leaves.values():

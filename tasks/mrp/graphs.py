@@ -1,5 +1,7 @@
 """A graph, and its MRP form: one JSON object."""
 
+import json
+import re
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
@@ -11,6 +13,7 @@ LONGEST_INPUT = 200_000  # characters
 FLAVORS = {"dm": 0, "psd": 0, "pas": 0, "ccd": 0, "ud": 0, "eds": 1, "ptg": 1, "ucca": 1, "amr": 2, "drg": 2}
 DEFAULT_LANGUAGE = "eng"
 _FALSE_BY_DEFAULT = "remote", "effective", "member"
+LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 Span = tuple[int, int]
 
 
@@ -187,3 +190,12 @@ def to_json(graph: Graph) -> dict[str, Any]:
         "nodes": list(map(present, nodes)),
         "edges": list(map(present, edges)),
     }
+
+
+def json_line(value: Any) -> str:
+    """Text in any script stays readable, but nothing in it ends the line."""
+    return LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
+def as_mrp(graph: Graph) -> str:
+    return json_line(to_json(graph))

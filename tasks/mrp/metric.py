@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import InputError, require
-from common.skipped import Skipped
+from common.errors import require
 from tasks.mrp.correspondence import NONE, Problem, Search
 from tasks.mrp.graphs import FLAVORS, Graph, Span
 
@@ -200,27 +199,3 @@ def report(golds: Sequence[Graph], counts: Sequence[Counter[str]]) -> dict[str, 
     pairs = sorted({gold.pair for gold in golds})
     own = {pair: summary(x for x, gold in zip(counts, golds, strict=True) if gold.pair == pair) for pair in pairs}
     return summary(counts) | ({"by_framework": own} if len(pairs) > 1 else {})
-
-
-def paired(golds: Iterable[Graph], systems: Iterable[Graph], skipped: Skipped) -> list[tuple[Graph, Graph]]:
-    """By language, framework and id. A missing system graph is an empty one."""
-    found: list[dict[tuple[str, str], Graph]] = [{}, {}]
-    for graphs, own, side in ((golds, found[0], "gold"), (systems, found[1], "system")):
-        for graph in graphs:
-            if own.setdefault((graph.pair, graph.id), graph) is not graph:
-                skipped.note(f"{side} graph(s) repeat an id and were ignored", graph.place)
-    if not found[0]:
-        raise InputError("there is no gold graph to score against")
-    if found[1] and not found[0].keys() & found[1].keys():
-        firsts = (" ".join(next(iter(each))) for each in found)
-        raise InputError(
-            "no system graph has the framework, language and id of a gold one, such as {} and {}".format(*firsts)
-        )
-    for graph in (graph for key, graph in found[1].items() if key not in found[0]):
-        skipped.note("system graph(s) have no gold graph and were ignored", graph.place)
-    for key, graph in found[0].items():
-        if key not in found[1]:
-            skipped.note("gold graph(s) have no system graph, which counts as an empty one", graph.place)
-        elif None not in (graph.input, found[1][key].input) and graph.input != found[1][key].input:
-            skipped.note("pair(s) of graphs with the same id differ in their sentence", graph.place)
-    return [(graph, found[1].get(key, Graph(graph.id))) for key, graph in found[0].items()]

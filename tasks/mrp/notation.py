@@ -9,72 +9,120 @@ import logging
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from common.errors import InputError, require
 from common.logs import log
-from tasks.mrp.graphs import DEFAULT_LANGUAGE, LONGEST_INPUT, Edge, Graph, Node
+from tasks.mrp.graphs import DEFAULT_LANGUAGE, LINE_BREAKS, LONGEST_INPUT, Edge, Graph, Node, json_line
 
 EMPTY, SEVERAL = "amr-empty", "multi-sentence"
-DEEPEST = 200
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"|[()]')
-_METADATA = re.compile(r"(?:^|(?<=\s))::(\S+)[ \t]*(.*?)(?=\s::\S|$)")
+LONGEST_GRAPH = 10 * LONGEST_INPUT  # characters, without indentation
+Nodes = list[tuple[str, list[tuple[str, Any]]]]  # the variable and the branches of each
+_KEY = re.compile(r"(?<!\S)::(\S+)")
+_KEYS_OF_BANKS = frozenset({"id", "tok", "date", "annotator", "preferred", "save-date", "file", "alignments"})
+_AWAITS_VALUE = re.compile(r':[^\s"()/:]*$')
 _ALIGNMENT = re.compile(r"~(?:[a-z]\.?)?\d+(?:,\d+)*$")
 _SYMBOL = re.compile(r'[^\s"()/:~#\\][^\s"()/:~\\]*')
 _BARE_VALUE = re.compile(r"[-+]|-?\d+(\.\d+)?|imperative|expressive|interrogative")
-_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+
+
+@dataclass
+class _Entry:
+    metadata: dict[str, str]
+    start: int  # the line of its graph, or else of its comments
+    lines: list[tuple[int, str]] = field(default_factory=list)  # of the graph, with their numbers
+    length: int = 0
 
 
 def read(lines: Iterable[str], path: str) -> Iterator[Graph]:
-    metadata: dict[str, str] = {}
-    block: list[str] = []
-    depth = first = graphs = 0
-    for number, line in enumerate(lines, 1):
-        if line.lstrip().startswith("#") or not line.strip():
-            comment = line.lstrip().lstrip("#").lstrip()
-            if block and comment.startswith(("::id ", "::snt ")):
-                break
-            if comment.startswith("::id ") and "id" in metadata:
-                raise InputError(f"{path}, line {number}: the entry before it, {metadata['id']}, has no graph")
-            if not block and (sentence := re.search(r"(?:^|\s)::snt(?: |$)(.*?)(?= ::id \S+$|$)", comment)):
-                metadata["snt"], comment = sentence[1].rstrip(), comment.replace(sentence[0], "")  # it may hold `::`
-            if not block:
-                metadata |= {key: value.strip() for key, value in _METADATA.findall(comment)}
-            continue
-        if not block and not line.lstrip().startswith("("):
-            raise InputError(f"{path}, line {number}: expected a PENMAN graph, which starts with `(`")
-        first = first if block else number
-        block.append(line)
-        for mark in _STRING_OR_BRACKET.finditer(line):
-            depth += (mark[0] == "(") - (mark[0] == ")")
-            if depth == 0 and (rest := line[mark.end() :].strip()) and not rest.startswith(("#", ")")):
-                raise InputError(f"{path}, line {number}: the graph is closed before {rest[:40]!r}")
-            if not 0 <= depth <= DEEPEST or len(block) > LONGEST_INPUT:
-                cause = "has a `)` too many" if depth < 0 else f"is nested over {DEEPEST} deep, or is never closed"
-                raise InputError(f"{path}, line {number}: the graph {cause}")
-        if depth == 0:
-            graphs += 1
-            yield _graph("\n".join(block), {"id": str(graphs)} | metadata, f"{path}, line {first}")
-            metadata, block = {}, []
-    if block:
-        raise InputError(f"{path}, line {first}: the graph that starts here lacks {depth} `)`")
-    if "snt" in metadata:
-        raise InputError(f"{path}: its last entry has no graph")
+    """An entry that cannot be read gives a graph with a `fault`, and those after it are read as usual."""
+    for entry in _entries(lines):
+        metadata = entry.metadata
+        name = (metadata.get("id", "").split() or [""])[0]
+        place = f"{path}, line {entry.start}" + (f" (id {name[:60]})" if name else "")
+        framework, language = metadata.get("framework", "amr").lower(), metadata.get("language", "").lower() or None
+        sentence = metadata.get("snt", metadata.get("tok"))
+        graph = Graph(name, sentence, framework, language, place=place, has_id=bool(name))
+        try:
+            _fill(graph, _parsed(entry, path, place), metadata.get("anchors", ""))
+        except InputError as fault:
+            graph.nodes, graph.edges, graph.tops, graph.fault = [], [], [], str(fault)
+            graph.input = sentence if len(sentence or "") <= LONGEST_INPUT else None
+        yield graph
 
 
-def _graph(text: str, metadata: dict[str, str], place: str) -> Graph:
-    penman, name = require("penman", "mrp"), (metadata["id"].split() or [""])[0]
+def _entries(lines: Iterable[str]) -> Iterator[_Entry]:
+    """Told apart by their layout and not by brackets, so that a bracket that is missing spoils only one."""
+    entry: _Entry | None = None  # the one whose graph is being read
+    comments = _Entry({}, 0)  # those since
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if line.startswith("#"):
+            metadata = _metadata(line.lstrip("#").lstrip())
+            names = metadata.keys() & {"id", "snt"}
+            if names and entry:
+                yield entry
+                entry = None
+            if names & comments.metadata.keys():  # the entry before has no graph
+                yield comments
+                comments = _Entry({}, 0)
+            comments.metadata |= metadata
+            comments.start = comments.start or (number if names else 0)
+        elif line:
+            if entry and line.startswith("(") and not _AWAITS_VALUE.search(entry.lines[-1][1]):
+                yield entry
+                entry = None
+            entry = entry or _Entry(comments.metadata, number)
+            entry.length += len(line)
+            if entry.length <= LONGEST_GRAPH or not entry.lines:
+                entry.lines.append((number, line))
+            comments = _Entry({}, 0)
+    if entry or comments.start:
+        yield entry or comments
+
+
+def _metadata(comment: str) -> dict[str, str]:
+    """The `::key value` fields. A sentence that has a line of its own may hold `::`, at which `penman` would cut it."""
+    keys = list(_KEY.finditer(comment))
+    if keys and keys[0][1] == "snt":
+        cut = next((index for index, key in enumerate(keys) if key[1] in _KEYS_OF_BANKS), len(keys))
+        keys = keys[:1] + keys[cut:]
+    ends = [key.start() for key in keys[1:]] + [len(comment)]
+    values = {key[1]: comment[key.end() + 1 : end].rstrip() for key, end in zip(keys, ends, strict=False)}
+    # Anchors count from the sentence's first character, also if that is a blank.
+    return {name: value if name == "snt" else value.lstrip() for name, value in values.items()}
+
+
+def _parsed(entry: _Entry, path: str, place: str) -> Nodes:
+    if not entry.lines:
+        raise InputError(f"{place}: has no graph")
+    if entry.length > LONGEST_GRAPH:
+        raise InputError(f"{place}: is beyond the limit of {LONGEST_GRAPH:,} characters for one graph")
+    penman = require("penman", "mrp")
     logging.getLogger("penman").setLevel(logging.ERROR)
-    place = f"{place} (id {name[:60]})"
+    # `iterparse` stops in silence at what starts no graph. An empty graph at the end shows whether it got there.
+    unread = deque([*(line for _, line in entry.lines), "()"])
     try:
-        tree = penman.parse(text)
+        trees = list(penman.iterparse(unread.popleft() for _ in range(len(unread))))
+        nodes = trees[0].nodes() if trees else []
+    except RecursionError:
+        raise InputError(f"{place}: the graph is nested too deeply") from None
     except penman.DecodeError as error:
-        raise InputError(
-            f"{place}: not valid PENMAN: {error.message}, at {(error.text or '').strip()[:60]!r}"
-        ) from error
-    framework, language = metadata.get("framework", "amr").lower(), metadata.get("language", "").lower() or None
-    graph = Graph(name, metadata.get("snt", metadata.get("tok")), framework, language, place=place)
-    nodes = tree.nodes()
+        if not 0 < error.lineno <= len(entry.lines):
+            raise InputError(f"{place}: the graph that starts here lacks a `)`") from error
+        number, line = entry.lines[error.lineno - 1]
+        cause = f"{error.message}, at {line[error.offset :][:60]!r}"
+        raise InputError(f"{path}, line {number}: not valid PENMAN: {cause}") from error
+    if not nodes:
+        raise InputError(f"{place}: expected a PENMAN graph, which starts with `(` and a variable")
+    if unread or len(trees) != 2:
+        number, _ = entry.lines[min(len(entry.lines) - len(unread), len(entry.lines) - 1)]
+        raise InputError(f"{path}, line {number}: more follows the end of the graph; is there a `)` too many?")
+    return nodes
+
+
+def _fill(graph: Graph, nodes: Nodes, anchors: str) -> None:
+    place = graph.place
     if len(places := {variable: index for index, (variable, _) in enumerate(nodes)}) < len(nodes):
         raise InputError(f"{place}: a variable is defined twice")
     for index, (_, branches) in enumerate(nodes):
@@ -96,10 +144,10 @@ def _graph(text: str, metadata: dict[str, str], place: str) -> Graph:
     if len(nodes) == 1 and graph.nodes[0] == Node(EMPTY):
         graph.nodes = []
     graph.tops = [0] if graph.nodes else []
-    for variable, spans in re.findall(r"(\S+)=(\d{1,9}:\d{1,9}(?:,\d{1,9}:\d{1,9})*)", metadata.get("anchors", "")):
-        if variable in places and framework not in ("amr", "drg"):
+    for variable, spans in re.findall(r"(?<!\S)(\S+)=(\d{1,9}:\d{1,9}(?:,\d{1,9}:\d{1,9})*)", anchors):
+        if variable in places and graph.nodes and graph.framework not in ("amr", "drg"):
             graph.nodes[places[variable]].anchors = [(int(a), int(b)) for a, b in re.findall(r"(\d+):(\d+)", spans)]
-    return graph.checked()
+    graph.checked()
 
 
 def _unquoted(symbol: str) -> str:
@@ -109,10 +157,6 @@ def _unquoted(symbol: str) -> str:
         return json.loads(symbol, strict=False).encode(errors="replace").decode()
     except ValueError:
         return symbol[1:-1]
-
-
-def _quoted(text: str) -> str:
-    return _BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False))
 
 
 def _role(label: str | None, marks: Iterable[str] = ()) -> str:
@@ -129,7 +173,7 @@ def write(graph: Graph) -> str:
     initials = (re.sub("[^a-z]", "", (node.label or "").lower())[:1] or "n" for node in graph.nodes)
     names = [f"{initial}{index}" for index, initial in enumerate(initials)]
     branches: list[list[tuple[str, Any]]] = [
-        [] if node.label is None else [("/", node.label if _SYMBOL.fullmatch(node.label) else _quoted(node.label))]
+        [] if node.label is None else [("/", node.label if _SYMBOL.fullmatch(node.label) else json_line(node.label))]
         for node in graph.nodes
     ]
     edges_at: list[list[int]] = [[] for _ in names]
@@ -158,7 +202,8 @@ def write(graph: Graph) -> str:
                     backward.append(there)
     for own, node in zip(branches, graph.nodes, strict=True):
         own += [
-            (_role(name), value if _BARE_VALUE.fullmatch(value) else _quoted(value)) for name, value in node.properties
+            (_role(name), value if _BARE_VALUE.fullmatch(value) else json_line(value))
+            for name, value in node.properties
         ]
     parts = [(f":snt{number}", root) for number, root in enumerate(roots, 1)]
     top = roots[0] if len(roots) == 1 else ("m", [("/", SEVERAL if roots else EMPTY), *parts])
@@ -175,7 +220,7 @@ def write(graph: Graph) -> str:
     }
     lines = [f"# ::{key} {value}" for key, value in metadata.items() if value]
     tree = require("penman", "mrp").format(top, indent=4)
-    return "\n".join([*lines, f"# ::snt {_BREAKS.sub(' ', graph.input or '')}", tree, ""])
+    return "\n".join([*lines, f"# ::snt {LINE_BREAKS.sub(' ', graph.input or '')}", tree, ""])
 
 
 def dot(graph: Graph) -> str:

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from common.errors import InputError
 from common.json_values import json_values
@@ -64,9 +65,12 @@ def _entries_of(path: str | Path, encoding: str, kind: str, text_allowed: bool) 
         yield graph
 
 
-def _mrp(lines: Iterable[str], path: str | Path) -> Iterator[Graph]:
-    for number, value in json_values(lines, path):
+def _mrp(lines: Iterator[str], path: str | Path) -> Iterator[Graph]:
+    for number, value in _json_entries(lines, path):
         place = f"{path}, line {number}"
+        if isinstance(value, InputError):
+            yield broken(None, place, value)
+            continue
         for entry in value if isinstance(value, list) else [value]:
             try:
                 yield from_json(entry, place)
@@ -74,12 +78,27 @@ def _mrp(lines: Iterable[str], path: str | Path) -> Iterator[Graph]:
                 yield broken(entry, place, fault)
 
 
+def _json_entries(lines: Iterator[str], path: str | Path) -> Iterator[tuple[int, Any]]:
+    """(line, value). In JSON lines a fault spoils only its line, whose value is then the error."""
+    start = list(itertools.islice(lines, LOOKED_AT))
+    lines, filled = itertools.chain(start, lines), [line.strip() for line in start if line.strip()]
+    whole_lines = sum(line.startswith("{") and line.endswith("}") for line in filled)
+    if 2 * whole_lines < len(filled) or not all(line.startswith("{") for line in filled[:1]):
+        yield from json_values(lines, path)  # a value has several lines
+        return
+    for number, line in enumerate(lines, 1):
+        try:
+            yield from list(json_values([line], path, number))
+        except InputError as fault:
+            yield number, fault
+
+
 def is_wanted(pair: str, wanted: Sequence[str] | None) -> bool:
     """`wanted` has frameworks, or pairs such as `drg:deu`; None is all."""
     return wanted is None or pair in wanted or pair.partition(":")[0] in wanted
 
 
-def banked_graphs(
+def wanted_graphs(
     paths: Iterable[str | Path],
     wanted: Sequence[str] | None,
     skipped: Skipped,
@@ -91,25 +110,19 @@ def banked_graphs(
     for graph in entries(paths, encoding):
         if graph.framework is None and len(frameworks) == 1:
             (graph.framework,) = frameworks
-        if graph.framework is None and not graph.fault:
-            raise InputError(f"{graph.place}: has no `framework`; name one with --frameworks")
-        if graph.framework and not is_wanted(graph.pair, wanted):
+        if graph.framework is None or is_wanted(graph.pair, wanted):
+            yield graph
+        else:
             skipped.note(f"graph(s) of {graph.pair} were left out, as not among --frameworks", graph.place)
-            continue
-        if graph.input is None:
-            graph.fault = graph.fault or f"{graph.place}: {NO_SENTENCE}"
-        yield graph
 
 
-def gold_graphs(
-    paths: Iterable[str | Path],
-    wanted: Sequence[str] | None,
-    skipped: Skipped,
-    encoding: str = "utf-8",
-    expected: Sequence[str] | None = None,
-) -> list[Graph]:
-    """The same, to be scored against, so none may be bad."""
-    return list(map(sound, banked_graphs(paths, wanted, skipped, encoding, expected)))
+def with_sentence(graph: Graph) -> Graph:
+    """To be trained on or parsed, a graph needs its framework, and is bad without its sentence."""
+    if graph.framework is None and not graph.fault:
+        raise InputError(f"{graph.place}: has no `framework`; name one with --frameworks")
+    if graph.input is None:
+        graph.fault = graph.fault or f"{graph.place}: {NO_SENTENCE}"
+    return graph
 
 
 def sentences(paths: Iterable[str | Path], kind: str, encoding: str) -> Iterator[Graph]:

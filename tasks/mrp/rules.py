@@ -17,6 +17,7 @@ MOST_JOINED = 7  # tokens
 LONGEST_SOURCE = 64  # characters
 SOLVER_NODES = 2_000
 SOLVER_ENTRIES = 400_000  # of the matrix; one node of a larger program can take hours
+_NUMBER = re.compile(r"-?[\d_.]+")  # all that a number rule can make
 Words = tuple[tuple[str, str], ...]  # (form, lemma), in lower case
 
 
@@ -85,8 +86,9 @@ def _edits(source: str, label: str, min_overlap: int) -> Iterator[tuple[str, str
 def candidates(case: Case, options: Options) -> Iterator[Rule]:
     """Every rule but the absolute one that makes this label."""
     label, words = case
+    is_number = _NUMBER.fullmatch(label)
     if options.anchored:
-        yield from (rule for rule in _number_rules(options, 0) if label[-1:].isdigit() and rule.apply(words) == label)
+        yield from (rule for rule in _number_rules(options, 0) if is_number and rule.apply(words) == label)
         for first in range(min(MOST_DROPPED + 1, len(words))):
             for last in range(min(MOST_DROPPED + 1, len(words) - first)):
                 for kind in options.kinds:
@@ -99,7 +101,7 @@ def candidates(case: Case, options: Options) -> Iterator[Rule]:
         for kind in options.kinds:
             for prefix, suffix, left, right in _edits(word[kind == "lemma"], label, options.min_overlap):
                 yield Rule(kind, prefix, suffix, "", left, right, tokens=1)
-        for size in range(1, min(MOST_JOINED, len(words) - start) + 1) if label[-1:].isdigit() else ():
+        for size in range(1, min(MOST_JOINED, len(words) - start) + 1) if is_number else ():
             yield from (rule for rule in _number_rules(options, size) if rule.apply(words[start:]) == label)
         for separator in options.separators if word[0] in label else ():
             for size in range(2, min(MOST_JOINED, len(words) - start) + 1):
@@ -201,16 +203,28 @@ class RuleSet:
             (index, rule)
             for index, rule in self._relative
             if label.startswith(rule.prefix) and label.endswith(rule.suffix)
-            if rule.kind != "number" or label[-1:].isdigit()
+            if rule.kind != "number" or _NUMBER.fullmatch(label)
         ]
 
     def valid(self, case: Case) -> list[tuple[int, int]]:
         """(token, class) of each way to make the label. The token is ANYWHERE if any query may ask."""
         label, words = case
-        found = [(ANYWHERE, self._absolute[label])] if label in self._absolute else []
-        starts = (
-            [(ANYWHERE, words)] if self.anchored else [(at, words[at : at + MOST_JOINED]) for at in range(len(words))]
-        )
-        return found + [
-            (at, index) for index, rule in self._fitting(label) for at, own in starts if rule.apply(own) == label
-        ]
+        ways = [(ANYWHERE, self._absolute[label])] if label in self._absolute else []
+        for index, rule in self._fitting(label):
+            if self.anchored:
+                ways += [(ANYWHERE, index)] if rule.apply(words) == label else []
+                continue
+            for start in _possible_starts(rule, case):
+                ways += [(start, index)] if rule.apply(words[start : start + MOST_JOINED]) == label else []
+        return ways
+
+
+def _possible_starts(rule: Rule, case: Case) -> Iterable[int]:
+    """The few words worth applying the rule to: all words times all rules would be most of a bank's preparation."""
+    label, words = case
+    stem, column = label[len(rule.prefix) : len(label) - len(rule.suffix)], rule.kind == "lemma"
+    if rule.kind == "join":
+        return [start for start, word in enumerate(words) if stem.startswith(word[column])]
+    if rule.kind != "number" and rule.tokens == 1:
+        return [start for start, word in enumerate(words) if word[column].startswith(stem, rule.cut_left)]
+    return range(len(words))

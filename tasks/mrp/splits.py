@@ -123,7 +123,8 @@ def _content(sentence: str | None) -> str:
 
 def _read_training_files(files: Files, args: Namespace, skipped: Skipped) -> list[Graph]:
     graphs = []
-    for graph in reading.banked_graphs(files.train_data, args.frameworks, skipped, files.encoding):
+    wanted = reading.wanted_graphs(files.train_data, args.frameworks, skipped, files.encoding)
+    for graph in map(reading.with_sentence, wanted):
         if not graph.fault:
             graphs.append(graph)
         elif args.skip_bad_graphs:
@@ -133,6 +134,12 @@ def _read_training_files(files: Files, args: Namespace, skipped: Skipped) -> lis
     if not graphs:
         raise InputError(f"{', '.join(files.train_data)}: no graph to train on; {skipped.summary() or 'it is empty'}")
     return graphs
+
+
+def _read_gold_files(names: Sequence[str], args: Namespace, pairs: Sequence[str], skipped: Skipped) -> list[Graph]:
+    """These are scored against, so a bad one is never skipped."""
+    graphs = reading.wanted_graphs(names, args.frameworks, skipped, args.encoding, args.frameworks or pairs)
+    return [reading.sound(reading.with_sentence(graph)) for graph in graphs]
 
 
 def _dev_share(graphs: Sequence[Graph], dev: Sequence[Graph], share: float) -> set[str | None]:
@@ -148,10 +155,10 @@ def _dev_share(graphs: Sequence[Graph], dev: Sequence[Graph], share: float) -> s
 def training_graphs(files: Files, args: Namespace, skipped: Skipped) -> tuple[list[Graph], list[str]]:
     """The graphs to train on, and the ids of those that only a test set took out."""
     graphs = _read_training_files(files, args, skipped)
-    pairs = args.frameworks or sorted({graph.pair for graph in graphs})
-    dev = reading.gold_graphs(files.dev_data, args.frameworks, Skipped(), files.encoding, pairs)
+    dev = _read_gold_files(files.dev_data, args, sorted({graph.pair for graph in graphs}), Skipped())
     dev_share = _dev_share(graphs, dev, args.dev_share)
-    dev_contents = set(map(_content, [*dev_share, *(graph.input for graph in dev)]))
+    dev_sentences = [graph.input for graph in reading.entries(files.dev_data, files.encoding)]  # of any framework
+    dev_contents = set(map(_content, [*dev_share, *dev_sentences]))
 
     held = HeldOut("graph(s)", skipped, enforced=files.first_format > 1)
     held.add(dev_contents, "the dev set")
@@ -179,7 +186,7 @@ def training_graphs(files: Files, args: Namespace, skipped: Skipped) -> tuple[li
 
 def gold_graphs(names: Sequence[str], args: Namespace, pairs: Sequence[str], skipped: Skipped) -> list[Graph]:
     """All that `--frameworks` lets through, also those of other `pairs` than the model has, which it will fail."""
-    graphs = reading.gold_graphs(names, args.frameworks, skipped, args.encoding, args.frameworks or pairs)
+    graphs = _read_gold_files(names, args, pairs, skipped)
     if names and not any(graph.nodes and graph.pair in pairs for graph in graphs):
         present = ", ".join(sorted({graph.pair for graph in graphs if graph.nodes})) or "none"
         raise InputError(

@@ -1,13 +1,12 @@
 import mrp_helpers
 
-from common.skipped import Skipped
 from readers.sample import TEXT, Reader, lines
 from tasks.mrp import graphs, metric, notation, tokens
 from tasks.mrp import reading as mrp_reading
 
 
 def meanings(path):
-    found = mrp_reading.gold_graphs([path], None, Skipped())
+    found = list(mrp_reading.read_graphs(path))
     for each in found:  # whatever is read must also be scored and written
         metric.compare(each, each, thorough=False), notation.write(each), notation.dot(each)
     return [graphs.to_json(each) | {"time": None} for each in found]
