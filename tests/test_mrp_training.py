@@ -92,9 +92,11 @@ def test_stopping_after_every_update_changes_nothing():
     assert len({each["top_weight"] for each in records(having="top_weight")}) > 2
 
 
-@pytest.mark.parametrize(("processes", "batch"), [(2, 3), pytest.param(3, 1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("processes", "batch"), [(2, 3), (3, 1)])
 def test_several_processes_make_the_updates_of_one(processes, batch):
-    path = write_graphs("g.mrp", [made_up(name, number) for name in ("eds", "ucca") for number in range(7)])
+    write_graphs("g.mrp", [made_up(name, number) for name in ("eds", "ucca") for number in range(7)])
+    path = write_graphs("t.mrp", [made_up(name, number) for name in ("eds", "ucca") for number in range(7, 14)])
     flags = TINY, NO_DROPOUT, f"--max_steps 6 --batch_size {batch} --run_dir run --train_data g.mrp --test_data", path
     result = launch(*flags, processes=processes)
     assert result.status == 0, result.err

@@ -193,6 +193,9 @@ class Dataset:
             if unmade := len(example.nodes) - len(np.unique(example.rules[:, 0])):
                 skipped.note("training graph(s) have a label that the model's rules cannot make", target.place)
                 unmade_labels += unmade
+            edge_ids = setting.inventories[example.pair].edge_ids
+            if any(edge.label is not None and edge.label.lower() not in edge_ids for edge in target.edges):
+                skipped.note("training graph(s) have an edge label that the model lacks", target.place)
             if any(edge.source == edge.target for edge in target.edges):
                 skipped.note("training graph(s) lost an edge from a node to itself", target.place)
         counts = []

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import regex
 
@@ -9,7 +10,7 @@ from common.errors import InputError
 from common.held_out import text_content
 from common.logs import log
 from common.skipped import Skipped
-from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph
+from tasks.mrp.graphs import DEFAULT_LANGUAGE, FLAVORS, Graph
 
 WAYS = "auto", "id", "order"
 Answers = list[Graph | None]  # one for each gold graph
@@ -42,11 +43,20 @@ def paired(
         answers = _answers(pair_golds, systems_of[pair], way)
         for system in _left_over(systems_of[pair], answers):
             skipped.note("system graph(s) have no gold graph and were ignored", system.place)
+        if FLAVORS.get(pair.partition(":")[0]) == 2 and not any(
+            node.anchors for gold in pair_golds for node in gold.nodes
+        ):
+            answers = [answer and _without_anchors(answer) for answer in answers]
         for gold, answer in zip(pair_golds, answers, strict=True):
             if answer is None:
                 skipped.note("gold graph(s) have no system graph, which counts as an empty one", gold.place)
             pairs.append((gold, Graph(gold.id) if answer is None or answer.fault else answer))
     return pairs
+
+
+def _without_anchors(system: Graph) -> Graph:
+    """AMR and DRG have none; those of `predict --anchors` are notes for the reader, and no part of the answer."""
+    return replace(system, nodes=[replace(node, anchors=[]) for node in system.nodes])
 
 
 def _pair_of(system: Graph, gold_pairs: Sequence[str]) -> str | None:

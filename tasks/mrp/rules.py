@@ -18,6 +18,7 @@ LONGEST_SOURCE = 64  # characters
 SOLVER_NODES = 2_000
 SOLVER_ENTRIES = 400_000  # of the matrix; one node of a larger program can take hours
 _NUMBER = re.compile(r"-?[\d_.]+")  # all that a number rule can make
+_number_of = functools.lru_cache(4096)(numerals.read)  # each label of a sentence asks about the same words
 Words = tuple[tuple[str, str], ...]  # (form, lemma), in lower case
 
 
@@ -43,7 +44,7 @@ class Rule(NamedTuple):
         words = words[: self.tokens] if self.tokens else words[self.skip_first : len(words) - self.skip_last]
         parts = [word[self.kind == "lemma"] for word in words]
         if self.kind == "number":
-            number = numerals.read(parts)
+            number = _number_of(tuple(parts))
             return number and re.sub(r"(?<=\d)(?=(\d{3})+$)", self.separator, number)
         source = self.separator.join(parts)
         if self.cut_left + self.cut_right >= len(source):
@@ -97,10 +98,11 @@ def candidates(case: Case, options: Options) -> Iterator[Rule]:
                         for prefix, suffix, *cuts in _edits(separator.join(parts), label, options.min_overlap):
                             yield Rule(kind, prefix, suffix, separator, *cuts, first, last)  # type: ignore[call-arg]
         return
+    for kind in options.kinds:
+        sources = dict.fromkeys(word[kind == "lemma"] for word in words)
+        edits = dict.fromkeys(edit for source in sources for edit in _edits(source, label, options.min_overlap))
+        yield from (Rule(kind, prefix, suffix, "", left, right, tokens=1) for prefix, suffix, left, right in edits)
     for start, word in enumerate(words):
-        for kind in options.kinds:
-            for prefix, suffix, left, right in _edits(word[kind == "lemma"], label, options.min_overlap):
-                yield Rule(kind, prefix, suffix, "", left, right, tokens=1)
         for size in range(1, min(MOST_JOINED, len(words) - start) + 1) if is_number else ():
             yield from (rule for rule in _number_rules(options, size) if rule.apply(words[start:]) == label)
         for separator in options.separators if word[0] in label else ():

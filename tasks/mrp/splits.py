@@ -218,8 +218,10 @@ def own_validation(
 ) -> tuple[list[Graph], Files]:
     """The graphs that a stored model's run validated on. `args` has its settings, under those that the user gave."""
     trained = content["config"]
-    if any(paths.has_hidden(getattr(args, name)) for name in ("data_dir", "train_data", "dev_data", "companion")):
-        raise InputError("away from its run folder, this model does not know its dev set; name graphs as --input")
+    sources = [getattr(args, name) for name in ("data_dir", "train_data", "dev_data", "companion")]
+    needed = args.dev_data or args.train_data or ([args.data_dir] if args.data_dir else [])
+    if paths.has_hidden(sources) or not all(Path(path).exists() for path in needed):
+        raise InputError("the validation data of this model's run is not to be found from here; name graphs as --input")
     stored.check_own_validation(content, args, ["dev_share", "demo_sentences", "skip_bad_graphs"], {})
     as_trained = Namespace(**vars(args) | {"frameworks": trained["frameworks"]})
     as_trained.encoding = trained.get("encoding", "utf-8")
