@@ -581,6 +581,8 @@ def evaluate(
     if width:
         hypotheses = [best[0][0] for best in translations]
         result |= scoring.score(hypotheses, dev.references, model.args.bleu_tokenize)
+        if model.vocabularies[1].kind == "ids":  # not to be compared with a score over words
+            result["bleu_signature"] += "|over:ids"
     return result | {"n": len(dev.references)}
 
 

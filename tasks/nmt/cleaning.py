@@ -16,6 +16,7 @@ from tasks.nmt import neutron, paragraphs, splits, text
 from tasks.nmt.text import Line, Pair
 from tasks.nmt.vocabulary import UNK, Vocabulary, plain_spaced
 
+ENDLESS = f"pair(s) over {text.LONGEST_PARAGRAPH:,} characters dropped"
 NEVER_AN_OUTLIER = 256  # tokens
 SAMPLED_LINES, SAMPLED_CHARACTERS = 200, 2000  # of each window and each line: enough to tell paragraphs from sentences
 
@@ -41,6 +42,8 @@ class Cleaning:
         for line in text.drop_empty(text.read_parallel(source, target, self.args.encoding), source, self.skipped):
             if plain_spaced(line.source) in dev_sources:
                 self.counts["held out"] += 1
+            elif max(len(line.source), len(line.target)) > text.LONGEST_PARAGRAPH:  # not worth segmenting
+                self.skipped.note(ENDLESS, f"{source}, line {line.number}")
             elif self.held.texts.admits(splits.content(line.source), f"{source}, line {line.number}"):
                 yield line
             else:

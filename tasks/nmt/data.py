@@ -23,7 +23,6 @@ from tasks.nmt.vocabulary import EOS, Vocabulary
 
 DEFAULT_WORDS = 65536
 MANY_UNKNOWN = 0.25  # a share of tokens that points to the wrong vocabulary
-SAMPLE_LINES = 2000  # enough to tell whether text is segmented
 # Among a run's digests. A test file may come or go between launches, as long as the same pairs are trained on.
 OVERLAP = "both training and held-out files"
 
@@ -209,7 +208,7 @@ class Data:
     def _learn(self, sides: Sequence[str]) -> Vocabulary:
         args = self.args
         lines = (getattr(line, side) for line in self._lines(self._cleaning(None), "reading") for side in sides)
-        sample = list(itertools.islice(lines, SAMPLE_LINES))
+        sample = list(itertools.islice(lines, vocabulary.LINES_TO_TELL_SEGMENTATION))
         if not sample:
             raise InputError(f"{' and '.join(self._train_files)} hold too few pairs with text on both sides")
         kind = args.tokenizer

@@ -13,6 +13,7 @@ from tasks.nmt.models import Stored
 NEUTRON_TOKENS, NEUTRON_WARMUP = 25000, 8000  # meant for millions of pairs
 UPDATES_AN_EPOCH = 32  # at least, if there are so many batches
 PARAGRAPH_SHARE = 0.2  # of the training lines; from here on, a model has learned to go on after a full stop
+TRIAL_STEPS = 1000
 MARGIN = 1.5  # over the lengths that training had
 LENGTHS = "split_over", "cut_over", "output_ratio"
 
@@ -54,9 +55,14 @@ def _settle_schedule(args: Namespace, corpus: Corpus) -> None:
         if args.lr is None:  # Neutron's formula would answer a short warm-up with a rate that diverges
             args.lr = (args.isize * NEUTRON_WARMUP) ** -0.5
         log.info("updates of %d target tokens or more, with a warm-up of %d", args.tokens_optm, args.warm_step)
-    elif args.max_steps is None or args.max_steps > args.warm_step:  # else it is a short trial
+    elif not _is_trial(args):
         limits.check_warmup("--warm_step", args.warm_step, planned, "--maxrun")
     schedules.fix_end(args, None, planned)
+
+
+def _is_trial(args: Namespace) -> bool:
+    most = max(args.warm_step, TRIAL_STEPS) if "max_steps" in args.typed else args.warm_step
+    return args.max_steps is not None and args.max_steps <= most
 
 
 def _lengths(facts: dict[str, Any]) -> dict[str, Any]:

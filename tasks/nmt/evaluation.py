@@ -61,7 +61,7 @@ def _of_the_run(args: Namespace, model: Stored) -> DevSet:
 
 
 def _names_another(args: Namespace, settings: Namespace, model: Stored) -> bool:
-    finding = args.given.intersection(("data_dir", "src_lang", "tgt_lang", *NAMING))
+    finding = args.given.intersection((*NAMING, "data_dir", "src_lang", "tgt_lang") if settings.data_dir else NAMING)
     changed = (paths.hidden(getattr(settings, name)) != paths.hidden(model.settings.get(name)) for name in finding)
     return "dev_set" in args.typed or any(changed)
 

@@ -136,9 +136,11 @@ def test_files(args: Namespace, files: dict[str, str]) -> list[str]:
     candidates = [path for path in folder.iterdir() if _is_held_out(path.name)]
     candidates += [path for inner in candidates if inner.is_dir() for path in inner.iterdir()]
     trained_on = Path(files.get("train_src") or files["train_data"])
+    endings = {args.src_lang.rpartition(".")[2]}
+    if "train_data" in files or re.fullmatch("[a-z]{2}", _ending(trained_on)):  # as for --train_src train.fr
+        endings.add(_ending(trained_on))
     for path in sorted(candidates):
-        of_sources = f".{_ending(path)}" == Path(f"set.{args.src_lang}").suffix
-        if path.is_file() and path != trained_on and (of_sources or ("train_data" in files and path.suffix == ".h5")):
+        if path.is_file() and path != trained_on and _ending(path) in endings:
             found.append(str(path))
     return found
 

@@ -8,7 +8,7 @@ import regex
 
 from common.errors import InputError, require
 from common.metrics import Metric
-from tasks.nmt import text
+from tasks.nmt import text, vocabulary
 from tasks.nmt.text import Pair
 
 BLEU = Metric("bleu", higher_is_better=True)
@@ -80,4 +80,11 @@ def score(hypotheses: Sequence[str], references: Sequence[Sequence[str]], settin
 
 def score_files(hypotheses: str, references: Sequence[str], setting: str, encoding: str) -> dict[str, Any]:
     rows = text.read_to_score([hypotheses, *references], encoding)
-    return score([row[0] for row in rows], [row[1:] for row in rows], setting) | {"n": len(rows)}
+    translations, *by_file = map(_unsegmented, zip(*rows, strict=True))
+    return score(translations, list(zip(*by_file, strict=True)), setting) | {"n": len(rows)}
+
+
+def _unsegmented(lines: Sequence[str]) -> list[str]:
+    """Subwords are joined, as they are by `predict` and `eval`."""
+    kind = vocabulary.segmentation_of(" ".join(lines[: vocabulary.LINES_TO_TELL_SEGMENTATION]).split())
+    return list(map(vocabulary.of_words([], kind, use_unk=True).join, lines))

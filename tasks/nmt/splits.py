@@ -14,22 +14,26 @@ from tasks.nmt.vocabulary import CONTINUED, WORD_START, Vocabulary, plain_spaced
 
 
 def choose_dev(lines: Iterable[Line], most: int) -> list[Line]:
-    """Up to `most` pairs, and at most one in 20, with distinct sources."""
+    """Up to `most` pairs, and at most one in 20, with distinct sources. Very long ones only if there are no others."""
     total = 0
 
-    def candidates() -> Iterator[Line]:
+    def counted() -> Iterator[Line]:
         nonlocal total
         for line in lines:
             total += 1
-            if max(len(plain_spaced(line.source)), len(plain_spaced(line.target))) < LONGEST_SENTENCE:
-                yield line
+            yield line
 
-    chosen = held_out.choose(candidates(), _rank, most)
-    return sorted(chosen[: max(1, total // 20)])
+    chosen = held_out.choose(counted(), _rank, most)[: max(1, total // 20)]
+    return sorted([line for line in chosen if not _may_be_too_long(line)] or chosen)
 
 
-def _rank(line: Line) -> int:
-    return -int.from_bytes(hashlib.sha1(plain_spaced(line.source).encode()).digest()[:8], "big")
+def _may_be_too_long(line: Line) -> bool:
+    return max(len(plain_spaced(line.source)), len(plain_spaced(line.target))) >= LONGEST_SENTENCE
+
+
+def _rank(line: Line) -> tuple[bool, int]:
+    digest = hashlib.sha1(plain_spaced(line.source).encode()).digest()
+    return _may_be_too_long(line), -int.from_bytes(digest[:8], "big")
 
 
 def content(sentence: str) -> str:

@@ -21,6 +21,7 @@ CONTINUED = "@@"
 LEARNING_SAMPLE = 1_000_000  # sentences; bounds the memory that SentencePiece needs
 LEARNING_CHARACTERS = 1000  # of a sentence: SentencePiece passes over those of more than 4,192 bytes
 RESERVED = "\u2585"  # and those that hold this character
+LINES_TO_TELL_SEGMENTATION = 2000
 DEFAULT_PIECES = 8000
 BYTES = 256
 _BREAKING_SPACES = re.compile(r"[^\S\xa0\u2000-\u200a\u202f\u3000]+")
