@@ -32,7 +32,7 @@ def test_the_demo_learns_and_its_model_stands_alone():
         "curves.png",
         "checkpoint.prev.pth",
         "source/common/run.py",
-        "source/versions.json",
+        "source/launches.jsonl",
     ]:
         assert (run / name).stat().st_size
     assert (run / "source/train_nmt.py").read_bytes() == (ROOT / "train_nmt.py").read_bytes()
