@@ -27,7 +27,7 @@ from tasks.sl.workers import in_parallel
 VERSION = 2
 CHUNK = 2048  # numbers compressed together: a few positions
 LOG_SECONDS = 30
-SHOWN_FILES = 6
+SHOWN_FILES = 3
 
 
 class Tolerance(enum.IntEnum):
