@@ -14,7 +14,7 @@ class Constraints:
         words, doubled = setting.vocabulary.words, set(setting.doubled_words)
         self.args, self.size, self.unk = args, len(setting.vocabulary), setting.vocabulary.unk
         letters = {word for word in words if setting.any_script and is_letter(word)}
-        kinds = setting.bad_endings, letters, letters | doubled
+        kinds = setting.bad_endings, letters, doubled
         self.kinds = torch.tensor([[False, *(word in kind for word in words)] for kind in kinds])  # (3, V)
 
     def forbidden(self, history: Tensor) -> Tensor:

@@ -22,14 +22,14 @@ FUNCTION_WORDS = frozenset({
 })  # fmt: skip
 _WORD_IN_3M = regex.compile(r"[\p{L}\p{N}\p{M}_]+|\S")
 _WORD = regex.compile(r"[\p{L}\p{N}\p{M}_\u200c\u200d]+|\S")
-_ELISION = regex.compile(r"\b(\p{L}[\p{L}\p{M}]{0,15}')(?=\p{L})(?!(?:s|t|m|d|re|ve|ll)\b)")  # l'eau, but not it's
+_LETTERS = r"\p{L}[\p{L}\p{M}]*+"
+# `l'eau` is one word, as it is to the scorers. `it's` is not.
+_ELISION = regex.compile(rf"\b({_LETTERS}'(?!(?:s|t|m|d|re|ve|ll)\b){_LETTERS}(?:[-']{_LETTERS})*)")
 _TIGHT = rf"[{UNSPACED}\u3001-\u303f\uff01-\uff20]"  # with the wide punctuation, which holds its own space
 _SPACE_AT_TIGHT = regex.compile(rf"(?<={_TIGHT}\p{{M}}*) | (?={_TIGHT})")
 _SPLIT_WORD = regex.compile(r"(?<=\w) (-) (?=\w)|(?<=\w) (') (?=(?:s|t|m|d|re|ve|ll)\b)")
 _GAP_IN_ENGLISH = regex.compile(r" (?=[.,!?;:)%]|n't\b|'(?:s|m|d|re|ve|ll)\b)|(?<=\() ")
-_GAP = regex.compile(
-    r" (?=[\p{Terminal_Punctuation}\p{Pe}\u2026/])|(?<=[\p{Ps}\u00bf\u00a1/]) |(?<=\p{L}\p{M}*') |(?<=\d[.,:]) (?=\d)"
-)
+_GAP = regex.compile(r" (?=[\p{Terminal_Punctuation}\p{Pe}\u2026/])|(?<=[\p{Ps}\u00bf\u00a1/]) |(?<=\d[.,:]) (?=\d)")
 _QUOTATION = regex.compile(r'(["\u201c\u201e]) ?([^"\u201c\u201d\u201e]*?) (["\u201c\u201d])')
 
 
@@ -63,7 +63,7 @@ def text_of(words: Sequence[str], any_script: bool = True) -> str:
 
 
 def is_letter(word: str) -> bool:
-    """Whether it is one letter of a script without spaces, or a space there: not a word whose return is a fault."""
+    """Whether it is one letter of a script without spaces, or a space there: three of them may well recur."""
     return word == SPACE or bool(ptb.UNSPACED_LETTER.fullmatch(word))
 
 
