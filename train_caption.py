@@ -34,6 +34,7 @@ from common.dropout import dropout
 from common.errors import InputError
 from common.flags import Switch, amount, count, optional, positive, share, unset_if_negative, whole
 from common.gradients import Gradients
+from common.held_out import SPLITS
 from common.lines import windows
 from common.logs import describe, log, progress
 from common.optim import Muon
@@ -98,8 +99,10 @@ def length_penalty(name: str) -> str:
     return name.lower() or "none"
 
 
-def split_name(word: str) -> str | None:
-    return splits.ALL if word.lower() == splits.ALL else splits.named(word, "--split")
+def split_name(word: str) -> str:
+    if word.lower() not in (*SPLITS, splits.ALL):
+        raise ArgumentTypeError(f"{word!r} is not train, val, test or {splits.ALL}")
+    return SPLITS.get(word.lower(), splits.ALL)
 
 
 def make_parser() -> flags.Parser:

@@ -11,7 +11,7 @@ word_gate: false
 drop_prob_lm: 0.3
 
 batch_size: 48
-min_epoch_updates: 40 # a few dozen photos are gone through several times an epoch
+min_epoch_updates: 100 # a few dozen photos are gone through several times an epoch
 seq_per_img: none
 optim: adamw
 optim_beta: 0.98

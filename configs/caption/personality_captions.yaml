@@ -5,7 +5,7 @@ rnn_size: 2048
 att_hid_size: 512
 
 batch_size: 512 # 128 on each of four GPUs
-min_epoch_updates: 40
+min_epoch_updates: 100
 learning_rate: 2e-4
 learning_rate_decay_start: 0
 learning_rate_decay_every: 2

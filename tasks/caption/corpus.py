@@ -31,8 +31,10 @@ class Corpus:
         self.args, self.origin, self.skipped = args, origin, Skipped()
         self.format_1 = saved is not None and saved["first_format"] == 1
         inputs = Inputs(args, self.skipped, self.format_1)
+        if count := splits.hold_out(inputs.captioned, args.val_share):
+            log.info("no record is for validation, so %s photos are held out", f"{count:,}")
         # Photos that we hold out are the user's training data, of which missing ones may be skipped.
-        self.may_skip = splits.hold_out(inputs.captioned, args.val_share) or self.format_1
+        self.may_skip = bool(count) or self.format_1
         train = splits.chosen(inputs.captioned, "train")
         self.valid = splits.chosen(inputs.captioned, "val")[: args.val_images_use]
         if not train:
@@ -42,7 +44,7 @@ class Corpus:
         held = [record for record in inputs.records if record.split in splits.HELD_OUT]
         self.sources = Sources(train + held, inputs)
         self.digests: dict[str, str | None] = {
-            "captions": cache.key_of([inputs.words, *map(_content, train)]),
+            "captions": _training_digest(inputs.words, train),
             "validation captions": _digest(self.valid),
             "photos": self.sources.digest(train + self.valid),
         }
@@ -127,6 +129,29 @@ def _digest(records: Sequence[Record]) -> str:
     return cache.key_of(list(map(_content, records)))
 
 
+def _training_digest(prepared_words: list[str] | None, records: Sequence[Record]) -> str:
+    return cache.key_of([prepared_words, *map(_content, records)])
+
+
+def _with_own_split(records: list[Record], content: dict[str, Any]) -> list[Record]:
+    """If these are the very captions that the run held some photos out of, they are split in the same way."""
+    copies = [replace(record) for record in records]
+    splits.hold_out(copies, content["config"]["val_share"])
+    return copies if _training_digest(None, splits.chosen(copies, "train")) == content["data"]["captions"] else records
+
+
+def _check_own_validation(records: list[Record], inputs: Inputs, content: dict[str, Any]) -> None:
+    validated = records[: content["config"]["val_images_use"]]
+    digests: dict[str, str | None] = {"validation captions": _digest(validated)}
+    sources = Sources(validated, inputs)
+    if "validation photos" in content["data"]:
+        digests["validation photos"] = sources.digest(validated)
+    elif sources.faults:  # format 1 has one digest of all photos, which tells whether these were always missing
+        trained_with = splits.chosen(inputs.captioned, "train") + validated
+        digests["photos"] = Sources(trained_with, inputs).digest(trained_with)
+    stored.check_own_validation(content, inputs.args, [], digests)
+
+
 def _check_references(records: Sequence[Record], args: Namespace, flag: str) -> None:
     """A prepared label file has lost the rare words, so scores against it are not those of the data set."""
     for record in records if not args.allow_unk_references else ():
@@ -155,7 +180,7 @@ def evaluation_set(args: Namespace, setting: Setting, content: dict[str, Any], d
     stored.check_own_validation(content, args, [] if args.input else ["val_share"], {})
     inputs = Inputs(args, skipped, format_1=setting.first_format == 1 and not args.input)
     held_by_us = not args.input and splits.hold_out(inputs.captioned, args.val_share)
-    records = splits.chosen(inputs.captioned, split)
+    records = splits.chosen(_with_own_split(inputs.captioned, content) if args.input else inputs.captioned, split)
     if not records:
         others = ", ".join(sorted({str(record.split) for record in inputs.captioned})) or "none"
         raise InputError(f"no record to evaluate; the splits with captions are: {others}")
@@ -163,13 +188,10 @@ def evaluation_set(args: Namespace, setting: Setting, content: dict[str, Any], d
         splits.check_one(records, ", ".join(args.input))
     is_named = args.input or not args.given.isdisjoint({"captions", "val_captions", "input_json", "data_dir"})
     is_own = split == "val" and (held_by_us or not is_named)
-    validated = records[: content["config"]["val_images_use"]]
+    if is_own:
+        _check_own_validation(records, inputs, content)
     if is_own or "val_images_use" in args.typed:
         records = records[: args.val_images_use]
-    sources = Sources(records + validated if is_own else records, inputs)
-    if is_own:
-        digests = {"validation captions": _digest(validated), "validation photos": sources.digest(validated)}
-        stored.check_own_validation(content, args, [], {key: digests[key] for key in digests.keys() & content["data"]})
     _check_references(records, args, "--input")
     if args.style:
         setting.style_id(args.style[0], "--style")
@@ -177,6 +199,7 @@ def evaluation_set(args: Namespace, setting: Setting, content: dict[str, Any], d
         _check_styles(records, setting, skipped)
     setting.check_dense(records, args, skipped)
 
+    sources = Sources(records, inputs)
     may_skip = is_own and held_by_us  # as the run's own validation did
     if not may_skip:
         sources.require(records, "eval")

@@ -48,7 +48,8 @@ class Setting:
     @classmethod
     def of(cls, content: dict[str, Any]) -> "Setting":
         values = {part.name: content[part.name] for part in fields(cls) if part.name in content}
-        return cls(**values | {"vocabulary": Vocabulary(content["vocabulary"])})
+        values["vocabulary"] = Vocabulary(content["vocabulary"])
+        return cls(**values)
 
     def text_of(self, words: Sequence[str]) -> str:
         return text_of(words, self.any_script)

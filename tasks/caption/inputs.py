@@ -38,7 +38,9 @@ class Inputs:
         if not (self.args.images or args.input_att_dir):
             raise InputError("name the photos with --images, or their features with --input_att_dir")
         strict = not format_1 or args.verb == "eval"
-        self.album = None if args.input_att_dir else photos.Album(self.args.images, skipped, strict)
+        # The run's own folder of photos says nothing of where those of another caption file are.
+        moved = not args.input or not args.given.isdisjoint({"images", "data_dir"})
+        self.album = None if args.input_att_dir else photos.Album(self.args.images, skipped, strict, moved)
         self.words: list[str] | None = None  # of a prepared vocabulary
         records = self._read()
         self._name_alike(records)
@@ -131,7 +133,8 @@ def _data_files(folder: Path, patterns: Iterable[str]) -> list[str]:
 
 def _other_files(args: Namespace, wanted: set[str]) -> Iterator[tuple[Path, str]]:
     """Those in `data_dir` that no flag names, and that are named as one of the `wanted` splits."""
-    named = {Path(name).resolve() for name in [*(args.captions or [args.input_json]), *(args.val_captions or [])]}
+    names = *(args.captions or []), *(args.val_captions or []), args.input_json, args.output, args.predictions
+    named = {Path(name).resolve() for name in names if name}
     patterns = "*", "annotations/*", "*/metadata.*", "*/captions.*"
     for path in map(Path, _data_files(Path(args.data_dir), patterns)):
         if path.resolve() not in named and (split := splits.of_file(path)) in wanted:

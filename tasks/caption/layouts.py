@@ -30,7 +30,8 @@ class Reader:
 
     def read(self, names: Sequence[str | Path], split: str | None = None, captioned: bool = True) -> list[Record]:
         """As the files have them, unmerged. `split` overrides whatever the files say."""
-        files, records = list(map(Path, names)), []
+        files = list(map(Path, names))
+        records: list[Record] = []
         for path in files:
             if path.name.lower() in FLICKR_STYLES:
                 records += _flickr_style(path, self.options.encoding, self.skipped)

@@ -168,9 +168,15 @@ def _parts(name: str) -> list[str]:
 class Album:
     """Finds the photo that a caption file means, whatever its letter case, missing suffix or outer folders."""
 
-    def __init__(self, sources: Iterable[str | Path], skipped: Skipped, strict: bool = True) -> None:
-        """Unless `strict`, as in a run that began in format 1, any photo of the right name may stand in."""
-        self.skipped, self.strict, self.folders = skipped, strict, set[str]()
+    def __init__(
+        self, sources: Iterable[str | Path], skipped: Skipped, strict: bool = True, moved: bool = True
+    ) -> None:
+        """`moved` lets a photo of the right name stand in where its folder seems to have been renamed.
+
+        Unless `strict`, as in a run that began in format 1, it may do so from any folder.
+        """
+        self.skipped, self.strict, self.moved = skipped, strict, moved
+        self.folders: set[str] = set()
         self.by_ending: dict[tuple[str, ...], list[Photo]] = {}
         self.find = functools.cache(self._find)
         self._taken_for: dict[Photo, list[str]] = {}
@@ -219,9 +225,11 @@ class Album:
             return split == actual_split
         if shared > 1:
             return True
+        if actual_split or not self.moved:
+            return False
         if split:  # photos of different splits often have the same names, unless these hold the split as COCO's do
             return folder in wanted[-1]
-        return "/" not in photo.name or (len(self.folders) == 1 and not actual_split)
+        return "/" not in photo.name or len(self.folders) == 1
 
 
 def digests(photos: Sequence[Photo], cache_dir: Path) -> list[str]:

@@ -71,18 +71,17 @@ def set_by_photo_folders(records: Sequence[Record], folders_of: dict[str, Sequen
             record.split = record.split or split_of.get(record.image)
 
 
-def hold_out(records: Sequence[Record], share: float) -> bool:
-    """If nothing is for validation, make it so for some photos, chosen by name alone. Says whether it did."""
+def hold_out(records: Sequence[Record], share: float) -> int:
+    """If nothing is for validation, make it so for some photos, chosen by name alone. Says for how many."""
     names = {record.image for record in records if record.split == "train"}
     if not share or len(names) < 2 or any(record.split == "val" for record in records):
-        return False
+        return 0
     count = min(len(names) - 1, max(2, round(share * len(names))))
     chosen = set(held_out.choose(names, cache.key_of, count))
     for record in records:
         if record.split == "train" and record.image in chosen:
             record.split = "val"
-    log.info("no record is for validation, so %s photos are held out", f"{count:,}")
-    return True
+    return count
 
 
 def chosen(records: Sequence[Record], split: str | None) -> list[Record]:
