@@ -223,9 +223,10 @@ class Dataset:
     def _check_learnable(self, summary: dict[str, Any]) -> None:
         """Refuse a run that would lose much of its data, or could not read or write it."""
         args, longest = self.args, self.setting.subwords.longest
+        more_queries = "Train without --init_from" if self._known else "Give --query_length none, which fits the data"
         causes = {
             "max_tokens": f"are over --max_tokens, or the {longest} subwords that the encoder reads. Split them up",
-            "query_length": "have more nodes than their queries can hold. Give --query_length none, which fits it",
+            "query_length": f"have more nodes than their queries can hold. {more_queries}",
         }
         for flag, dropped in summary["dropped"].items():
             if dropped > max(FEW_OUTLIERS, MOST_DROPPED * summary["graphs"]) and flag not in args.typed:
