@@ -77,6 +77,8 @@ def test_tables_that_people_have(lines, wanted):
     [
         (["image_name| comment_number| comment", "1.jpg| 0| Cats", "1.jpg| 1   A cat"], "line 3: has 2 field"),
         (["image,caption,caption", "a.jpg,x,y,z"], "line 2: has 4 field"),
+        (["a dog,a.jpg"], "line 1: expected a header"),
+        (["a.jpg#0\ta dog", "a.jpg#1\ta cat\tchecked"], "line 2: expected"),
         (["image,words", "a.jpg,a dog"], "words with --caption_column"),
         (["image,caption,set,source", "a.jpg,a dog,train,val"], "--split_column"),
         (["image,caption,set", "a.jpg,x,train", "b.jpg,x,test", "c.jpg,x,tset"], "line 4: the split 'tset'"),

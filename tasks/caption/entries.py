@@ -21,7 +21,7 @@ Entry = tuple[str, dict[str, Any]]
 _SUFFIX = rf"(?i:{'|'.join(map(re.escape, sorted(SUFFIXES)))})(?:\.\d+)?"  # Flickr8k has a `.jpg.1`
 _NUMBER = r"(?:#[a-z]+)?#\d+"  # of a caption among those of its photo, after its language if it has one
 _PHOTO = re.compile(rf"({_SUFFIX})({_NUMBER})?$")
-_FLICKR_LINE = re.compile(rf"([^\t,;|]+?{_SUFFIX}|[^\s,;|#]+(?=#[a-z])){_NUMBER}(?:\s+(.*)|$)")
+_FLICKR_LINE = re.compile(rf"([^\t,;|]+?{_SUFFIX}|[^\s,;|#]+(?=#[a-z])){_NUMBER}(?:\s+([^\s][^\t]*))?$")
 _JSON_START = re.compile(r'\s*(\{\s*("|\}|$)|\[\s*([\[{"\]]|$))')
 _LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LIST = re.compile(rf"\[\s*(?:(?:{_LITERAL}|None|null|nan)\s*(?:,\s*)?)*\]", re.DOTALL)
@@ -107,8 +107,8 @@ def _of_table(lines: Iterable[str], path: str | Path, image_keys: Sequence[str],
         keys.append(f"{name}_{len(keys)}" if name and repeats[name] > 1 else name)
     for row in table:
         place = f"{path}, line {row.line}"
-        if not header and len(row.cells) > 2:
-            raise InputError(f"{place}: has {len(row.cells)} fields, and so needs {expected}")
+        if not header and (len(row.cells) > 2 or (_PHOTO.search(row.cells[-1]) and not _PHOTO.search(row.cells[0]))):
+            raise InputError(f"{place}: expected {expected}")
         if header and not fewest <= len(row.cells) <= len(keys):
             raise InputError(f"{place}: has {len(row.cells)} field(s), not {len(keys)}")
         yield place, dict(zip(keys, map(_value, row.cells), strict=False))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tasks.caption.photos import UnreadableError
 from tasks.caption.requests import Request
 
 THUMBNAIL = 360  # pixels
@@ -36,17 +37,25 @@ def page(entries: Iterable[tuple[Request, Sequence[dict[str, Any]]]]) -> Iterato
     yield HEAD
     for request, results in entries:
         name = _text(request.record.image)
-        if request.photo is None or "error" in results[0]:
+        thumbnail = None if request.photo is None or "error" in results[0] else _thumbnail(request)
+        if thumbnail is None:
             yield "<figure>"
         else:
-            image = request.open()
-            image.thumbnail((THUMBNAIL, THUMBNAIL))
-            yield f'<figure style="--photo: url({_data(image, "jpeg")})">'
+            yield f'<figure style="--photo: url({thumbnail})">'
             yield f'<div class="photo" role="img" aria-label="{name}"></div>'
         yield f'<figcaption><div class="name">{name}</div>'
         for result in results:
             yield from _result(result)
         yield "</figcaption></figure>"
+
+
+def _thumbnail(request: Request) -> str | None:
+    try:
+        image = request.open()
+    except UnreadableError:  # as when less memory is free than at its first reading
+        return None
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    return _data(image, "jpeg")
 
 
 def _result(result: dict[str, Any]) -> Iterator[str]:
