@@ -558,6 +558,8 @@ class RecurrentStack(nn.Module):
         ids = tokens.ids if isinstance(tokens, Packed) else tokens
         x: Any = dropout(self.layer_norm_emb(self.embeddings(ids)), self.drop, self.training)
         x = pad(x, tokens) if isinstance(tokens, Packed) else x[:, None]  # (B, T, D)
+        if x.is_cpu and torch.is_autocast_enabled("cpu"):  # so that torch picks a kernel which this CPU has for it
+            x = x.to(torch.get_autocast_dtype("cpu"))
         if isinstance(tokens, Packed) and self.skips_padding:
             x = nn.utils.rnn.pack_padded_sequence(x, tokens.lengths, batch_first=True, enforce_sorted=False)
         x, final = self.layers(x, state if state is None else state[0] if len(state) == 1 else state.unbind())

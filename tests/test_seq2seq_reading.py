@@ -110,6 +110,7 @@ def test_what_could_be_misread_is_refused(text, flags, cause):
 
 def test_flags_settle_what_is_in_doubt():
     assert read("0,1,2\n12,-18,6\n7,0,7\n", "--numbered_header true") == PAIRS
+    assert read("gcd,a,b\n6,12,-18\n7,7,0\n", "--operation gcd") == PAIRS
     assert read("0,1,2\n", "--numbered_header false") == [([0, 1], 2)]
     assert read("g,note,y,x\n6,hi,-18,12\n7,,0,7\n", "--input_columns x,y --output_columns g") == PAIRS
     assert read("größe,b,ggT\n12,-18,6\n7,0,7\n".encode("cp1252"), "--encoding cp1252") == PAIRS

@@ -237,7 +237,7 @@ def test_several_processes_make_the_updates_of_one(processes):
 
 
 @pytest.mark.parametrize("flags", ["--precision bf16", "--precision fp16"])
-@pytest.mark.parametrize("variant", ["act", "looped"])
+@pytest.mark.parametrize("variant", ["act", "looped", "lstm"])
 def test_mixed_precision_trains_and_resumes(flags, variant):
     train(flags, VARIANTS[variant]), train(flags, VARIANTS[variant], "--max_epoch 2")
     first, second = (each["train_loss"] for each in records(having="train_loss"))

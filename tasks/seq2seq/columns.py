@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from common.errors import InputError
 from tasks.seq2seq import integers
-from tasks.seq2seq.encoding import Encoding, flatten
+from tasks.seq2seq.encoding import Encoding
+from tasks.seq2seq.operations import BUILT_IN
 
 FLAGS = "input_columns", "output_columns"
 OUTPUT_NAMES = "output", "target", "label", "answer", "result"
@@ -37,7 +38,8 @@ class Columns:
         rest = [place for place, name in enumerate(self._names) if name and place not in self.inputs + self.outputs]
         if not keep_ids:
             rest = [place for place in rest if not _is_id(self._names[place])]
-        self.outputs = self.outputs or [place for place in rest if _stem(self._names[place]) in OUTPUT_NAMES]
+        output_names = [*OUTPUT_NAMES, args.operation] if args.operation in BUILT_IN else OUTPUT_NAMES
+        self.outputs = self.outputs or [place for place in rest if _stem(self._names[place]) in output_names]
         rest = [place for place in rest if place not in self.outputs]
         guessed_inputs = [] if self.inputs or keep_ids else rest
         if self.inputs:
@@ -49,7 +51,7 @@ class Columns:
             raise InputError(f"has no column for the input; {ADVICE}")
         self.has_index = "index" in (self._names[place] for place in guessed_inputs)  # an id, or a true input
         output_stems = {_stem(self._names[place]) for place in self.outputs}
-        self.output_in_doubt = not args.output_columns and len(output_stems.intersection(OUTPUT_NAMES)) > 1
+        self.output_in_doubt = not args.output_columns and len(output_stems.intersection(output_names)) > 1
 
     def _places(self, args: Namespace, flag: str, named_here: bool) -> list[int]:
         wanted = []
@@ -86,8 +88,8 @@ class Columns:
         """Where no name tells, the output is in as many last columns as its type needs."""
         if self.outputs:
             return
-        numbers = self.numbers(first_row, self.inputs)
         try:
+            numbers = self.numbers(first_row, self.inputs)
             _, output = split_row(numbers, encoding)
         except InputError as error:
             raise InputError(f"{error}; {ADVICE}") from error
@@ -110,7 +112,8 @@ class Columns:
 
 def split_row(cells: list[list[int]], encoding: Encoding) -> tuple[list[int], list[int]]:
     """The input and the output of a row that no header explains: by their types, or else at its last cell."""
-    source, target, row = encoding.source, encoding.target, flatten(cells)
+    source, target = encoding.source, encoding.target
+    row = [number for cell in cells for number in cell]
     if target.size:
         outputs = target.size
     elif source.size:

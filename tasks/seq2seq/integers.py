@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -35,8 +35,10 @@ def looks_numeric(cell: str) -> bool:
     return not cell.strip("0123456789+-\N{MINUS SIGN}.,eE[]()\"' \t") and any(map(str.isdigit, cell))
 
 
-def whole_lists(cells: Iterable[str]) -> list[str]:
+def whole_lists(cells: Sequence[str]) -> Sequence[str]:
     """The cells, with a list that was not quoted, as in `[12, 18],6`, put together again."""
+    if set("".join(cells)).isdisjoint("[](),"):
+        return cells
     groups: list[list[str]] = []
     depth = 0
     for cell in cells:
@@ -52,6 +54,8 @@ def whole_lists(cells: Iterable[str]) -> list[str]:
 def in_cell(cell: str) -> list[int]:
     """One integer, or several: in brackets, or between spaces."""
     cell = cell.strip()
+    if len(cell) < FLOAT_DIGITS and cell.isascii() and cell.removeprefix("-").isdecimal():  # nearly every cell
+        return [int(cell)]
     if cell.startswith("(") and cell.endswith(")") and cell[1:-1].isdecimal():
         raise InputError("has a lone number in round brackets, which may be a negative one; write -5 or 5")
     if "," in cell.replace(", ", " ") and not cell.startswith(("[", "(")):

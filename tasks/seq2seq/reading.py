@@ -4,6 +4,7 @@ import contextlib
 import csv
 import itertools
 import json
+import math
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ from common.skipped import Skipped
 from common.tables import HEAD_LINES, SEPARATORS, Line, Table
 from tasks.seq2seq import columns, integers
 from tasks.seq2seq.columns import Columns
-from tasks.seq2seq.encoding import Encoding, Example, Value, flatten, layout_of
+from tasks.seq2seq.encoding import Encoding, Example, Value, dims_of, flatten, layout_of
 
 FEWEST_DIGITS = 20  # that say something of the base
 EXPECTED = "a header, a row of integers, JSON, or tokens with one tab between input and output"
@@ -96,7 +97,7 @@ def _is_json(line: str) -> bool:
 
 
 def encode_input(value: Value, encoding: Encoding, n_inputs: int | None) -> list[int]:
-    if n_inputs and (count := len(flatten(value))) != n_inputs:
+    if n_inputs and (count := math.prod(dims_of(value))) != n_inputs:
         raise InputError(
             f"has {count} input number(s), not {n_inputs}; under a header --input_columns picks them, "
             "and --n_inputs 0 takes any number"
@@ -139,7 +140,8 @@ class ExampleFile:
         if self._rows is not None:
             for number, cells in self._rows:
                 with located(self.path, number):
-                    example = self._encode(*map(flatten, self._row(cells)))
+                    source, target = (list(itertools.chain(*side)) for side in self._row(cells))
+                    example = self._encode(source, target)
                 yield number, example
             return
         foreign = [self._is_foreign(side) for side in (0, 1)]
