@@ -874,6 +874,8 @@ def train(args: Namespace, world: World) -> None:
         run.check(world.on_main(lambda: data.digests(args)), may_change, scoring.validation_keys(args, run.saved))
         if args.export_data and sources.generator:
             return export.export(run, sources.generator)
+        if run.saved and run.saved["format_version"] == 1 and sources.has_long_examples:
+            run.scored_anew = True  # its scores so far left those out
         scorer = Scorer(args, sources.encoding, run.first_format)
         sources.prepare(world)
         scorer.try_checker(sources.share(0, World(world.device))[0])

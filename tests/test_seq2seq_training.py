@@ -251,6 +251,7 @@ def test_compiled_layers_make_the_same_updates():
     assert_same_updates("run", "plain")
 
 
+@pytest.mark.slow
 def test_a_copy_with_another_loss_runs():
     edit = 'reduction="sum") / predicted', 'reduction="sum", label_smoothing=0.5) / predicted'
     assert launch(TINY, "--max_epoch 1", script=edited_script("my_idea.py", edit, script=SCRIPT)).status == 0

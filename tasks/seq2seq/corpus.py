@@ -60,6 +60,7 @@ class Corpus:
         log.info("preparing %s", file.path)
         positions, answer_lengths = Counter[int](), Counter[int]()
         first_class_size, input_counts = 0, set[int]()
+        counts_inputs = encoding.source.kind == "any" and encoding.source.layout != "other" and not args.n_inputs
 
         def usable() -> Iterator[tuple[str, Example]]:
             for number, example in progress(file, "preparing", "examples"):
@@ -81,7 +82,7 @@ class Corpus:
                     sides += example
                     answer_lengths[len(example.target)] += 1
                     first_class_size += index < args.first_class_size
-                    if encoding.source.kind == "any" and not args.n_inputs and len(input_counts) < 2:
+                    if counts_inputs and len(input_counts) < 2:
                         input_counts.add(len(flatten(encoding.read(example.source, encoding.source) or [])))
             ids = np.fromiter(itertools.chain.from_iterable(sides), np.int32)
             draft.append("bounds", size + np.cumsum(list(map(len, sides)), dtype=np.int64), CHUNK)

@@ -202,6 +202,11 @@ class Data:
         return max(limits.length_limit(counts, USUAL_OUTPUT_LEN) for counts in lengths)
 
     @property
+    def has_long_examples(self) -> bool:
+        """Whether an evaluation file has examples that training would leave out."""
+        return any(problem.misfit(example, self.args) for examples in self.files.values() for example in examples)
+
+    @property
     def n_inputs(self) -> int | None:
         """How many numbers each input of the training file has, if no column or type says so."""
         return self._corpus.n_inputs if self._corpus else None
