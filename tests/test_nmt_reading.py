@@ -126,6 +126,10 @@ def test_a_model_of_paragraphs_gets_them_whole(trained):
         ("en", "words", ["Dr. Lee paid 3.50 dollars. ", "Why?"]),
         ("de", "words", ["Sie kam am 3. Oktober. ", "Er ging."]),
         ("de", "words", ["ein hund rennt . ", "er bellt ."]),
+        ("de", "words", ["männer mit hut bzw. mütze dösen . ", "sie kamen am 3. oktober ."]),
+        ("fr", "words", ["Voici le plan B\xa0! ", "Il est bon."]),
+        ("en", "words", ["Mix CC(=O)O.CCN.Cl now. ", "Call System.Console"]),
+        ("ja", "words", ["他说\uff1a“你好。”", "好。", "明日は会いましょう。", "はい\uff1f"]),
         ("en", "words", ["我们见面。", "你呢\uff1f"]),
         ("en", "words", ["1. it says &quot; stop . &quot; . ", "go ."]),
         ("en", "pieces", ["▁It ▁is ▁3 . 5 ▁m . ", "▁Good ."]),
@@ -133,6 +137,14 @@ def test_a_model_of_paragraphs_gets_them_whole(trained):
 )
 def test_where_sentences_end(language, kind, parts):
     assert paragraphs.split("".join(parts), language, vocabulary.of_words([], kind, True)) == parts
+
+
+def test_paragraphs_are_seen_also_after_many_short_lines():
+    paragraphs_of_two = list(map(" ".join, itertools.pairwise(SOURCES)))
+    write("train.en", [*(f"word {number}" for number in range(250)), *paragraphs_of_two])
+    write("train.de", ["x"] * (250 + len(paragraphs_of_two)))
+    train(FILES, "--max_steps 0")
+    assert stored()["config"]["split_over"] > 20
 
 
 def test_a_long_quotation_is_split_too():
@@ -146,6 +158,13 @@ def test_a_long_quotation_is_split_too():
 def test_translations_are_joined_as_their_script_does():
     for parts, joined in [(["好。", "", "对。"], "好。对。"), (["Oui.", "Non."], "Oui. Non."), (["ดี", "มาก"], "ดี มาก")]:
         assert paragraphs.join([[(part, -1.0)] for part in parts], 1) == [(joined, -len(parts))]
+    assert paragraphs.join([[("你 好 。", -1.0)], [("再见 。", -1.0)]], 1) == [("你 好 。 再见 。", -2)]
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u202f", "\u3000"])
+def test_an_unusual_space_after_an_initial_is_no_crash(space):
+    line = f"Le plan B{space}. Oui"
+    assert "".join(paragraphs.split(line, "fr", vocabulary.of_words([], "words", True))) == line
 
 
 WORDS = ["a", "Dog", "runs.", "Mr.", "?", '"', "(", "ทำ", "好。", "un@@"]

@@ -80,7 +80,7 @@ class Cleaning:
 
     def _encoded(self, lines: Iterable[Line], vocabularies: Sequence[Vocabulary]) -> Iterator[tuple[int, Pair]]:
         for window in windows(lines):
-            for line in window[:SAMPLED_LINES]:
+            for line in window[:: 1 + len(window) // SAMPLED_LINES]:
                 parts = paragraphs.split(line.source[:SAMPLED_CHARACTERS], self.args.src_lang, vocabularies[0])
                 self.counts["sampled lines"] += 1
                 self.counts["sampled paragraphs"] += len(parts) > 1

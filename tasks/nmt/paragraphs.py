@@ -18,29 +18,50 @@ Translation = tuple[str, float]  # with its score
 USUAL_SPLIT_OVER = 64  # tokens, for a model that does not record what it was trained on
 PARTS_OF_A_RUN_ON = 3  # to `cut_over`, which makes each about half of the longest training sentence
 SAMPLE_CHARACTERS = 100
+ENDING_CHARACTERS = 6  # so many hold a space, if Chinese or Japanese has been split into words
 _LETTER = regex.compile(r"\p{L}")
+_SPACE = regex.compile(r"\s")
+_BEFORE_A_WIDE_STOP = regex.compile(r"(?<=\p{L})\p{L}(?=[\u3002\uff01\uff1f])")
+_AFTER_A_STOP = regex.compile(r"(?<=\p{Sentence_Terminal} )\p{Ll}")
 _OPENING = regex.compile(r"[\p{Quotation_Mark}\p{Ps}](?=\w)")
 _CLOSING = regex.compile(r"[\p{Quotation_Mark}\p{Ps}\p{Pe}]")
 _WORD_END = regex.compile(rf"(?<=(?<!{CONTINUED}) |[\u3001\uff0c\uff1b])")  # a space, or a Chinese comma
 _PIECES_WORD_END = regex.compile(rf"(?<= )(?={WORD_START})")
-_ENDS_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3001-\u303f\uff01-\uff65][\p{Pf}]*$")
+_IDEOGRAPHIC = r"[\p{Han}\p{Hiragana}\p{Katakana}\u3001-\u303f\uff01-\uff65]"  # with their punctuation
+_ENDS_UNSPACED = regex.compile(rf"{_IDEOGRAPHIC}\p{{Pf}}*$")
+_SEGMENTED = regex.compile(f"{_IDEOGRAPHIC} {_IDEOGRAPHIC}")
 
 
 def split(line: str, language: str, vocabulary: Vocabulary, inside_quotes: bool = False) -> list[str]:
-    # Some languages' rules wait for a capital, which lower-cased text never has.
-    rules = "en" if line.islower() else language
-    # The splitter keeps whatever lies between quotation marks or brackets together, unless they are hidden from it.
-    shown = _CLOSING.sub(" ", _OPENING.sub("X", line)) if inside_quotes else line
-    ends = list(itertools.accumulate(map(len, require("sentencex", "nmt").segment(rules, shown))))
+    parts = require("sentencex", "nmt").segment(language, _for_the_splitter(line, language, inside_quotes))
+    ends = list(itertools.accumulate(map(len, parts)))
     sentences: list[str] = []
     for start, end in itertools.pairwise([0, *ends[:-1], len(line)]):
         part = line[start:end]
-        inside_word = vocabulary.kind == "pieces" and not part.startswith(WORD_START)  # as in `▁3 . 5`
-        if sentences and (inside_word or not _has_words(part) or not _has_words(sentences[-1])):
-            sentences[-1] += part
-        else:
+        if not sentences or (_begins_word(line, start, vocabulary) and _has_words(part) and _has_words(sentences[-1])):
             sentences.append(part)
+        else:
+            sentences[-1] += part
     return sentences
+
+
+def _for_the_splitter(line: str, language: str, inside_quotes: bool) -> str:
+    """A copy of the same length, without what sentencex stumbles over."""
+    shown = _SPACE.sub(" ", line)  # it crashes on a no-break space between an initial and a full stop
+    shown = _BEFORE_A_WIDE_STOP.sub(" ", shown)  # from each stop it looks back for a space, which Chinese never has
+    if line.islower() and language != "en":  # other languages' rules wait for a capital
+        shown = _AFTER_A_STOP.sub(lambda letter: letter[0].upper()[0], shown)
+    if inside_quotes:  # it keeps together whatever lies between quotation marks or brackets
+        shown = _CLOSING.sub(" ", _OPENING.sub("X", shown))
+    return shown
+
+
+def _begins_word(line: str, start: int, vocabulary: Vocabulary) -> bool:
+    """No sentence ends inside `▁3 . 5` or `System.Console`, though Chinese needs no space after one."""
+    if vocabulary.kind == "pieces":
+        return line.startswith(WORD_START, start)
+    border = line[start - 1 : start + 1]
+    return " " in border or not border.isascii()
 
 
 def _has_words(part: str) -> bool:
@@ -106,5 +127,6 @@ def join(sentences: Sequence[list[Translation]], nbest: int) -> list[Translation
 
 
 def _joined(start: str, end: str) -> str:
-    unspaced = not start or not end or _ENDS_UNSPACED.search(start[-4:])
-    return start + end if unspaced else f"{start} {end}"
+    ending = start[-ENDING_CHARACTERS:]
+    unspaced = _ENDS_UNSPACED.search(ending) and not _SEGMENTED.search(ending)
+    return f"{start} {end}" if start and end and not unspaced else start + end
