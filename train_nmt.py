@@ -738,7 +738,8 @@ def show_result(run: Run, model: Transformer, dev: DevSet) -> None:
         log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, best[0][0], references[0])
     bests = {key: value for key, value in run.shelf.bests.items() if key in scoring.METRICS}
     log.info("best on validation: %s", describe(bests))
-    log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=sources[0]))
+    if vocabulary.kind != "ids":  # such a model cannot read text
+        log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=sources[0]))
 
 
 # From a notebook -----------------------------------------------------------------------------------------------------
@@ -792,7 +793,7 @@ def run_prepare(args: Namespace, world: World) -> None:
 def run_eval(args: Namespace, world: World) -> None:
     stored = models.read_all(args, __file__)
     ensemble = [build(model, args, world.device) for model in stored]
-    dev = evaluation.chosen_set(args, stored[0])
+    dev = evaluation.chosen_set(args, stored)
     result = evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
     command.write(args.output, world, [metrics.as_json(result or {})])
 

@@ -132,7 +132,16 @@ def test_a_run_of_format_1_keeps_its_split_and_limits():
     result = call(*flags, "--dss_ws 0.7 --dss_rm 0.3 --run_dir run --resume force --max_steps 9")
     assert result.status == 0 and "batches have changed" not in result.err and "start anew" not in result.err
     assert stored()["config"]["max_len"] == 256
+    assert call(*flags, "--run_dir run --resume force --max_steps 9 --vocab_size 9").status == 0  # as idle as it was
     assert call(*flags).refused("nothing is left")
+
+
+def test_a_run_of_format_1_validates_on_whole_lines_as_it_did():
+    write_set("train", PAIRS[:20]), write_set("dev", [("The dog sees the cat. " * 20, "x"), ("a", "")])
+    for flags, sentences in [("", 1), ("--split_over 0", 20)]:
+        args = parse("--data_dir . --tokenizer words", flags)
+        (source, _), _, dev = data.Data(args, first_format=1).prepare(World(CPU))
+        assert list(map(len, dev.sources(source, args))) == [sentences]
 
 
 # Scores --------------------------------------------------------------------------------------------------------------
@@ -147,6 +156,12 @@ def test_eval_scores_only_the_dev_set_that_was_held_out(trained):
     train(FILES, "--dev_size 5 --max_steps 1")
     assert call(TINY, FILES, "--run_dir run --dev_size 9 --resume force").refused("--dev_size 9", "trained on")
     assert call(TINY, FILES, "--run_dir other --dev_size 9 --init_from run").refused("--dev_size 9", "trained on")
+    for steps in (1, 2):
+        train(FILES, "--init_from run --max_steps", steps, run="tuned")
+    assert call("eval --beam_size 1 --model run tuned").json["n"] == 5
+    train(FILES, "--init_from run --max_steps 1 --dev_size 2", run="wider")
+    assert call("eval --model run wider").refused("may have been trained on", "--input")
+    assert call("eval --model run --dev_src train.en").refused("--dev_tgt")
 
 
 def test_a_changed_dev_set_is_another_one():
@@ -216,6 +231,19 @@ def test_what_a_neutron_file_does_not_tell_is_asked_for(golden):
     flags = "eval --nhead 4 --computation_order v1 --beam_size 1 --model", golden / "model_a.h5"
     assert call(*flags, "--input", golden / "dev.h5").json["bleu_signature"].endswith("|over:ids")
     assert call(TINY, "--train_statesf train.states.t7").refused("--train_statesf")
+
+
+def test_a_model_of_ids_is_not_said_to_translate_text():
+    write_h5("train.h5", [[4, 5], [5, 6]]), write_h5("dev.h5", [[6, 7]])
+    result = call(SHAPE, "--train_data train.h5 --dev_data dev.h5 --max_steps 1 --beam_size 1")
+    assert result.status == 0 and "next:" not in result.err
+
+
+def test_fine_tuning_a_model_that_records_no_lengths_takes_the_ratio_of_the_data(golden):
+    start = "--nhead 4 --computation_order v1 --init_from", golden / "model_a.h5"
+    files = "--train_data", golden / "train.h5", "--dev_data", golden / "dev.h5"
+    assert call(*start, *files, "--run_dir run --max_steps 0 --dev_beam_size 0").status == 0
+    assert stored()["config"]["output_ratio"] > 1 and stored()["config"]["cut_over"] is None
 
 
 def test_load_obeys_nbest(trained):

@@ -62,6 +62,8 @@ class Data:
             world.on_main(lambda: self._check_text(start))
         source, target = vocabularies = world.on_main(lambda: start.vocabularies if start else self.vocabularies())
         inputs.check_vocabularies(self.args, self.files, vocabularies)
+        if self.enforced:
+            inputs.check_vocab_size(self.args, max(len(source), len(target)))
         with world.main_first():
             dev_set, train = self.dev(vocabularies), self.train(vocabularies)
         if not (start and start.resumed):
@@ -123,10 +125,23 @@ class Data:
         return result
 
     def dev(self, vocabularies: Sequence[Vocabulary]) -> DevSet:
+        """A run of format 1 is scored as it was: without empty sides, and by whole lines unless a flag says not."""
+        paths = [self.files[name] for name in inputs.DEV_FILES if name in self.files]
         if self.holds_out:
-            return dev.of_lines(self._dev_lines, vocabularies, self._train_files)
-        source, *targets = (self.files[name] for name in inputs.DEV_FILES if name in self.files)
-        return dev.read(source, targets, vocabularies, self.args.encoding, whole=self.enforced)
+            dev_set = dev.of_lines(self._dev_lines, vocabularies, self._train_files)
+        elif self.enforced or "dev_data" in self.files:
+            dev_set = dev.read(paths[0], paths[1:], vocabularies, self.args.encoding)
+        else:
+            skipped = Skipped()
+            dev_set = dev.of_lines(list(self._filled_lines(paths, skipped)), vocabularies, paths)
+            skipped.report()
+        if self.enforced or self.args.split_over is not None or self.args.cut_over:
+            return dev_set
+        return dev_set._replace(texts=None)
+
+    def _filled_lines(self, paths: Sequence[str], skipped: Skipped) -> Iterator[Line]:
+        source, target = paths
+        return text.drop_empty(text.read_parallel(source, target, self.args.encoding), source, skipped)
 
     def _check_text(self, start: Stored | None) -> None:
         if "train_src" not in self.files:
@@ -185,8 +200,7 @@ class Data:
         """Those that are taken from the training text."""
 
         def build(file: cache.Draft) -> None:
-            source, target = self._train_files
-            lines = text.drop_empty(text.read_parallel(source, target, self.args.encoding), source, Skipped())
+            lines = self._filled_lines(self._train_files, Skipped())
             file["lines"] = json.dumps(splits.choose_dev(lines, self.args.dev_size))
 
         if not self.holds_out:

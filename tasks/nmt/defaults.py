@@ -38,8 +38,8 @@ def settle(args: Namespace, corpus: Corpus, start: Stored | None) -> None:
         value = lengths[name]
         if start and start.settings.get(name) is not None:  # it has seen both corpora
             value = max(value or 0, start.settings[name])
-        elif start and not lengths["split_over"]:  # a few short sentences do not tell what else it has seen
-            value = None
+        elif start and not lengths["split_over"] and name != "output_ratio":
+            value = None  # a few short sentences do not tell how long a source it has seen
         if getattr(args, name) is None:
             setattr(args, name, value)
 

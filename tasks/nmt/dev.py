@@ -15,7 +15,7 @@ from tasks.nmt.vocabulary import Vocabulary
 
 class DevSet(NamedTuple):
     pairs: list[Pair]  # for the loss: each source with its first reference, unless both are blank
-    texts: list[str] | None  # every source; Neutron data has only ids
+    texts: list[str] | None  # every source; without them, those of `pairs` are translated whole
     references: list[list[str]]  # those of every source
 
     def sources(self, vocabulary: Vocabulary, args: Namespace) -> list[Source]:
@@ -25,20 +25,13 @@ class DevSet(NamedTuple):
         return streams.encode_sources(self.texts, 1, vocabulary, args, "the dev set", Skipped())
 
 
-def read(
-    source: str, targets: Sequence[str], vocabularies: Sequence[Vocabulary], encoding: str, whole: bool = True
-) -> DevSet:
-    """Text files, or Neutron data without `targets`. Runs of format 1 left out empty sides, and are not `whole`."""
+def read(source: str, targets: Sequence[str], vocabularies: Sequence[Vocabulary], encoding: str) -> DevSet:
+    """Text files, or Neutron data without `targets`."""
     if not targets:
         pairs = [pair for batch in neutron.read_batches(source, vocabularies) for pair in batch]
         if not pairs:
             raise InputError(f"{source}: holds no pairs")
         return DevSet(pairs, None, [[vocabularies[1].decode(pair.target)] for pair in pairs])
-    if not whole:
-        skipped = Skipped()
-        lines = list(text.drop_empty(text.read_parallel(source, targets[0], encoding), source, skipped))
-        skipped.report()
-        return of_lines(lines, vocabularies, [source, targets[0]])
     rows = text.read_to_score([source, *targets], encoding)
     for column, target in enumerate(targets, 1):
         text.check_sides_differ((Line(0, row[0], row[column]) for row in rows), source, target)

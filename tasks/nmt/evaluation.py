@@ -16,7 +16,8 @@ NAMING = *inputs.DEV_FILES, "dev_set"
 WAY_ON = "give --input and --reference"
 
 
-def chosen_set(args: Namespace, model: Stored) -> DevSet:
+def chosen_set(args: Namespace, ensemble: Sequence[Stored]) -> DevSet:
+    model = ensemble[0]
     if args.reference and not args.input:
         raise InputError("--reference needs --input")
     if args.input and (rivals := sorted(args.typed.intersection(NAMING))):
@@ -25,9 +26,11 @@ def chosen_set(args: Namespace, model: Stored) -> DevSet:
         warn_of_idle(args, [(True, ["dev_size", "data_dir", "train_src", "train_tgt"], "--input is scored")])
         dev_set = _named(args.input, args.reference or [], args, model)
     elif args.typed & {"dev_src", "dev_data"}:
+        if bool(args.dev_src) != bool(args.dev_tgt) or (args.dev_src and args.dev_data):
+            raise InputError("give both --dev_src and --dev_tgt, or else Neutron's --dev_data")
         dev_set = _named(args.dev_src or args.dev_data, [args.dev_tgt] if args.dev_tgt else [], args, model)
     else:
-        dev_set = _of_the_run(args, model)
+        dev_set = _of_the_run(args, model, ensemble[1:])
     dev.note_forbidden(dev_set, model.vocabularies[1])
     return dev_set
 
@@ -37,7 +40,7 @@ def _named(source: str, targets: Sequence[str], args: Namespace, model: Stored) 
     return dev.read(source, targets, model.vocabularies, args.encoding)
 
 
-def _of_the_run(args: Namespace, model: Stored) -> DevSet:
+def _of_the_run(args: Namespace, model: Stored, others: Sequence[Stored]) -> DevSet:
     settings = model.settings_under(args)
     if "encoding" not in args.given:
         settings.encoding = model.settings.get("encoding", "utf-8")
@@ -53,11 +56,19 @@ def _of_the_run(args: Namespace, model: Stored) -> DevSet:
             _check_unchanged(data, args, model)
         else:
             data.enforced = True
+        for other in others:
+            if data.holds_out and _split(other) != _split(model):
+                raise InputError(f"{other.path} may have been trained on what {model.path} held out; {WAY_ON}")
         return data.dev(model.vocabularies)
     except InputError as error:
         if "--input" in str(error):
             raise
         raise InputError(f"the run's dev set is not to be had ({error}); {WAY_ON}") from error
+
+
+def _split(model: Stored) -> list:
+    """What decides which pairs a run held out."""
+    return [model.settings.get("dev_size"), *map(model.digests.get, inputs.DATA_FILES)]
 
 
 def _names_another(args: Namespace, settings: Namespace, model: Stored) -> bool:

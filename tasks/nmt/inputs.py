@@ -24,8 +24,8 @@ FINDING = "data_dir", "train_set", "dev_set", "src_lang", "tgt_lang"
 LEARNING = "vocab_size", "spm_type", "character_coverage"
 BATCHING = "max_tokens_gpu", "max_sentences_gpu", "max_pad_tokens_sentence", "normal_tokens_vs_pad_tokens"
 CLEANING = "max_len", "max_ratio", "max_unk_share"
-# Flags that these verbs do not read, though whoever gives one there expects another result.
 WITH_MODEL = "eval predict rank average prune export"
+# Flags that these verbs do not read, though whoever gives one there expects another result.
 MISPLACED = (
     ("train prepare", "model", "to start from a model, give --init_from"),
     ("train prepare", "input reference", "give --train_src and --train_tgt"),
@@ -175,8 +175,10 @@ def check_vocabularies(args: Namespace, files: dict[str, str], vocabularies: Seq
     has_text = files.keys() & {"train_src", "dev_src"} or (args.test_data and not neutron.is_h5(args.test_data))
     if "ids" in (source.kind, target.kind) and has_text:
         raise InputError("text cannot be read without the words of the ids; give --src_vocab and --tgt_vocab")
-    size = max(len(source), len(target))
-    if "vocab_size" in args.typed and size > (args.vocab_size or size):
+
+
+def check_vocab_size(args: Namespace, size: int) -> None:
+    if "vocab_size" in args.typed and args.vocab_size and size > args.vocab_size:
         raise InputError(f"--vocab_size {args.vocab_size}: the vocabulary in use has {size} ids; leave the flag out")
 
 

@@ -107,7 +107,10 @@ def encode_alike(first: Sequence[Vocabulary], other: Sequence[Vocabulary]) -> bo
 def starting_point(
     args: Namespace, saved: dict[str, Any] | None, folder: Path, architecture: Sequence[str], script: str
 ) -> Stored | None:
-    """The run's own checkpoint, else `init_from`. A run begun by the latter inherits its architecture."""
+    """The run's own checkpoint, else `init_from`. A run begun by the latter inherits its architecture.
+
+    It also inherits `dev_size`: a larger one would hold out pairs that the model has been trained on.
+    """
     start = None
     if saved:
         start = replace(of_checkpoint(saved, folder), resumed=True)
@@ -115,7 +118,7 @@ def starting_point(
         start = read(args.init_from, args, script)
         log.info("starting at step 0 from the weights of %s", args.init_from)
     if start and args.init_from:
-        config.inherit(args, start.settings, architecture)
+        config.inherit(args, start.settings, [*architecture, "dev_size"])
     return start
 
 

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -59,14 +59,7 @@ class Vocabulary:
 
     def to_dict(self) -> dict[str, Any]:
         """As stored in checkpoints."""
-        return {
-            "tokens": self.tokens,
-            "kind": self.kind,
-            "use_unk": self.use_unk,
-            "spm": self.spm,
-            "forbidden": self.forbidden,
-            "keeps_spaces": self.keeps_spaces,
-        }
+        return {part.name: getattr(self, part.name) for part in fields(self)}
 
     @staticmethod
     def from_dict(stored: dict[str, Any]) -> "Vocabulary":
