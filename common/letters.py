@@ -4,9 +4,3 @@
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Tibetan}\p{Line_Break=SA}"
 # The soft hyphen, joiners and direction marks: unseen, and no end of a word. The zero-width space is one.
 INVISIBLE = r"\p{Word_Break=Format}\u200c\u200d"
-
-
-def marks() -> str:
-    import unicodedata
-
-    return "".join(each for each in map(chr, range(0x300, 0x2000)) if unicodedata.category(each).startswith("M"))
