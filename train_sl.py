@@ -285,7 +285,6 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
     args.micro_batch = args.micro_batch or (32 if device.type == "cpu" else 512)
     subsampled = args.all_powers_add_single_chances or args.all_powers_add_double_chances
     conditioned, lstm = args.power_conditioning_prob, args.decoder == "lstm"
-    training, by_epoch = args.verb == "train", args.schedule == "epoch"
     for wrong, message in [
         (args.top_p < 1 and args.temperature == 0, "--top_p needs a --temperature above 0"),
         (args.picture and args.picture.lower()[-4:] not in (".png", ".svg", ".pdf"), "--picture is .png, .svg or .pdf"),
@@ -301,13 +300,11 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (conditioned and not args.with_order_conditioning, "--power_conditioning_prob needs --with_order_conditioning"),
         (args.power_conditioning_min_num_power > args.power_conditioning_max_num_power,
          "--power_conditioning_min_num_power is above --power_conditioning_max_num_power"),
-        (training and args.use_player_ratings and not args.metadata_path, "--use_player_ratings needs --metadata_path"),
-        (training and by_epoch and args.warmup_steps and "warmup_steps" in args.typed,
-         "--schedule epoch warms up by --warmup_epochs; --warmup_steps needs another --schedule"),
-        (training and not by_epoch and args.typed & {"warmup_epochs", "lr_decay"},
-         "--warmup_epochs and --lr_decay need --schedule epoch"),
+        (args.use_player_ratings and args.verb == "train" and not args.metadata_path,
+         "--use_player_ratings needs --metadata_path"),
         (args.typed & set(sources.FINDING) and not args.data_dir,
          "--train_set and --val_set are patterns within --data_dir; files are --train_set_path and --val_set_path"),
+        (args.output.lower().endswith((".csv", ".tsv")), "--output is written as JSON; name a .json or .jsonl file"),
         (args.limit_n_games == 0, "--limit_n_games 0 leaves no game"),
         (args.last_year < FIRST_YEAR, f"--last_year is before {FIRST_YEAR}"),
     ]:  # fmt: skip
@@ -683,22 +680,30 @@ def make_optimizers(model: Model, args: Namespace) -> list[torch.optim.Optimizer
     return adamw_and_muon(model.parameters(), hidden, args.weight_decay, betas=betas, fused=True)
 
 
+def check_schedule(args: Namespace) -> None:
+    """Refuse the settings of another schedule. Those of a config give way to a `--schedule` on the command line."""
+    parser = make_parser()
+    asked_for = args.typed if "schedule" in args.typed else args.given
+    for name in ["warmup_steps"] if args.schedule == "epoch" else ["warmup_epochs", "lr_decay"]:
+        if name in asked_for and getattr(args, name) != parser.get_default(name):
+            raise InputError(f"--{name} needs another --schedule than {args.schedule}; choose one, or leave it out")
+
+
 def fit_schedule(args: Namespace, saved: dict[str, Any] | None, updates_an_epoch: int) -> None:
     """Settle where the rate peaks and ends. A bundled config's warm-up shrinks to fit the data; any other must."""
+    name, unit = ("warmup_epochs", updates_an_epoch) if args.schedule == "epoch" else ("warmup_steps", 1)
+    warmup = getattr(args, name)
     updates = args.num_epochs * updates_an_epoch
-    name = "warmup_epochs" if args.schedule == "epoch" else "warmup_steps"
-    warmup, planned = getattr(args, name), args.num_epochs if args.schedule == "epoch" else updates
-    ends_early = "decay_steps" in args.typed and args.decay_steps and args.decay_steps < planned
-    if ends_early:
-        planned = args.decay_steps
+    planned, limiting_flag = updates, "--num_epochs"
+    if "decay_steps" in args.typed and args.decay_steps and args.decay_steps < updates:
+        planned, limiting_flag = args.decay_steps, "--decay_steps"
+
     bundled = args.config and config.find_config(args.config, "sl").resolve().is_relative_to(config.BUNDLED)
     if bundled and name not in args.typed:
         setattr(args, name, None)
-        limits.settle(args, saved, name, lambda: limits.warmup(warmup, planned))
+        limits.settle(args, saved, name, lambda: limits.warmup(warmup, planned // unit))
     elif not saved:
-        unit = updates_an_epoch if args.schedule == "epoch" else 1
-        longer = "--decay_steps" if ends_early else "--num_epochs"
-        limits.check_warmup(f"--{name}", warmup * unit, planned * unit, longer)
+        limits.check_warmup(f"--{name}", warmup * unit, planned, limiting_flag)
     schedules.fix_end(args, saved, updates)
 
 
@@ -848,6 +853,8 @@ def train(args: Namespace, world: World) -> None:
     with Run(args, world, __file__, task="sl") as run:
         weights = models.starting_weights(args, run.saved, ARCHITECTURE, __file__)
         cicero_flags.warn_of_unused(complete(args, world.device))
+        if not run.saved:
+            check_schedule(args)
         limits.settle(args, run.saved, "valid_missing_orders", lambda: "skip")
         with world.main_first():
             game_files = sources.locate(args, run.first_format)
@@ -919,7 +926,9 @@ def show_result(run: Run, model: Model) -> None:
 def build(path: str | Path | None, args: Namespace, device: torch.device) -> Model:
     stored = models.read(path, __file__)
     fixed = [*ARCHITECTURE, "all_powers", "all_powers_add_single_chances"]
-    if args.verb != "eval":
+    if args.verb == "eval":
+        fixed += ["missing_orders"]  # which is easily typed for valid_missing_orders
+    else:
         fixed += ["waive_builds", "metadata_path", "num_scoring_systems"]
     settings = models.settings_under(stored, args, (*OF_ONE_USE, "seed"), fixed)
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone

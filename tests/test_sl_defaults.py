@@ -80,6 +80,14 @@ def test_a_run_of_format_1_keeps_its_split(games):
     assert ids_in(both_sets("--data_dir d")[0]) == {first["id"]}
 
 
+def test_the_folders_of_the_place_of_work_name_no_split(games, monkeypatch):
+    first, second, *_ = (until(game, 3) for game in read_games(games))
+    paths = [Path(put(name, [game])).resolve() for name, game in (("dev/a.jsonl", first), ("mnt/b.jsonl", second))]
+    monkeypatch.chdir("dev")
+    assert ids_in(both_sets("--skip_validation --train_set_path", *paths)[0]) == {first["id"], second["id"]}
+    assert ids_in(both_sets("--skip_validation --train_set_path ..")[0]) == {second["id"]}
+
+
 @settings(max_examples=15)
 @given(st.data())
 def test_no_held_out_game_is_trained_on_at_any_stage_or_under_any_name(games, drawn):
@@ -178,6 +186,17 @@ def test_an_order_that_the_model_cannot_give_counts_against_it(model, phase, pos
     assert result["p_loss"] == pytest.approx(math.log(len(vocabulary())))
 
 
+def test_eval_of_a_run_of_format_1_scores_the_rows_that_it_validated_on(games):
+    game = one_phase("W1905A", *BUILDING, {"ITALY": ["A ROM B", "A VEN B"]})
+    with_waiver = one_phase("W1906A", *BUILDING, {"ITALY": ["A ROM B"]})
+    train(games, "--valid_missing_orders drop --val_set_path", put("b.jsonl", [game, with_waiver]))
+    assert call("eval --model run").json["n"] == 2
+    torch.save(torch.load("run/best.pth") | {"first_format": 1}, "run/early.pth")
+    result = call("eval --model run/early.pth").json
+    assert (result["n"], result["n_impossible"], result["n_rows_left_out"]) == (1, 0, 1)
+    assert call("eval --model run/early.pth --valid_missing_orders skip").json["n"] == 2
+
+
 def test_a_folder_of_several_splits_has_no_one_score(games, model):
     for name, game in zip(("train", "test"), read_games(games), strict=False):
         put(f"d/{name}.jsonl", [game])
@@ -223,6 +242,8 @@ def test_press_reaches_only_a_model_that_learned_it(games, model):
         ("play --phase S1902M", "is for predict"),
         ("play --opponent my_bot.py", "a program cannot play"),
         ("eval --min_total_games 3", "--metadata_path"),
+        ("eval --missing_orders hold", "was drop in training"),
+        ("predict --output orders.csv", "written as JSON"),
     ],
 )
 def test_what_a_stored_model_cannot_obey_is_refused(model, flags, phrase):
@@ -243,6 +264,12 @@ def test_what_a_stored_model_cannot_obey_is_refused(model, flags, phrase):
 )
 def test_what_training_cannot_obey_is_refused(games, flags, phrase):
     assert call(tiny(games), flags).refused(phrase)
+
+
+def test_a_config_is_refused_if_its_schedule_would_pass_over_its_warm_up(games):
+    write("mine.yaml", ["warmup_steps: 100"])
+    assert call(tiny(games), "--config mine.yaml").refused("--warmup_steps needs another --schedule")
+    train(games, "--config demo --schedule epoch --max_steps 0 --skip_validation")
 
 
 def test_a_bundled_warm_up_follows_the_data_and_stays_when_the_run_resumes(games):

@@ -88,17 +88,19 @@ def game_files(paths: Sequence[str], args: Namespace) -> list[str]:
 
 
 def _splits_by_name(train_paths: Sequence[str], args: Namespace) -> dict[str, str | None]:
-    """Of the training files and all others in `data_dir`. The folders above those that the user named do not count."""
+    """Of the training files and all others in `data_dir`."""
     split_of = {}
     if args.data_dir:
         for path in reading.list_files([args.data_dir], _not_games(args))[0]:
             split_of[path] = _split_named(path, args.data_dir)
     if args.train_set_path:
-        # What the paths share, as the working folder, tells no split from another.
-        above = [path if Path.cwd().is_relative_to(path) else os.path.dirname(path) for path in train_paths]
-        root = os.path.commonpath(above)
-        for path in reading.list_files(train_paths, _not_games(args))[0]:
-            split_of[path] = split_of.get(path) or _split_named(path, root)
+        # The folders that all paths share tell no split from another, nor do those of the place where the user works.
+        shared = os.path.commonpath([os.path.dirname(path) for path in train_paths])
+        workplaces = os.getcwd(), os.path.abspath(os.path.expanduser("~")), "/dev/shm"
+        for named in train_paths:
+            root = max(shared, *(os.path.commonpath([named, place]) for place in workplaces), key=len)
+            for path in reading.list_files([named], _not_games(args))[0]:
+                split_of[path] = split_of.get(path) or _split_named(path, root)
     return split_of
 
 

@@ -132,8 +132,12 @@ def prepare(args: Namespace, files: Sources, first_format: int) -> tuple[Dataset
     if current:
         _check_rating_filters(args)
     if files.valid:  # first, so that a fault in these is found before the long wait
-        tolerance = Tolerance.BAD_GAMES if args.skip_validation else _scored_tolerance(args)
-        tolerance = tolerance if current else Tolerance.BAD_FILES
+        if not current:
+            tolerance = Tolerance.BAD_FILES
+        elif args.skip_validation:
+            tolerance = Tolerance.BAD_GAMES
+        else:
+            tolerance = _scored_tolerance(args)
         valid, chosen = _validation_games(args, files.valid, first_format, tolerance)
     corpus, games = _training_games(args, files, first_format)
 
@@ -153,10 +157,12 @@ def prepare(args: Namespace, files: Sources, first_format: int) -> tuple[Dataset
     training = Dataset(corpus, games, args, "train", training=True)
     if args.skip_validation:
         return training, None
-    return training, _scored_set(valid, chosen, args, named=bool(files.valid), scored=current)
+    return training, _scored_set(valid, chosen, args, first_format, named=bool(files.valid))
 
 
-def _scored_set(corpus: Corpus, games: np.ndarray, args: Namespace, named: bool, scored: bool = True) -> Dataset:
+def _scored_set(corpus: Corpus, games: np.ndarray, args: Namespace, first_format: int, named: bool) -> Dataset:
+    """A run that began in format 1 keeps its rows, so that `eval` repeats its records. It did not know `skip`."""
+    scored = first_format > 1 or args.valid_missing_orders == "skip"
     dataset = Dataset(corpus, games, args, "valid", training=False, scored=scored)
     if named and corpus.unreadable_games:
         dataset.coverage["n_unreadable_games"] = corpus.unreadable_games
@@ -199,7 +205,7 @@ def _given_set(args: Namespace) -> Dataset:
     if args.use_player_ratings and not args.metadata_path:
         raise InputError("this model is shown the players' ratings; give those of these games as --metadata_path")
     corpus, games = _validation_games(args, files, checkpoints.FORMAT_VERSION, _scored_tolerance(args))
-    return _scored_set(corpus, games, args, named=True)
+    return _scored_set(corpus, games, args, checkpoints.FORMAT_VERSION, named=True)
 
 
 def _own_validation_set(args: Namespace, content: dict[str, Any]) -> Dataset:
@@ -222,4 +228,4 @@ def _own_validation_set(args: Namespace, content: dict[str, Any]) -> Dataset:
     else:
         corpus, games = _training_games(args, files, first_format)
         games = _held_out_share(corpus, games, args.val_set_pct)
-    return _scored_set(corpus, games, args, named=has_files)
+    return _scored_set(corpus, games, args, first_format, named=has_files)
