@@ -262,8 +262,11 @@ def stack_settings(args: Namespace, side: str) -> Namespace:
     return Namespace(**vars(args) | own)
 
 
-def complete(args: Namespace, device: torch.device, is_new: bool = True) -> Namespace:
-    """Fill in the settings whose defaults follow from others, and refuse those that contradict each other."""
+def complete(args: Namespace, device: torch.device, stored: dict[str, Any] | None = None) -> Namespace:
+    """Fill in the settings whose defaults follow from others, and refuse those that contradict each other.
+
+    `stored` has the settings of the run that goes on, or of the model that is scored.
+    """
     args.micro_batch = args.micro_batch or (8192 if device.type == "cpu" else 65536)
     asks_for_beam = any("beam_size" in names and "beam_eval" not in names for names in (args.typed, args.given))
     if asks_for_beam and args.beam_size > 1:
@@ -294,7 +297,7 @@ def complete(args: Namespace, device: torch.device, is_new: bool = True) -> Name
     for wrong, message in faults:
         if wrong:
             raise InputError(message)
-    int2int_flags.check_idle(args, make_parser(), is_new)
+    int2int_flags.check_idle(args, make_parser(), stored or {})
     return args
 
 
@@ -859,14 +862,16 @@ def train(args: Namespace, world: World) -> None:
         int2int_folder.log_other_ranks(run.folder, world)
         start, whole, inherited = models.starting_point(run, ARCHITECTURE, make_parser())
         is_new = not (run.saved or whole)
-        tally = Tally(complete(args, world.device, is_new), world)
+        earlier = start.settings if start else (run.saved or {}).get("config")
+        tally = Tally(complete(args, world.device, earlier), world)
         sources = data.Data(args, stored_format=run.first_format if run.saved else None)
         if not args.export_data:
             limits.settle(args, run.saved, "max_output_len", lambda: sources.output_limit(world))
         if is_new and not args.export_data:
             sources.prepare(world)
             planned_updates = args.max_epoch * sources.updates_per_epoch
-            args.optimizer = optimizers.fit_warmup(args.optimizer, planned_updates, data.is_chosen(args, "optimizer"))
+            is_users, is_trial = data.is_chosen(args, "optimizer"), args.max_steps is not None
+            args.optimizer = optimizers.fit_warmup(args.optimizer, planned_updates, is_users, is_trial)
         recipe = Recipe(args.optimizer)
         for path in data.own_code(args).values():
             run.include(path)
@@ -1011,7 +1016,7 @@ def evaluate_stored(stored: models.Stored, args: Namespace, world: World, folder
         models.check_own_data(args, stored)
     # Like a run of format 1, Int2Int drew its generated sets with no regard to a training file.
     stored_format = (stored.first_format or 1) if is_own else None
-    sources = data.Data(complete(args, world.device), training=False, stored_format=stored_format)
+    sources = data.Data(complete(args, world.device, stored.settings), training=False, stored_format=stored_format)
     scorer = Scorer(args, sources.encoding, stored.first_format)
     sources.prepare(world)
     limits.settle(args, None, "max_output_len", lambda: sources.output_limit(world))

@@ -191,9 +191,9 @@ def test_warm_ups_follow_the_length_of_the_run():
     train("--optimizer adam_warmup --max_epoch 20 --max_steps 1")
     train("--optimizer adam_warmup --max_epoch 90 --max_steps 2")
     assert stored()["config"]["optimizer"] == "adam_warmup,warmup_updates=10"
-    assert call(BRIEF, "--optimizer adam_warmup,warmup_updates=6 --max_epoch 1").refused(
-        "warmup_updates", "--max_epoch"
-    )
+    too_long = "--optimizer adam_warmup,warmup_updates=6 --max_epoch 1"
+    assert call(TINY, too_long).refused("warmup_updates", "--max_epoch")
+    train(too_long, "--max_steps 1", run="trial")
     assert optimizers.fit_warmup("adam_warmup", 10**6, is_users=True) == "adam_warmup"
     assert optimizers.Recipe(optimizers.fit_warmup("muon,warmup_updates=20", 10, is_users=False)).rate(1) == 0.001
 
@@ -201,6 +201,29 @@ def test_warm_ups_follow_the_length_of_the_run():
 @pytest.mark.parametrize("flags", ["--GRU true", "--enc_loops 3", "--first_class_size 5", "--data_types int[5]:int"])
 def test_a_flag_that_would_do_nothing_is_refused(flags):
     assert call(BRIEF, flags).refused("has no effect")
+
+
+def test_a_stored_model_is_scored_with_the_idle_flags_of_its_line():
+    train("--GRU true --lstm false --max_steps 1")
+    assert call(TINY, "--GRU true --eval_only true --run_dir run").status == 0
+    assert call(TINY, "--enc_loops 3 --eval_only true --run_dir run").refused("has no effect")
+
+
+def test_tokens_of_a_smaller_base_are_not_scored():
+    train("--base 30 --max_steps 1")
+    write("decimal", (f"V2 + 1 {n % 10} + 2 {n // 10}\t+ 1" for n in range(30)))
+    assert call("eval --model run --input decimal").refused("does not seem to be in base 30")
+
+
+@pytest.mark.parametrize(
+    "lines", [["7,3\t1", "8,2\t2"], ["input,output", "7,3,1", "8,2,2"], ["a,b,g", "7,3,1", "8,2,2"]]
+)
+def test_a_run_of_the_first_format_reads_its_tables_as_before(lines):
+    write("train.csv", lines), write("valid.csv", ["b,c,g", "9,6,3"])
+    args = parse("--base 10 --seed 0 --batch_size 200 --train_data train.csv --eval_data valid.csv")
+    sources = data.Data(args, stored_format=1)
+    sources.prepare(World(CPU))
+    assert trained_on(sources) == {(7, 3), (8, 2)} and inputs(sources.files["valid"], sources) == {(9, 6)}
 
 
 def test_a_run_of_the_first_format_keeps_its_split_and_limits():

@@ -49,6 +49,7 @@ def questions(text, flags=GCD):
         "V1,V2,V3\n12,-18,6\n7,0,7\n",
         ",0,1,2\n0,12,-18,6\n1,7,0,7\n",
         "input,output\n[12, -18],6\n7 0,7\n",
+        "_a,_b,_gcd\n12,-18,6\n7,0,7\n",
         "a b gcd\n12 -18 6\n7 0 7\n",
     ],
 )
@@ -114,6 +115,15 @@ def test_flags_settle_what_is_in_doubt():
     assert read("0,1,2\n", "--numbered_header false") == [([0, 1], 2)]
     assert read("g,note,y,x\n6,hi,-18,12\n7,,0,7\n", "--input_columns x,y --output_columns g") == PAIRS
     assert read("größe,b,ggT\n12,-18,6\n7,0,7\n".encode("cp1252"), "--encoding cp1252") == PAIRS
+
+
+def test_commas_part_the_numbers_of_a_side_that_is_an_array():
+    for text in ("12,-18\t6\n7,0\t7\n", "x;y\n12,-18;6\n7,0;7\n"):
+        assert read(text) == read(text, "--data_types int[]:int") == PAIRS
+    assert questions("input\n8,3\n") == [None, [8, 3]]
+    for flags in ("", "--data_types int:int"):
+        with pytest.raises(InputError, match="one number or several"):
+            read("1,234;5\n", flags)
 
 
 def test_several_outputs():

@@ -23,7 +23,7 @@ def _is_id(name: str) -> bool:
 
 
 class Columns:
-    """`inputs` and `outputs` are places in the header. Where `outputs` is empty, a row's last numbers are its output.
+    """`inputs` and `outputs` are places in the header. `outputs` may be empty until `settle_outputs`.
 
     The names in `args` are the user's, or else those of the training file. A header that has none of the latter is
     taken by position. If `named_here`, the user's must be in this one.
@@ -31,27 +31,22 @@ class Columns:
 
     def __init__(self, header: list[str], args: Namespace, named_here: bool, keep_ids: bool = False) -> None:
         self.header, self._names = header, [name.casefold() for name in header]
-        self.inputs = self._places(args, "input_columns", named_here)
-        self.outputs = self._places(args, "output_columns", named_here)
-        if set(self.inputs) & set(self.outputs):
+        inputs = self._places(args, "input_columns", named_here)
+        outputs = self._places(args, "output_columns", named_here)
+        if set(inputs) & set(outputs):
             raise InputError("--input_columns and --output_columns name the same column")
-        rest = [place for place, name in enumerate(self._names) if name and place not in self.inputs + self.outputs]
-        if not keep_ids:
-            rest = [place for place in rest if not _is_id(self._names[place])]
+        free = {place: name for place, name in enumerate(self._names) if name and place not in inputs + outputs}
+        free = {place: name for place, name in free.items() if keep_ids or not _is_id(name)}
         output_names = [*OUTPUT_NAMES, args.operation] if args.operation in BUILT_IN else OUTPUT_NAMES
-        self.outputs = self.outputs or [place for place in rest if _stem(self._names[place]) in output_names]
-        rest = [place for place in rest if place not in self.outputs]
-        guessed_inputs = [] if self.inputs or keep_ids else rest
-        if self.inputs:
-            self.outputs = self.outputs or rest
-        else:
-            self.inputs = rest
+        guessed = {} if outputs else {place: name for place, name in free.items() if _stem(name) in output_names}
+        rest = [place for place in free if place not in guessed]
+        self.inputs = inputs or rest
+        self.outputs = outputs or list(guessed) or (rest if inputs else [])
         self.unused = [place for place in range(len(header)) if place not in self.inputs + self.outputs]
         if not self.inputs:
             raise InputError(f"has no column for the input; {ADVICE}")
-        self.has_index = "index" in (self._names[place] for place in guessed_inputs)  # an id, or a true input
-        output_stems = {_stem(self._names[place]) for place in self.outputs}
-        self.output_in_doubt = not args.output_columns and len(output_stems.intersection(output_names)) > 1
+        self._index_in_doubt = not inputs and not keep_ids and "index" in free.values()
+        self._output_in_doubt = len(set(map(_stem, guessed.values()))) > 1
 
     def _places(self, args: Namespace, flag: str, named_here: bool) -> list[int]:
         wanted = []
@@ -67,11 +62,12 @@ class Columns:
 
     def cells(self, row: Sequence[str]) -> Sequence[str]:
         """A cell for each column."""
-        if len(row) != len(self.header):
-            row = integers.whole_lists(row)
+        if len(row) == len(self.header):
+            return row
+        row = integers.whole_lists(row)
         if len(row) == 1 and len(numbers := row[0].strip("[]()").replace(", ", " ").split()) == len(self.header):
             return numbers
-        if len(row) <= max(self.inputs, default=0) or len(row) > len(self.header):
+        if len(row) <= max(self.inputs) or len(row) > len(self.header):
             raise InputError(f"has {len(row)} field(s) under {len(self.header)} names")
         return [*row, *[""] * (len(self.header) - len(row))]
 
@@ -85,7 +81,11 @@ class Columns:
         return numbers
 
     def settle_outputs(self, first_row: Sequence[str], encoding: Encoding) -> None:
-        """Where no name tells, the output is in as many last columns as its type needs."""
+        """Where no name tells, the output is in as many last columns as its type needs. Refuses what is in doubt."""
+        if self._output_in_doubt:
+            raise InputError(f"several columns could be the output; {ADVICE}")
+        if self._index_in_doubt and not encoding.source.size:
+            raise InputError(f"the column index could be an input, or number the rows; {ADVICE}")
         if self.outputs:
             return
         try:

@@ -79,7 +79,7 @@ def settle_layout(args: Namespace, encoding: Encoding, file: ExampleFile | None)
 def check_base(file: ExampleFile, args: Namespace) -> None:
     """Tokens of a smaller base are valid in a larger one, where they are other numbers."""
     digit = file.largest_digit()
-    if digit is not None and digit < args.base // 5 and not is_chosen(args, "base"):
+    if digit is not None and digit < args.base // 2 and not is_chosen(args, "base"):
         raise InputError(
             f"{file.path}: its first lines have no digit above {digit}, so it does not seem to be in base {args.base}. "
             f"Say which with --base, or rewrite it with `convert --base {max(2, digit + 1)} --to jsonl`"
@@ -129,6 +129,8 @@ class Data:
         """The model stores this file's columns, by which all other tables are then read."""
         args, file = self.args, self._open(self.args.train_data, named_here=self._training)
         file.skips_torn_lines = True
+        if self._format == 1:  # such a run reads each table by itself
+            return file
         args.n_inputs = file.n_inputs
         if file.columns and len(set(map(str.casefold, file.columns.header))) == len(file.columns.header):
             args.input_columns = file.columns.names(file.columns.inputs)

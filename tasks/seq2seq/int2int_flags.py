@@ -6,8 +6,9 @@ import os
 import secrets
 import string
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -100,11 +101,11 @@ def apply(args: Namespace) -> None:
         args.precision = "fp16" if amp >= 0 else "fp32"
 
 
-def check_idle(args: Namespace, parser: Parser, is_new: bool) -> None:
+def check_idle(args: Namespace, parser: Parser, stored: Mapping[str, Any]) -> None:
     """Flags that do nothing without another, which Int2Int takes in silence.
 
     Whoever gives one would not get the experiment that they asked for. So it is refused, unless they turned the other
-    off themselves, or the run is under way.
+    off themselves, or the run or model at hand, whose settings are `stored`, was made with it.
     """
     looped = (args.enc_loop_idx, args.dec_loop_idx) != (-1, -1)
     has_gate = args.gated or args.enc_gated or args.dec_gated
@@ -125,13 +126,13 @@ def check_idle(args: Namespace, parser: Parser, is_new: bool) -> None:
     for names, (others, is_on) in needs.items():
         for name in () if is_on else sorted(changed.intersection(names.split())):
             message = f"--{name} has no effect without --{' or --'.join(others.split())}"
-            if is_new and args.given.isdisjoint(others.split()):
+            if getattr(args, name) != stored.get(name) and args.given.isdisjoint(others.split()):
                 raise InputError(f"{message}; give both, or neither")
             log.warning("%s", message)
     built_in_types = BUILT_IN.get(args.operation, (None, None))[1]
     if built_in_types and "data_types" in changed and parse_types(args.data_types) != parse_types(built_in_types):
         message = f"--data_types has no effect: {args.operation} has the types {built_in_types}"
-        if is_new:
+        if args.data_types != stored.get("data_types"):
             raise InputError(f"{message}. Leave it out, or give --operation data")
         log.warning("%s", message)
     distributions = "operand_distribution outcome_distribution outcome_max_prime switch_after"

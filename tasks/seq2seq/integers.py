@@ -59,11 +59,23 @@ def in_cell(cell: str) -> list[int]:
     if cell.startswith("(") and cell.endswith(")") and cell[1:-1].isdecimal():
         raise InputError("has a lone number in round brackets, which may be a negative one; write -5 or 5")
     if "," in cell.replace(", ", " ") and not cell.startswith(("[", "(")):
-        raise InputError(f"{cell[:40]!r} could be one number or several; write it without commas, or in brackets")
+        raise InputError(
+            f"{cell[:40]!r} could be one number or several; write it without commas, or in brackets. "
+            "Beside a tab or a semicolon, it is a list if --data_types makes its whole side an array"
+        )
     parts = cell.replace(",)", ")").translate(_WRAPPING).split(",")
     if not all(map(str.strip, parts)):
         raise InputError("has an empty cell")
     return [integer(word) for part in parts for word in part.split(" ") if word]
+
+
+def in_row(cells: Sequence[str]) -> list[list[int]]:
+    return [in_cell(cell) for cell in whole_lists(cells)]
+
+
+def as_list(cell: str) -> str:
+    """For a cell in which commas are known to stand between numbers."""
+    return f"[{cell}]" if "," in cell and not cell.startswith(("[", "(")) else cell
 
 
 def parse_json(line: str) -> Any:

@@ -52,13 +52,17 @@ def keep_warmup(text: str, stored_text: str) -> str:
     return stored_text if start == text and updates.isdecimal() else text
 
 
-def fit_warmup(text: str, planned_updates: int, is_users: bool) -> str:
-    """The string, with a warm-up that the run has time for. One that the user wrote is kept, or refused."""
+def fit_warmup(text: str, planned_updates: int, is_users: bool, is_trial: bool = False) -> str:
+    """The string, with a warm-up that the run has time for. One that the user wrote is kept, or refused.
+
+    A trial with `max_steps` is never refused.
+    """
     recipe = Recipe(text)
     usual, planned = int(recipe.options.get("warmup_updates", 0)), int(min(planned_updates, recipe.end))
     if is_users and "warmup_updates" in text.lower():
         longer = "--max_epoch" if planned == planned_updates else "decay_end"
-        limits.check_warmup("--optimizer's warmup_updates", usual, planned, longer)
+        if not is_trial:
+            limits.check_warmup("--optimizer's warmup_updates", usual, planned, longer)
         return text
     warmup = limits.warmup(usual, planned)
     if warmup == usual or not planned:

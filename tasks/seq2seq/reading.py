@@ -19,7 +19,7 @@ from common.skipped import Skipped
 from common.tables import HEAD_LINES, SEPARATORS, Line, Table
 from tasks.seq2seq import columns, integers
 from tasks.seq2seq.columns import Columns
-from tasks.seq2seq.encoding import Encoding, Example, Value, dims_of, flatten, layout_of
+from tasks.seq2seq.encoding import Encoding, Example, Shape, Value, dims_of, flatten, layout_of
 
 FEWEST_DIGITS = 20  # that say something of the base
 EXPECTED = "a header, a row of integers, JSON, or tokens with one tab between input and output"
@@ -56,7 +56,7 @@ def _is_text(line: str) -> bool:
         return first_word[0].isalpha() and rest[:1].isalpha() and "\t" not in rest and "+" not in rest
     if "\t" in rest and " + " in line:  # tokens, of which the first is unknown
         return False
-    return first_word[:1].isalpha() or first_word.startswith((",", ";")) or line.startswith("\t0\t1")
+    return first_word[:1].isalpha() or first_word.startswith((",", ";", "_")) or line.startswith("\t0\t1")
 
 
 def _is_numbered(cells: list[str]) -> bool:
@@ -67,7 +67,7 @@ def _is_header(cells: list[str]) -> bool:
     """Names, or the column numbers that pandas writes after its unnamed index."""
     if not cells[0] and _is_numbered(cells[1:]):
         return True
-    return any(cell[:1].isalpha() for cell in cells) and not any(map(integers.looks_numeric, cells))
+    return any(cell.lstrip("_")[:1].isalpha() for cell in cells) and not any(map(integers.looks_numeric, cells))
 
 
 def _is_record(cells: list[str]) -> bool:
@@ -80,6 +80,13 @@ def _table(lines: Iterable[Line], path: str, skipped: Skipped, fewest_names: int
         return len(cells) >= fewest_names and _is_header(cells)
 
     return Table(lines, path, is_header, _is_record, EXPECTED, skipped, SEPARATORS + " ", ragged=True)
+
+
+def _mark_arrays(cells: list[str], shapes: list[Shape]) -> list[str]:
+    """In a row with one cell for each side, the commas of an array's cell stand between its numbers."""
+    if len(cells) != len(shapes):
+        return cells
+    return [integers.as_list(cell) if shape.dims else cell for cell, shape in zip(cells, shapes, strict=True)]
 
 
 def _without_count(line: str) -> str:
@@ -233,20 +240,27 @@ class ExampleFile:
                 header = first.cells
                 rows = (row for row in rows if row.cells != header)
                 first = next(rows, None)
-        self._rows = itertools.chain([first] if first else [], rows)
         if not first:
+            self._rows = iter(())
             return
+
+        def with_lists(cells: list[str]) -> list[str]:
+            if first_format == 1:  # every comma stood between numbers
+                return list(map(integers.as_list, cells))
+            if table.separator == ",":  # a spreadsheet quotes its 1,200
+                return cells
+            return _mark_arrays(cells, [self.encoding.source, self.encoding.target])
+
+        self._rows = ((number, with_lists(cells)) for number, cells in itertools.chain([first], rows))
+        first_row = with_lists(first.cells)
         with located(self.path, first.line):
+            if first_format == 1 and header and header[0] and len(integers.whole_lists(first_row)) != len(header):
+                header = None  # one that did not fit the rows was passed over
             if header:
-                keep_ids = first_format == 1 or len(header) == 2
-                self.columns = Columns(header, args, named_here, keep_ids)
-                if self.columns.output_in_doubt:
-                    raise InputError(f"several columns could be the output; {columns.ADVICE}")
-                if self.columns.has_index and not self.encoding.source.size:
-                    raise InputError(f"the column index could be an input, or number the rows; {columns.ADVICE}")
-                self.columns.settle_outputs(self.columns.cells(first.cells), self.encoding)
+                self.columns = Columns(header, args, named_here, keep_ids=first_format == 1 or len(header) == 2)
+                self.columns.settle_outputs(self.columns.cells(first_row), self.encoding)
                 log.info("%s: its columns are taken as %s", self.path, self.columns.describe(with_output=True))
-            self._settle_n_inputs(self._row(first.cells)[0])
+            self._settle_n_inputs(self._row(first_row)[0])
 
     def _row(self, row: list[str]) -> tuple[list[list[int]], list[list[int]]]:
         """The numbers of each cell of the input, and of the output."""
@@ -254,7 +268,7 @@ class ExampleFile:
             cells = self.columns.cells(row)
             self._check_split(cells[place] for place in self.columns.unused)
             return self.columns.numbers(cells, self.columns.inputs), self.columns.numbers(cells, self.columns.outputs)
-        numbers = list(map(integers.in_cell, integers.whole_lists(row)))
+        numbers = integers.in_row(row)
         source, target = columns.split_row(numbers, self.encoding)
         is_flat = all(len(cell) == 1 for cell in numbers)
         return [[number] for number in source] if is_flat else [source], [target]
@@ -303,7 +317,7 @@ def parse_input(line: str, encoding: Encoding, n_inputs: int | None = None) -> l
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
         raise InputError(f"not a valid row ({error})") from error
-    return encode_input(flatten(list(map(integers.in_cell, integers.whole_lists(cells)))), encoding, n_inputs)
+    return encode_input(flatten(integers.in_row(cells)), encoding, n_inputs)
 
 
 def read_inputs(
@@ -348,10 +362,8 @@ def _table_inputs(
                 chosen = Columns(table.header, args, named_here=True, keep_ids=len(table.header) == 1)
                 if not quiet:
                     log.info("%s: its columns are taken as %s", path, chosen.describe(with_output=False))
-            if chosen:
-                numbers = chosen.numbers(chosen.cells(row), chosen.inputs)
-            else:
-                numbers = list(map(integers.in_cell, integers.whole_lists(row)))
+            cells = _mark_arrays(row, [encoding.source])
+            numbers = chosen.numbers(chosen.cells(cells), chosen.inputs) if chosen else integers.in_row(cells)
             ids = encode_input(flatten(numbers), encoding, args.n_inputs)
         yield from ((blank, None) for blank in range(answered + 1, number))
         yield number, ids
