@@ -56,9 +56,8 @@ def locate(args: Namespace, first_format: int = checkpoints.FORMAT_VERSION) -> F
             log.info("%s: %s", name, ", ".join(chosen[name]))
     if not chosen["train_data"]:
         raise InputError(f"{folder}: has no file with `train` in its name, nor the shared task's 2020/cf/training")
-    named_test = [path for path in chosen["train_data"] if held_out.splits_named(path) == {"test"}]
-    if 0 < len(named_test) < len(chosen["train_data"]) and first_format > 1:  # as after `--train_data bank/*`
-        raise InputError(f"--train_data {named_test[0]}: is named as a test set; give it as --test_data, or rename it")
+    if first_format > 1:
+        _check_no_test_set([Path(path) for path in chosen["train_data"]])
     used = {Path(path).resolve() for files in chosen.values() for path in files}
     unused = [
         path
@@ -70,6 +69,15 @@ def locate(args: Namespace, first_format: int = checkpoints.FORMAT_VERSION) -> F
     return Files(
         **chosen, valency_lexicon=lexicon, unused_held_out=unused, encoding=args.encoding, first_format=first_format
     )
+
+
+def _check_no_test_set(training: Sequence[Path]) -> None:
+    """As after `--train_data bank/*` or `bank/*/*`. A name that all the files share tells nothing."""
+    by_name = [path for path in training if held_out.splits_named(path.name) == {"test"}]
+    by_folder = [path for path in training if held_out.SPLITS.get(path.parent.name.lower()) == "test"]
+    for named in (by_name, by_folder):
+        if 0 < len(named) < len(training):
+            raise InputError(f"--train_data {named[0]}: is named as a test set; give it as --test_data, or rename it")
 
 
 def _roles_in(folder: Path, frameworks: Sequence[str] | None) -> dict[str, str | None]:
