@@ -1188,14 +1188,8 @@ def parses_of(model: Parser, sentences: Iterable[Graph], skipped: Skipped, world
 
 
 def parsed(model: Parser, items: Iterable[Any]) -> list[Graph]:
-    given = (
-        Graph(str(number), item, place=f"item {number}").checked()
-        if isinstance(item, str)
-        else graphs.from_json(item, f"item {number}")
-        for number, item in enumerate(items, 1)
-    )
     skipped = Skipped()
-    sentences = reading.requests(given, data.chosen_pairs(model.setting, model.args.frameworks), skipped)
+    sentences = reading.requests(reading.given(items), data.chosen_pairs(model.setting, model.args.frameworks), skipped)
     return list(parses_of(model, sentences, skipped, World(model.device)))
 
 
@@ -1216,6 +1210,8 @@ def run_prepare(args: Namespace, world: World) -> None:
 
 
 def run_eval(args: Namespace, world: World) -> None:
+    if args.input and "dev_data" in args.typed:
+        raise InputError("eval would score --input and not --dev_data; name all the files to score as --input")
     command.check_stdin(*args.input or [])
     content = stored.read(args.model, __file__, "mrp")
     model, skipped = build(content, args, world.device), Skipped()

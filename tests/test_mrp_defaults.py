@@ -81,6 +81,8 @@ def test_what_is_held_out_is_counted_and_teaches_nothing():
     assert "weevil" not in learned and "zyzzyva" not in learned
     assert call(TINY, "--train_data data/train.mrp --dev_data data/train.mrp").refused("nothing is left")
     assert call(TINY, "--train_data data/train.mrp data/test.mrp").refused("named as a test set")
+    in_folders = write_graphs("bank/train/amr.mrp", amr([0])), write_graphs("bank/test/amr.mrp", amr([1]))
+    assert call(TINY, "--train_data", *in_folders).refused("bank/test/amr.mrp: is named as a test set")
 
 
 def test_the_dev_share_is_the_first_formats_whose_runs_keep_their_split():
@@ -114,6 +116,7 @@ def test_eval_scores_the_runs_own_validation_set_or_refuses(folder):
     assert call("eval --train_data moved --model", folder / "run").refused("train_data has changed")
     shutil.copy(folder / "run/best.pth", "copy.pth")
     assert call("eval --model copy.pth").refused("--input")
+    assert call("eval --model copy.pth --input moved --dev_data moved").refused("not --dev_data")
     assert call("eval --model copy.pth --input moved").json["n"] == 21
 
 
@@ -127,7 +130,7 @@ def test_gold_graphs_that_the_model_cannot_parse_count_against_it(folder):
 def test_parses_of_plain_text_are_scored_against_their_bank(folder):
     golds = [replace(graph, id=str(number)) for number, graph in enumerate(amr(range(30, 34)))]
     write_graphs("gold", golds), write("text", ["", *(graph.input for graph in golds)])
-    train("predict --input text --output parses --anchors --model", folder / "run")
+    train("predict --input text --output parses --model", folder / "run")
     by_eval = call("eval --input gold --model", folder / "run").json
     assert call("score --input parses --reference gold").json["all"] == by_eval["all"]
 

@@ -40,6 +40,19 @@ def test_graphs_without_real_ids_find_their_gold_graphs(gold_ids, system_ids, se
     assert (score().json["all"]["f"], score().json["n"]) == (1, 3)
 
 
+@pytest.mark.parametrize("left_out", [{"id"}, {"id", "input"}])
+def test_mrp_graphs_need_no_ids(left_out):
+    golds = [made_up("eds", number) for number in range(3)]
+    entries = [{key: value for key, value in graphs.to_json(gold).items() if key not in left_out} for gold in golds]
+    write_graphs("gold", golds), write("system", list(map(json.dumps, entries)))
+    assert (score().json["all"]["f"], score().json["null"]) == (1, 0)
+
+
+def test_parser_input_is_no_reference():
+    write_graphs("gold", [Graph("s0", "Dogs bark.", "amr")]), write_graphs("system", [made_up("amr", 0)])
+    assert score().refused("no gold graph", "--reference")
+
+
 def test_repeated_ids_are_refused():
     bank("gold", [1]), bank("more", [1], list(BANK.items())[1:])
     bank("system", [1, 1], [next(iter(BANK.items())), ("Dogs bark.", "(x / nonsense)")])
@@ -96,10 +109,41 @@ def test_a_bad_line_of_mrp_spoils_only_itself():
     assert "system, line 1" in result.err and "system, line 3" in result.err
 
 
-def test_frameworks_may_go_unnamed_and_anchors_on_amr_are_no_mistakes():
-    gold = made_up("amr", 0, "deu")
+def test_anchors_on_amr_count_against_precision_as_in_mtool():
+    gold = made_up("amr", 0)
     nodes = [replace(node, anchors=[(0, 1)]) for node in gold.nodes]
-    write_graphs("gold", [gold]), write_graphs("system", [replace(gold, framework=None, language=None, nodes=nodes)])
+    write_graphs("gold", [gold]), write_graphs("system", [replace(gold, nodes=nodes)])
+    result = score().json
+    assert (result["anchors"]["s"], result["all"]["s"]) == (len(nodes), result["all"]["g"] + len(nodes))
+
+
+@pytest.mark.parametrize("ids", [(1, 2, 3), (None,) * 3])
+def test_a_parser_may_escape_a_part_of_its_sentence(ids):
+    graph, others = BANK["The train arrives."], list(BANK.items())[1:]
+    bank("gold", [1, 2, 3], [("The (last) train arrives & stops.", graph), *others])
+    bank("system", ids, [("The -LRB- last -RRB- train arrives &amp; stops .", graph), *others])
+    assert score().json["all"]["f"] == 1
+
+
+def test_like_sentences_that_are_out_of_step_are_refused():
+    entries = [(f"The train arrives at platform {number}.", BANK["The train arrives."]) for number in range(4)]
+    bank("gold", [1, 2, 3], entries), bank("system", [1, 2, 3], entries[1:])
+    assert score().refused("its sentence", "--pair_by id")
+
+
+def test_anchors_in_a_sentence_with_other_spacing_are_refused():
+    gold = made_up("eds", 0)
+    nodes = [replace(node, anchors=[(start + 1, end + 1) for start, end in node.anchors]) for node in gold.nodes]
+    write_graphs("gold", [gold]), write_graphs("system", [replace(gold, input=f" {gold.input}", nodes=nodes)])
+    assert score().refused("anchors do not compare", "--pair_by id")
+    assert score("--pair_by id").json["anchors"]["f"] < 1
+    write_graphs("system", [replace(gold, input=f"{gold.input[:-1].lower()} .")])
+    assert score().json["all"]["f"] == 1
+
+
+def test_frameworks_may_go_unnamed():
+    gold = made_up("amr", 0, "deu")
+    write_graphs("gold", [gold]), write_graphs("system", [replace(gold, framework=None, language=None)])
     assert score().json["all"]["f"] == score("--frameworks amr").json["all"]["f"] == 1
     for name in ("gold", "system"):
         write(name, [json.dumps(graphs.to_json(replace(gold, framework=framework))) for framework in ("ud", "amr")])

@@ -77,9 +77,10 @@ class Graph:
 
 
 def from_json(entry: Any, place: str) -> Graph:
-    if not isinstance(entry, dict) or not isinstance(entry.get("id"), str | int):
-        raise InputError(f"{place}: expected an MRP graph, an object with an `id`")
-    place = f"{place} (id {str(entry['id'])[:60]})"
+    if not isinstance(entry, dict) or not entry.keys() & {"id", "input", "nodes"}:
+        raise InputError(f"{place}: expected an MRP graph, an object with an `id`, `input` or `nodes`")
+    has_id = entry.get("id") is not None
+    place += f" (id {str(entry['id'])[:60]})" if has_id else ""
     try:
         places = {node["id"]: index for index, node in enumerate(_list(entry, "nodes"))}
         if len(places) < len(_list(entry, "nodes")):
@@ -109,14 +110,14 @@ def from_json(entry: Any, place: str) -> Graph:
         )
         tops = list(dict.fromkeys(map(node_at, _list(entry, "tops"))))
         targets = [str(each).lower() for each in _list(entry, "targets")] if "targets" in entry else None
-        text = _text(entry.get("input"))
+        name, text = _text(entry.get("id")) or "", _text(entry.get("input"))
     except InputError:
         raise
     except KeyError as error:
         raise InputError(f"{place}: a node, edge or anchor lacks its {error}") from error
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{place}: is no well-formed MRP graph: {error}") from error
-    return Graph(str(entry["id"]), text, framework, language, nodes, edges, tops, targets, place).checked()
+    return Graph(name, text, framework, language, nodes, edges, tops, targets, place, has_id).checked()
 
 
 def broken(entry: Any, place: str, fault: InputError) -> Graph:

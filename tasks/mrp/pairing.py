@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import regex
 
@@ -10,11 +9,12 @@ from common.errors import InputError
 from common.held_out import text_content
 from common.logs import log
 from common.skipped import Skipped
-from tasks.mrp.graphs import DEFAULT_LANGUAGE, FLAVORS, Graph
+from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph
 
 WAYS = "auto", "id", "order"
 Answers = list[Graph | None]  # one for each gold graph
 _FORCE = "--pair_by id or --pair_by order pairs them all the same"
+_NO_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]")
 
 
 def paired(
@@ -24,8 +24,8 @@ def paired(
     golds_of, systems_of = defaultdict(list), defaultdict(list)
     for gold in golds:
         golds_of[gold.pair].append(gold)
-    if not golds_of:
-        raise InputError("there is no gold graph to score against")
+    if not any(gold.nodes for pair_golds in golds_of.values() for gold in pair_golds):
+        raise InputError("there is no gold graph to score against; --reference needs graphs with nodes")
     strays = []
     for system in systems:
         if system.fault:
@@ -43,20 +43,13 @@ def paired(
         answers = _answers(pair_golds, systems_of[pair], way)
         for system in _left_over(systems_of[pair], answers):
             skipped.note("system graph(s) have no gold graph and were ignored", system.place)
-        if FLAVORS.get(pair.partition(":")[0]) == 2 and not any(
-            node.anchors for gold in pair_golds for node in gold.nodes
-        ):
-            answers = [answer and _without_anchors(answer) for answer in answers]
         for gold, answer in zip(pair_golds, answers, strict=True):
             if answer is None:
                 skipped.note("gold graph(s) have no system graph, which counts as an empty one", gold.place)
+            elif way == "auto":
+                _check_offsets(gold, answer)
             pairs.append((gold, Graph(gold.id) if answer is None or answer.fault else answer))
     return pairs
-
-
-def _without_anchors(system: Graph) -> Graph:
-    """AMR and DRG have none; those of `predict --anchors` are notes for the reader, and no part of the answer."""
-    return replace(system, nodes=[replace(node, anchors=[]) for node in system.nodes])
 
 
 def _pair_of(system: Graph, gold_pairs: Sequence[str]) -> str | None:
@@ -89,23 +82,21 @@ def _answers(golds: Sequence[Graph], systems: Sequence[Graph], way: str) -> Answ
     if have_ids and _are_consistent(golds, systems, by_id):
         return by_id
 
-    if all(graph.input is not None for graph in (*golds, *sound)):
-        answers = _by_sentence(golds, systems)
-        by_both = have_ids and answers == by_id and any(answers)
-        if not (by_both or _are_consistent(golds, systems, answers)):
-            _check_sentences(golds, by_id if have_ids else systems)
-            raise InputError(f"{_left_over(systems, answers)[0].place}: no gold graph has its sentence; {_FORCE}")
-        if not by_both:
-            log.info("%s: graphs are paired by their sentences, not by id", golds[0].pair)
-        return answers
+    have_sentences = all(graph.input is not None for graph in (*golds, *sound))
+    by_sentence = _by_sentence(golds, systems) if have_sentences else []
+    if have_sentences and _are_consistent(golds, systems, by_sentence):
+        log.info("%s: graphs are paired by their sentences, not by id", golds[0].pair)
+        return by_sentence
 
-    if have_ids:
-        _check_sentences(golds, by_id)
-        stray = _left_over(systems, by_id)[0]
-        raise InputError(f"{stray.place}: no gold graph has its id, and some have no system graph; {_FORCE}")
-    _check_sentences(golds, answers := _by_order(golds, systems))
-    log.info("%s: graphs are paired by their order, as some have no id", golds[0].pair)
-    return answers
+    _check_sentences(golds, by_id if have_ids else systems)
+    if not have_ids:
+        log.info("%s: graphs are paired by their order, as some have no id", golds[0].pair)
+        return _by_order(golds, systems)
+    strays = _left_over(systems, by_id)
+    sentences_bear_out_ids = have_sentences and any(by_id) and len(strays) <= len(_left_over(systems, by_sentence))
+    if strays and not all(by_id) and not sentences_bear_out_ids:
+        raise InputError(f"{strays[0].place}: no gold graph has its id, and some have no system graph; {_FORCE}")
+    return by_id
 
 
 def _by_id(golds: Sequence[Graph], systems: Sequence[Graph]) -> Answers:
@@ -135,7 +126,7 @@ def _words(graph: Graph) -> str | None:
     if graph.input is None:
         return None
     content = text_content(graph.input)
-    return regex.sub(r"[^\p{L}\p{M}\p{N}]", "", content) or content
+    return _NO_LETTER.sub("", content) or content
 
 
 def _disagree(gold: Graph, system: Graph | None) -> bool:
@@ -164,9 +155,33 @@ def _check_ids(graphs: Sequence[Graph]) -> None:
 
 
 def _check_sentences(golds: Sequence[Graph], answers: Sequence[Graph | None]) -> None:
+    """A parser may rewrite a little of its sentence, as `(` to `-LRB-`, but not into that of another gold graph."""
+    gold_sentences = set(map(_words, golds))
     for gold, system in zip(golds, answers, strict=False):
-        if system and _disagree(gold, system):
+        if system and _disagree(gold, system) and (_words(system) in gold_sentences or not _are_alike(gold, system)):
             raise InputError(
                 f"{system.place}: its sentence {str(system.input)[:40]!r} is not {str(gold.input)[:40]!r}, "
                 f"that of {gold.place}; {_FORCE}"
             )
+
+
+def _are_alike(gold: Graph, system: Graph) -> bool:
+    """Whether over half of the runs of four letters in the two sentences are in both."""
+    gold_runs, system_runs = (
+        set(regex.findall(".{4}", _words(graph) or "", overlapped=True)) for graph in (gold, system)
+    )
+    return 2 * len(gold_runs & system_runs) > (len(gold_runs) + len(system_runs)) / 2
+
+
+def _check_offsets(gold: Graph, system: Graph) -> None:
+    """Anchors count characters, so right ones would be scored as wrong if the words stand elsewhere in the sentence."""
+    if gold.input is None or system.input is None or gold.input == system.input:
+        return
+    if not all(any(node.anchors for node in graph.nodes) for graph in (gold, system)):
+        return
+    gold_layout, system_layout = (_NO_LETTER.sub(" ", text).rstrip().lower() for text in (gold.input, system.input))
+    if gold_layout != system_layout:
+        raise InputError(
+            f"{system.place}: its sentence is spaced or spelled otherwise than that of {gold.place}, so their anchors "
+            f"do not compare; parse the gold file's own sentences. {_FORCE}"
+        )

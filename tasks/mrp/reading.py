@@ -35,7 +35,18 @@ def entries(
     paths: Iterable[str | Path], encoding: str, kind: str = "auto", text_allowed: bool = False
 ) -> Iterator[Graph]:
     """Graphs, bad ones too, which have a `fault`. Those without an id are numbered through all the files."""
-    graphs = (graph for path in paths for graph in _entries_of(path, encoding, kind, text_allowed))
+    return _numbered(graph for path in paths for graph in _entries_of(path, encoding, kind, text_allowed))
+
+
+def given(items: Iterable[Any]) -> Iterator[Graph]:
+    """From sentences or MRP dicts, as a notebook has them."""
+    return _numbered(
+        from_json({"input": item} if isinstance(item, str) else item, f"item {number}")
+        for number, item in enumerate(items, 1)
+    )
+
+
+def _numbered(graphs: Iterable[Graph]) -> Iterator[Graph]:
     for number, graph in enumerate(graphs, 1):
         if not graph.has_id:
             graph.id = str(number)
