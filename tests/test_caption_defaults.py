@@ -156,6 +156,36 @@ def test_only_a_folder_that_is_named_for_them_stands_in_for_the_captions_own():
     assert call("eval --model run --images ph --input", other).json["n"] == 1
 
 
+def test_a_bare_file_of_features_never_stands_in_for_another_photo():
+    def listing(name, *photos):
+        return write_json(name, [{"image": photo, "caption": f"a wall {photo[-5]}"} for photo in photos])
+
+    Path("att").mkdir()
+    for number in range(6):
+        np.save(f"att/{number}.npy", np.full((2, 3), number))
+    own = "train/0.png", "train/1.png", "val/2.png", "val/3.png", "test/4.png", "test/5.png"
+    train(QUICK, "--input_att_dir att --captions", listing("c.json", *own))
+    for flags in ("", "--split test", "--input c.json --split test"):
+        assert call("eval --model run", flags).json["n"] == 2
+    listing("other.json", "test/0.png"), listing("later.json", "later/0.png")
+    for flags in ("eval", "eval --input_att_dir att", "predict --input_att_dir att"):
+        assert call(flags, "--model run --input other.json").refused("att/0.npy", "test/0.png", "att_test")
+    assert call("eval --model run --input later.json").refused("later/0.png", "--input_att_dir")
+    shutil.copytree("att", "att_test")
+    for name in ("other.json", "later.json"):
+        assert call("eval --model run --input_att_dir att_test --input", name).json["n"] == 1
+    listing("c.json", *own, "test/0.png")
+    assert call("eval --model run --split test").refused("train/0.png", "test/0.png")
+
+
+def test_dense_captions_do_not_pass_to_another_photo_of_the_same_name():
+    flags = data(rows(".", [0], image="0.png", dense_captions=["a brick"]), rows("b", [1], image="b/0.png"))
+    photo("ph/b/0.png", 1)
+    assert [record.dense for record in read(flags, "--val_share 0").train] == [["a brick"], []]
+    flags = data(rows("a", [0]), rows("b", [0])), "--densecap_dir", write_json("dense.json", {"0.png": ["a brick"]})
+    assert call(QUICK, *flags).refused("dense.json", "a/0.png", "b/0.png")
+
+
 def test_eval_refuses_another_validation_set_than_the_runs():
     flags = data(rows("a", range(12)))
     train(QUICK, flags)

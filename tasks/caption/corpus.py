@@ -13,7 +13,7 @@ from common.errors import InputError
 from common.held_out import HeldOut
 from common.logs import log
 from common.skipped import Skipped
-from tasks.caption import backbone, fitting, splits
+from tasks.caption import backbone, feature_files, fitting, splits
 from tasks.caption.data import Dataset, Setting, widths_of
 from tasks.caption.inputs import Inputs
 from tasks.caption.records import Record
@@ -137,7 +137,11 @@ def _with_own_split(records: list[Record], content: dict[str, Any]) -> list[Reco
     """If these are the very captions that the run held some photos out of, they are split in the same way."""
     copies = [replace(record) for record in records]
     splits.hold_out(copies, content["config"]["val_share"])
-    return copies if _training_digest(None, splits.chosen(copies, "train")) == content["data"]["captions"] else records
+    return copies if _has_training_set(copies, content) else records
+
+
+def _has_training_set(records: list[Record], content: dict[str, Any], words: list[str] | None = None) -> bool:
+    return _training_digest(words, splits.chosen(records, "train")) == content["data"]["captions"]
 
 
 def _check_own_validation(records: list[Record], inputs: Inputs, content: dict[str, Any]) -> None:
@@ -180,7 +184,8 @@ def evaluation_set(args: Namespace, setting: Setting, content: dict[str, Any], d
     stored.check_own_validation(content, args, [] if args.input else ["val_share"], {})
     inputs = Inputs(args, skipped, format_1=setting.first_format == 1 and not args.input)
     held_by_us = not args.input and splits.hold_out(inputs.captioned, args.val_share)
-    records = splits.chosen(_with_own_split(inputs.captioned, content) if args.input else inputs.captioned, split)
+    everything = _with_own_split(inputs.captioned, content) if args.input else inputs.captioned
+    records = splits.chosen(everything, split)
     if not records:
         others = ", ".join(sorted({str(record.split) for record in inputs.captioned})) or "none"
         raise InputError(f"no record to evaluate; the splits with captions are: {others}")
@@ -198,6 +203,10 @@ def evaluation_set(args: Namespace, setting: Setting, content: dict[str, Any], d
     else:
         _check_styles(records, setting, skipped)
     setting.check_dense(records, args, skipped)
+    if args.input_att_dir:
+        with_training = _has_training_set(everything, content, inputs.words)
+        ids = [record.feature_id for record in (everything if with_training else records)]
+        feature_files.check_bare_names(ids, args, with_training)
 
     sources = Sources(records, inputs)
     may_skip = is_own and held_by_us  # as the run's own validation did

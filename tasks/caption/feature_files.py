@@ -4,18 +4,19 @@ import hashlib
 import io
 import json
 import posixpath
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import h5py
 import numpy as np
 import torch
 
-from common import cache, checkpoints
+from common import cache, checkpoints, held_out
 from common.errors import InputError, require
 from common.logs import progress
-from tasks.caption import photos
+from tasks.caption import photos, splits
 
 VERSION = 2
 LARGEST = float(np.finfo(np.float16).max)
@@ -33,13 +34,10 @@ class FeatureFiles:
     def _digests(self, source: Path) -> Any:
         if not source.exists():
             raise InputError(f"{source}: no such folder or file of features")
-        if not source.is_dir() or (source / "data.mdb").exists():
+        if not _has_file_per_photo(source):
             return cache.digest(source / "data.mdb" if source.is_dir() else source, self.cache_dir)
-        owners: dict[Path, str] = {}
-        for name in self.ids:
-            if (first := owners.setdefault(path := _file_of(source, name), name)) != name:
-                raise InputError(f"{path} could be the features of {first} or of {name}")
-        return photos.digests([photos.Photo(source, str(each.relative_to(source))) for each in owners], self.cache_dir)
+        files = [photos.Photo(source, str(path.relative_to(source))) for path in _owners(source, self.ids)]
+        return photos.digests(files, self.cache_dir)
 
     def fill(self) -> None:
         self.file = cache.cached(self.cache_dir, "caption-feature-files", [VERSION, self.digest], self._gather)
@@ -94,6 +92,46 @@ def regions(array: np.ndarray, width: int | None) -> np.ndarray:
     if square_last or array.shape[0] == width != array.shape[-1]:
         array = np.moveaxis(array, 0, -1)
     return array.reshape(-1, array.shape[-1])
+
+
+def check_bare_names(ids: Sequence[str], args: Namespace, with_training_photos: bool) -> None:
+    """`0.npy` stands in for `test/0.png`, but it must not be the file of `train/0.png`.
+
+    If the `ids` include the training photos, such a clash shows. Otherwise the folders have to vouch for it.
+    """
+    for flag in ("input_att_dir", "input_fc_dir"):
+        if not getattr(args, flag) or not _has_file_per_photo(source := Path(getattr(args, flag))):
+            continue
+        for path, name in _owners(source, ids).items():
+            folder = PurePosixPath(name).parent.name
+            if with_training_photos or not folder or path.parent != source or not path.exists():
+                continue
+            problem = f"{path} may be the features of another photo than {name}"
+            split = splits.of_folder(folder)
+            if not split and flag not in args.given:
+                raise InputError(f"{problem}; name the folder of these photos' features with --{flag}")
+            if split and split not in held_out.splits_named(source.name) and folder not in path.name:
+                raise InputError(
+                    f"{problem}, as splits often share names. Give --{flag} a folder that is named for this split, "
+                    f"such as {source.name}_{split}; a link will do"
+                )
+
+
+def _has_file_per_photo(source: Path) -> bool:
+    return source.is_dir() and not (source / "data.mdb").exists()
+
+
+def _owners(folder: Path, ids: Iterable[str]) -> dict[Path, str]:
+    """The file of each id, which no other may have."""
+    owners: dict[Path, str] = {}
+    for name in ids:
+        path = _file_of(folder, name)
+        if owners.setdefault(path, name) != name:
+            raise InputError(
+                f"{path} could be the features of {owners[path]} or of {name}; "
+                "give each its own file, in folders as the photos have them"
+            )
+    return owners
 
 
 def _file_of(folder: Path, name: str) -> Path:

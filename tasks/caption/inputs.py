@@ -47,7 +47,7 @@ class Inputs:
         if not format_1:
             splits.set_by_photo_folders(records, {record.image: self._folders_of(record) for record in records})
         self.records = merged(records)
-        add_dense(self.records, args, skipped)
+        add_dense(self.records, args, skipped, format_1)
         self.captioned = [record for record in self.records if record.captions and record.words != []]
 
     def _read(self) -> list[Record]:
@@ -141,16 +141,20 @@ def _other_files(args: Namespace, wanted: set[str]) -> Iterator[tuple[Path, str]
             yield path, str(split)
 
 
-def add_dense(records: Sequence[Record], args: Namespace, skipped: Skipped) -> None:
+def add_dense(records: Sequence[Record], args: Namespace, skipped: Skipped, format_1: bool = False) -> None:
     """Dense captions belong to a photo, and must not give away its references."""
     given = args.densecap_dir and not prepared.is_encoded(args.densecap_dir)
     if args.densecap_dir and not given and not args.input_json:
         raise InputError(f"--densecap_dir {args.densecap_dir}: ids need their --input_json; else give JSON of texts")
-    dense = layouts.read_dense(args.densecap_dir, args.encoding) if given else {}
+    listed = layouts.read_dense(args.densecap_dir, args.encoding) if given else {}
+    dense = listed if format_1 else {}  # there, a photo's own also served others of its name
+    owners: dict[str, str] = {}
     for record in records:
-        name = Path(record.image)
-        texts = record.dense or dense.get(record.image) or dense.get(name.name) or dense.get(name.stem, [])
-        dense[record.image] = texts
+        path = Path(record.image)
+        key = next(filter(listed.get, (record.image, path.name, path.stem)), "")
+        if key and not record.dense and not format_1 and owners.setdefault(key, record.image) != record.image:
+            raise InputError(f"{args.densecap_dir}: {key} could be {owners[key]} or {record.image}; name it in full")
+        dense[record.image] = record.dense or dense.get(record.image) or listed.get(key, [])
     if given and not any(dense[record.image] for record in records):
         raise InputError(f"{args.densecap_dir}: has dense captions for none of these photos")
     answers = {

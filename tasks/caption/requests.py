@@ -16,7 +16,7 @@ from tasks.caption import data, inputs, layouts, photos, splits
 from tasks.caption.backbone import Backbone
 from tasks.caption.batch import Item
 from tasks.caption.columns import Options
-from tasks.caption.feature_files import FeatureFiles
+from tasks.caption.feature_files import FeatureFiles, check_bare_names
 from tasks.caption.records import Record, merged, texts_of
 
 LISTS = frozenset({".json", ".jsonl", ".csv", ".tsv", ".txt", *COMPRESSED})
@@ -101,6 +101,7 @@ def _of_list(path: Path, args: Namespace, skipped: Skipped) -> Iterator[Request]
 
 def _add_feature_files(requests: Sequence[Request], args: Namespace, setting: data.Setting) -> None:
     ids = [request.record.feature_id for request in requests]
+    check_bare_names(ids, args, with_training_photos=False)
     store = FeatureFiles(ids, args.input_fc_dir, args.input_att_dir, Path(args.cache_dir))
     store.fill()
     for request, name in zip(requests, ids, strict=True):

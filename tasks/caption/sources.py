@@ -86,8 +86,9 @@ class Sources:
     def require(self, records: Sequence[Record], purpose: str) -> None:
         """A score is of all its records, or it is not given."""
         faults = Skipped()
+        flag = "--input_att_dir" if self._files else "--images"
         if len(self.usable(records, faults)) < len(records):
             raise InputError(
-                f"{purpose} needs every photo, but {faults.summary()}. Give their folder with --images, "
+                f"{purpose} needs every photo, but {faults.summary()}. Give their folder with {flag}, "
                 "or take their records out of the caption file"
             )
