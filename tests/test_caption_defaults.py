@@ -117,6 +117,22 @@ def test_a_test_file_that_lies_in_the_data_folder_is_held_out():
     assert images(read("--data_dir ph").train) == [f"a/{number}.png" for number in range(2, 8)]
 
 
+@pytest.mark.parametrize("name", ["valid", "dev"])
+def test_a_validation_file_beside_the_training_file_is_validated_on(name):
+    write_json("ph/train.json", rows("a", range(8))), write_json(f"ph/{name}.json", rows("a", [8, 9, 10]))
+    records = read("--data_dir ph")
+    assert (len(records.train), len(records.valid)) == (8, 3)
+
+
+def test_the_photos_of_all_splits_may_lie_in_one_folder_unless_their_names_clash():
+    def moved(folder, numbers):
+        return [row | {"image": f"{folder}/{row['image']}"} for row in rows(".", numbers, split=folder)]
+
+    records = read(data(moved("train", range(4)), moved("val", [4, 5])))
+    assert (len(records.train), len(records.valid)) == (4, 2)
+    assert call(QUICK, data(moved("train", range(4)), moved("val", [3, 5]))).refused("train/3.png", "val/")
+
+
 def test_train_only_leaves_restval_out():
     flags = data(rows("a", range(3), split="train"), rows("b", [4, 5], split="restval"), rows("c", [6], split="val"))
     assert (len(read(flags).train), len(read(flags, "--train_only 1").train)) == (5, 3)

@@ -33,16 +33,17 @@ class Inputs:
 
     def __init__(self, args: Namespace, skipped: Skipped, format_1: bool = False) -> None:
         """A run that began in `format_1` keeps the rules by which it was split."""
-        self.args, self.skipped = locate(args), skipped
+        self.args, self.skipped = locate(args, format_1), skipped
         self.options = Options.of(args, format_1)
         if not (self.args.images or args.input_att_dir):
             raise InputError("name the photos with --images, or their features with --input_att_dir")
+        self.words: list[str] | None = None  # of a prepared vocabulary
+        records = self._read()
         strict = not format_1 or args.verb == "eval"
         # The run's own folder of photos says nothing of where those of another caption file are.
         moved = not args.input or not args.given.isdisjoint({"images", "data_dir"})
-        self.album = None if args.input_att_dir else photos.Album(self.args.images, skipped, strict, moved)
-        self.words: list[str] | None = None  # of a prepared vocabulary
-        records = self._read()
+        names = (record.image for record in records)
+        self.album = None if args.input_att_dir else photos.Album(self.args.images, skipped, strict, moved, names)
         self._name_alike(records)
         if not format_1:
             splits.set_by_photo_folders(records, {record.image: self._folders_of(record) for record in records})
@@ -96,7 +97,7 @@ class Inputs:
         return photo.folders if photo else PurePosixPath(record.image).parent.parts
 
 
-def locate(args: Namespace) -> Namespace:
+def locate(args: Namespace, format_1: bool = False) -> Namespace:
     """A copy of the settings with the files of `data_dir`, or of the demo, filled in."""
     located, folder = Namespace(**vars(args)), args.data_dir and Path(args.data_dir)
     if hidden := [name for name in PATHS if paths.has_hidden(getattr(args, name))]:
@@ -116,6 +117,8 @@ def locate(args: Namespace) -> Namespace:
         located.captions = next(filter(None, (_data_files(folder, group) for group in KNOWN_FILES)), None)
         if not located.captions:
             raise InputError(f"{folder}: holds no caption file that is known by its name; give it as --captions")
+        if not format_1:
+            located.captions += _validation_beside(located.captions)
     if folder and not (args.images or args.input_att_dir):
         located.images = [str(folder), *map(str, sorted(folder.glob("*.zip")))]
     return located
@@ -129,6 +132,15 @@ def _data_files(folder: Path, patterns: Iterable[str]) -> list[str]:
         if plain.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".txt") and not path.name.startswith("."):
             files.append(str(path))
     return files
+
+
+def _validation_beside(files: Sequence[str]) -> list[str]:
+    """`valid.csv` or its like beside `train.csv`, unless it is among the `files` already."""
+    first = Path(files[0])
+    stem, _, suffixes = first.name.partition(".")
+    if stem != "train" or any(Path(name).name.startswith("val.") for name in files):
+        return []
+    return _data_files(first.parent, [f"{word}.{suffixes}" for word in ("val", "valid", "validation", "dev")])
 
 
 def _other_files(args: Namespace, wanted: set[str]) -> Iterator[tuple[Path, str]]:

@@ -169,13 +169,19 @@ class Album:
     """Finds the photo that a caption file means, whatever its letter case, missing suffix or outer folders."""
 
     def __init__(
-        self, sources: Iterable[str | Path], skipped: Skipped, strict: bool = True, moved: bool = True
+        self,
+        sources: Iterable[str | Path],
+        skipped: Skipped,
+        strict: bool = True,
+        moved: bool = True,
+        names: Iterable[str] = (),
     ) -> None:
         """`moved` lets a photo of the right name stand in where its folder seems to have been renamed.
 
-        Unless `strict`, as in a run that began in format 1, it may do so from any folder.
+        Unless `strict`, as in a run that began in format 1, it may do so from any folder. `names` will be looked for.
         """
         self.skipped, self.strict, self.moved = skipped, strict, moved
+        self.wants_train_folder = any(splits.of_folder(PurePosixPath(name).parent.name) == "train" for name in names)
         self.folders: set[str] = set()
         self.by_ending: dict[tuple[str, ...], list[Photo]] = {}
         self.find = functools.cache(self._find)
@@ -227,8 +233,10 @@ class Album:
             return True
         if actual_split or not self.moved:
             return False
-        if split:  # photos of different splits often have the same names, unless these hold the split as COCO's do
-            return folder in wanted[-1]
+        if split and folder in wanted[-1]:  # as in COCO's names
+            return True
+        if split:  # splits often share names, and a clash shows only if the training photos are looked for too
+            return self.wants_train_folder and len(self.folders) == 1
         return "/" not in photo.name or len(self.folders) == 1
 
 

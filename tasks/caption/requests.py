@@ -86,10 +86,10 @@ def _of_input(given: Any, number: int, args: Namespace, skipped: Skipped) -> Ite
 
 
 def _of_list(path: Path, args: Namespace, skipped: Skipped) -> Iterator[Request]:
-    album = photos.Album(args.images, skipped) if args.images else None
     reader = layouts.Reader(Options.of(args), skipped)
     records = merged(reader.read([path], captioned=False))
     reader.check_columns([path])
+    album = photos.Album(args.images, skipped, names=(record.image for record in records)) if args.images else None
     for record in splits.chosen(records, args.split):
         if album:
             photo = album.find(album.name_beside(record.image, path.parent))
