@@ -19,9 +19,14 @@ from common.errors import InputError
 Identity = tuple[int, int]  # device and inode, which all names of a file share
 
 
+class _Use(NamedTuple):
+    flag: str
+    path: str | Path
+
+
 class _Ledger(NamedTuple):
-    read: dict[Identity, str]
-    written: dict[Identity, str]
+    read: dict[Identity, _Use]
+    written: dict[Identity, _Use]
 
 
 _ledger: ContextVar[_Ledger | None] = ContextVar("ledger", default=None)
@@ -39,28 +44,32 @@ def guarded() -> Iterator[None]:
 
 def note_read(path: str | Path, flag: str = "input") -> None:
     """Call this before opening a user's file in any way that `common/` does not provide. `-` is standard input."""
-    ledger = _ledger.get()
-    if ledger and (identity := _identity(0 if path == "-" else path)):
-        ledger.read.setdefault(identity, f"{flag} {path}")
-        _refuse_overlap(ledger, identity)
+    if ledger := _ledger.get():
+        _note(ledger, ledger.read, _Use(flag, path))
 
 
 def note_written(path: str | Path, flag: str = "the output") -> None:
-    ledger = _ledger.get()
-    if ledger and (identity := _identity(path)):
-        ledger.written.setdefault(identity, f"{flag} {path}")
-        _refuse_overlap(ledger, identity)
+    if path != "-" and (ledger := _ledger.get()):
+        _note(ledger, ledger.written, _Use(flag, path))
 
 
-def _refuse_overlap(ledger: _Ledger, identity: Identity) -> None:
-    if identity in ledger.read and identity in ledger.written:
-        raise InputError(f"{ledger.written[identity]} would overwrite the {ledger.read[identity]}; name another file")
+def _note(ledger: _Ledger, uses: dict[Identity, _Use], use: _Use) -> None:
+    if not (identity := _identity(use.path)):
+        return
+    for earlier in ledger:  # a file that was replaced since has left its inode to another
+        if identity in earlier and _identity(earlier[identity].path) != identity:
+            del earlier[identity]
+    uses.setdefault(identity, use)
+    if (read := ledger.read.get(identity)) and (written := ledger.written.get(identity)):
+        raise InputError(
+            f"{written.flag} {written.path} would overwrite the {read.flag} {read.path}; name another file"
+        )
 
 
-def _identity(path: str | Path | int) -> Identity | None:
+def _identity(path: str | Path) -> Identity | None:
     """None unless it is a regular file: nothing else has content to lose."""
     try:
-        found = os.stat(path)
+        found = os.stat(0 if path == "-" else path)
     except (OSError, ValueError):
         return None
     return (found.st_dev, found.st_ino) if stat.S_ISREG(found.st_mode) else None

@@ -114,6 +114,16 @@ def test_files_that_no_flag_names_are_guarded_when_they_are_opened(read_first):
     assert Path("found").read_text() == "precious\n" and os.listdir() == ["found"]
 
 
+def test_a_file_that_inherits_the_inode_of_a_replaced_output_is_no_output():
+    with paths.guarded():
+        paths.note_written(write("results", []))
+        Path("results").rename("best")
+        write("results", [])
+        paths.note_read("best")
+        with pytest.raises(InputError, match="would overwrite"):
+            paths.note_written("best")
+
+
 def test_a_new_flag_that_declares_nothing_counts_as_an_input():
     parser = train_nmt.make_parser()
     parser.group("mine", "predict")("--glossary")

@@ -25,9 +25,9 @@ KEPT = "checkpoint.pth", "best.pth", "config.yaml", "metrics.jsonl"
 
 
 def answers(mode):
-    """Less what changes by the day, and with numbers rounded."""
+    """Less what changes by the day."""
     found = mode.module.predict(mode.module.load("run"), [mode.item()])
-    plain = json.loads(json.dumps(found, default=str), parse_float=lambda text: round(float(text), 2))
+    plain = json.loads(json.dumps(found, default=str))
     return [
         {key: value for key, value in each.items() if key != "time"} if isinstance(each, dict) else each
         for each in plain
@@ -46,7 +46,8 @@ def test_every_script_has_a_stored_run_of_the_present_format():
 
 
 def test_it_predicts_as_it_did_and_resumes(mode):
-    assert answers(mode) == json.loads(Path("answers.json").read_text())
+    recorded = json.loads(Path("answers.json").read_text(), parse_float=lambda x: pytest.approx(float(x), abs=0.0052))
+    assert answers(mode) == recorded  # some were recorded to two decimals
     before, step = helpers.records(), helpers.stored()["step"]
     result = helpers.call("--config run/config.yaml --resume force --max_steps", step + 2, main=mode.module.main)
     assert result.status == 0 and f"at step {step}" in result.err, result.err
