@@ -12,7 +12,6 @@ EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL, which clusters with RequeueExit=75 requeue
 LONGEST_MESSAGE = 2000
-PASSES = "train_step", "forward", "backward", "evaluate", "beam_search"  # whose memory follows --micro_batch
 
 
 class InputError(ValueError):
@@ -45,12 +44,12 @@ def require(module: str, extra: str, package: str | None = None) -> ModuleType:
 def explain(error: BaseException) -> str | None:
     """One line for a failure that is no bug; None for anything else, which then gets its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if isinstance(error, MemoryError):  # Python's or NumPy's, and so of data rather than of tensors
+        return "out of memory while handling the data; the job needs more"
+    if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         if any(frame.name in ("__init__", "_apply") and "nn" in Path(frame.filename).parts for frame in frames):
             return "out of memory: the model itself does not fit; check the flags that give its size"
-        if any(frame.name in PASSES for frame in frames):
-            return "out of memory: lower --micro_batch and launch again; that does not change the experiment"
-        return "out of memory, outside the model's passes; the job needs more, or less data at once"
+        return "out of memory: lower --micro_batch and launch again; that does not change the experiment"
     if isinstance(error, InputError | RunError) or (isinstance(error, OSError) and _raised_in_plumbing(frames)):
         return str(error)
     return None

@@ -54,7 +54,7 @@ class Run:
         self._metrics: metrics.Metrics | None = None
         self._launched_at = _now()
         self._began = self._saved_at = self._status_at = self._drawn_at = time.monotonic()
-        self._owns_status = self._unsaved = self._kept = self._on_record = False
+        self._owns_status = self._unsaved = self._kept = self._on_record = self._ended = False
         self._stop: tuple[str, str] | None = None
 
     def __enter__(self) -> "Run":
@@ -74,7 +74,9 @@ class Run:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._signals.defer()
         stopped = isinstance(error, Interrupted)
-        broke_down = not (stopped or isinstance(error, InputError)) and self._lock and self._lock.held()
+        # Until it trains, a resumed launch leaves the status alone, unless it breaks down, as on a full disk.
+        refused = stopped or isinstance(error, InputError)
+        broke_down = not (refused or self._ended) and self._lock and self._lock.held()
         if error is not None and (self._owns_status or broke_down):
             reason = errors.explain(error) or f"{type(error).__name__}: {error}"
             with contextlib.suppress(OSError):  # the disk may be what failed
@@ -240,7 +242,7 @@ class Run:
             self.save()
             if self.world.is_main:
                 self._write_status(state, str(reason))
-                self._owns_status = False
+                self._owns_status, self._ended = False, True
                 self._draw()
         self.world.sum(torch.zeros(1))  # under srun the store lives in the first process, which must outlast the rest
         if state != "finished":

@@ -82,13 +82,15 @@ class Branch(NamedTuple):
         return self._with_gains(gains)
 
     def settling(self, node: int, partner: int) -> "Branch":
-        problem, gains, settled = self.problem, self.problem.gains.copy(), self.settled.copy()
+        problem = self.problem
+        gains, settled = problem.gains.copy(), self.settled.copy()
         for end, other in ((0, 2), (2, 0)):  # its links now depend on their other end alone
             links = problem.links[(problem.links[:, end] == node) & (problem.links[:, end + 1] == partner)]
             np.add.at(gains, (links[:, other], links[:, other + 1]), 1)
-        gains[node], gains[:, partner], settled[node] = -1, -1, partner
+        gains[node] = gains[:, partner] = -1
+        settled[node] = partner
         if problem.ordered:
-            gains[:node, partner:], gains[node:, :partner] = -1, -1
+            gains[:node, partner:] = gains[node:, :partner] = -1
         if problem.nesting is not None:
             gold, system = problem.nesting
             gains[np.outer(gold[node], ~system[partner]) | np.outer(gold[:, node], ~system[:, partner])] = -1
