@@ -27,7 +27,7 @@ from common import config, cpu, distributed
 from tasks.mrp import reading
 from tasks.mrp.batch import Batch
 
-SHAPE = "--config eds --device cpu --encoder_delay_steps 0"
+SHAPE = "--config eds --query_length 3 --device cpu --encoder_delay_steps 0"
 WARMUP, LOG_EVERY = 8, 8
 COUNTED_EVERY = 8  # sentences, in order of length
 CPU = torch.device("cpu")
