@@ -17,13 +17,13 @@ from common.logs import log
 
 BUNDLED = Path(__file__).resolve().parent.parent / "configs"
 LARGEST_CONFIG = 1 << 20  # characters
-NOT_SETTINGS = "verb", "argv", "config", "given", "typed", "inputs", "model", "input", "reference", "output"
+NOT_SETTINGS = "verb", "argv", "config", "given", "typed", "paths_read", "model", "input", "reference", "output"
 
 
 def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = True) -> argparse.Namespace:
     """All settings. `typed` names those that the command line set, and `given` adds those of the config file.
 
-    `inputs` lists the paths that flags name for reading.
+    `paths_read` lists the paths that flags name for reading.
     """
     args = parser.parse_args([])
     typed = _parse_given(parser, argv)
@@ -47,12 +47,12 @@ def _is_used(parser: Parser, name: str, verb: str) -> bool:
 
 def _check_files(parser: Parser, args: argparse.Namespace) -> None:
     """Refuse an output that is an input, another output, or one of a run's own files."""
-    args.inputs = []
+    args.paths_read = []
     for name, paths_in in parser.reads.items():
         for value in _texts(getattr(args, name, None)):
             for path in paths_in(value):
                 paths.note_read(path, f"--{name}")
-                args.inputs.append(path)
+                args.paths_read.append(path)
     writer_of: dict[str, str] = {}
     for name in sorted(name for name in parser.writes if _is_used(parser, name, args.verb)):
         for path in _texts(getattr(args, name)):

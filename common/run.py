@@ -75,8 +75,8 @@ class Run:
         self._signals.defer()
         stopped = isinstance(error, Interrupted)
         # Until it trains, a resumed launch leaves the status alone, unless it breaks down, as on a full disk.
-        refused = stopped or isinstance(error, InputError)
-        broke_down = not (refused or self._ended) and self._lock and self._lock.held()
+        refused = isinstance(error, InputError)
+        broke_down = not (stopped or refused or self._ended) and self._lock and self._lock.held()
         if error is not None and (self._owns_status or broke_down):
             reason = errors.explain(error) or f"{type(error).__name__}: {error}"
             with contextlib.suppress(OSError):  # the disk may be what failed
@@ -87,7 +87,7 @@ class Run:
             self._lock.release()
 
     def _open(self) -> dict[str, Any] | None:
-        self._lock = run_folder.take(self.folder, self.args.resume == "restart", self.args.inputs)
+        self._lock = run_folder.take(self.folder, self.args.resume == "restart", self.args.paths_read)
         logs.to_file(self.folder / "train.log")
         saved, self._checkpoint_is_good = run_folder.last_checkpoint(self.folder, self._foreign)
         if not saved:
