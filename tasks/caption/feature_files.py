@@ -74,7 +74,8 @@ class FeatureFiles:
                 file.append("cells", cells[:0].astype(np.float16), chunk=16)
             if (widths := (len(whole), cells.shape[1])) != (known := (file["whole"].shape[1], file["cells"].shape[1])):
                 raise InputError(f"{self.att}: the features of {name} have the widths {widths}, earlier ones {known}")
-            whole, cells, end = whole.astype(np.float16), cells.astype(np.float16), end + len(cells)
+            whole, cells = whole.astype(np.float16), cells.astype(np.float16)
+            end += len(cells)
             file["whole"][row] = whole
             file.append("cells", cells, chunk=16)
             hashes[row] = list(hashlib.sha256(whole.tobytes() + cells.tobytes()).digest()[:16])

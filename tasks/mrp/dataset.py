@@ -179,7 +179,9 @@ class Dataset:
 
     def _write_examples(self, file: cache.Draft) -> None:
         args, setting, skipped = self.args, self.setting, self._skipped
-        kept, dropped_by, unmade_labels = list[Example](), Counter[str](), 0
+        kept: list[Example] = []
+        dropped_by: Counter[str] = Counter()
+        unmade_labels = 0
         for target, example in zip(self._targets, self._encode(setting, args.max_tokens), strict=True):
             if example is None:
                 dropped_by["max_tokens"] += bool(target.tokens and target.points)

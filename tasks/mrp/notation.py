@@ -172,10 +172,10 @@ def write(graph: Graph) -> str:
     """PENMAN needs one connected graph with one top. Separate parts go under a `multi-sentence` node."""
     initials = (re.sub("[^a-z]", "", (node.label or "").lower())[:1] or "n" for node in graph.nodes)
     names = [f"{initial}{index}" for index, initial in enumerate(initials)]
-    branches: list[list[tuple[str, Any]]] = [
-        [] if node.label is None else [("/", node.label if _SYMBOL.fullmatch(node.label) else json_line(node.label))]
-        for node in graph.nodes
-    ]
+    branches: list[list[tuple[str, Any]]] = [[] for _ in names]
+    for branch, node in zip(branches, graph.nodes, strict=True):
+        if node.label is not None:
+            branch.append(("/", node.label if _SYMBOL.fullmatch(node.label) else json_line(node.label)))
     edges_at: list[list[int]] = [[] for _ in names]
     for index, edge in enumerate(graph.edges):
         edges_at[edge.source].append(index)

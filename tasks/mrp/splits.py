@@ -153,7 +153,10 @@ def _read_gold_files(names: Sequence[str], args: Namespace, pairs: Sequence[str]
 def _dev_share(graphs: Sequence[Graph], dev: Sequence[Graph], share: float) -> set[str | None]:
     """The training sentences that stand in for the dev set of each pair that has none."""
     chosen: set[str | None] = set()
-    for pair in {graph.pair for graph in graphs} - {graph.pair for graph in dev} if share else ():
+    if not share:
+        return chosen
+    without_dev = {graph.pair for graph in graphs} - {graph.pair for graph in dev}
+    for pair in without_dev:
         sentences = {graph.input for graph in graphs if graph.pair == pair}
         size = min(len(sentences) - 1, max(1, round(share * len(sentences))))
         chosen.update(held_out.choose(sentences, cache.key_of, size))

@@ -92,7 +92,9 @@ def listing(counts: dict[str, int]) -> str:
 
 def _build(draft: cache.Draft, files: Sequence[str], args: Namespace, tolerance: Tolerance, limit: int | None) -> None:
     names: list[list[str]] = []
-    fingerprints, orders, skipped = set[int](), Counter[str](), Skipped()
+    fingerprints: set[int] = set()
+    orders: Counter[str] = Counter()
+    skipped = Skipped()
     positions = unreadable_games = 0
     began = logged_at = time.monotonic()
     vocabulary()  # once, for all workers to inherit
