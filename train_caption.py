@@ -26,21 +26,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoints, command, compiling, config, distributed, flags, metrics, precision, schedules, stored
+from common import compiling, distributed, precision, schedules
 from common.attention import to_device
 from common.batches import keyed_rng, seed_noise
+from common.cli import command, config, flags
+from common.cli.errors import InputError
+from common.cli.flags import Switch, amount, count, optional, positive, share, unset_if_negative, whole
+from common.data.held_out import SPLITS
+from common.data.lines import windows
+from common.data.skipped import Skipped
 from common.distributed import World
 from common.dropout import dropout
-from common.errors import InputError
-from common.flags import Switch, amount, count, optional, positive, share, unset_if_negative, whole
 from common.gradients import Gradients
-from common.held_out import SPLITS
-from common.lines import windows
 from common.logs import describe, log, progress
 from common.optim import Muon
 from common.run import Run
-from common.skipped import Skipped
 from common.smoothing import LabelSmoothing
+from common.storage import checkpoints, metrics, stored
 from common.stream import Epochs, Tally
 from tasks.caption import columns, corpus, data, demo, gallery, inputs, predictions, requests, scoring, splits, text
 from tasks.caption.backbone import Backbone

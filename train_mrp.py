@@ -26,33 +26,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common import (
-    checkpoints,
-    command,
-    compiling,
-    config,
-    distributed,
-    flags,
-    limits,
-    metrics,
-    paths,
-    precision,
-    pretrained,
-    schedules,
-    stored,
-)
+from common import compiling, distributed, precision, schedules
 from common.attention import Packed, attend
 from common.batches import seed_noise, share_of
+from common.cli import command, config, flags
+from common.cli.errors import InputError
+from common.cli.flags import Switch, amount, count, optional, positive, share, whole
+from common.data import limits, pretrained
+from common.data.lines import windows
+from common.data.skipped import Skipped
 from common.distributed import World
 from common.dropout import Dropout, dropout
-from common.errors import InputError
-from common.flags import Switch, amount, count, optional, positive, share, whole
 from common.gradients import Gradients
-from common.lines import windows
 from common.logs import describe, log, progress
 from common.optim import Muon
 from common.run import Run
-from common.skipped import Skipped
+from common.storage import checkpoints, metrics, paths, stored
 from common.stream import Epochs, Tally
 from tasks.mrp import (
     ceiling,

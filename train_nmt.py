@@ -23,19 +23,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import checkpoints, command, compiling, config, distributed, flags, metrics, precision, schedules
+from common import compiling, distributed, precision, schedules
 from common.attention import Beams, Memory, Packed, attend, to_device
 from common.batches import micro_batches, seed_noise, share_of
+from common.cli import command, config, flags
+from common.cli.errors import InputError
+from common.cli.flags import Switch, amount, count, optional, positive, share, whole
+from common.data.skipped import Skipped
 from common.distributed import World
 from common.dropout import dropout
-from common.errors import InputError
-from common.flags import Switch, amount, count, optional, positive, share, whole
 from common.gradients import Gradients
 from common.logs import describe, log, progress
 from common.optim import adamw_and_muon
 from common.run import Run
-from common.skipped import Skipped
 from common.smoothing import LabelSmoothing
+from common.storage import checkpoints, metrics
 from tasks.nmt import (
     data,
     defaults,

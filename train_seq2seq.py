@@ -24,30 +24,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import (
-    command,
-    compiling,
-    config,
-    distributed,
-    files,
-    flags,
-    limits,
-    logs,
-    metrics,
-    precision,
-    run_folder,
-    schedules,
-)
+from common import compiling, distributed, logs, precision, schedules
 from common.attention import Beams, Memory, Packed, attend
 from common.batches import micro_batches, seed_noise
+from common.cli import command, config, flags
+from common.cli.errors import InputError
+from common.cli.flags import Switch, amount, count, optional, share, signed, unset_if_negative, whole
+from common.data import limits
+from common.data.lines import windows
 from common.distributed import World
 from common.dropout import dropout
-from common.errors import InputError
-from common.flags import Switch, amount, count, optional, share, signed, unset_if_negative, whole
 from common.gradients import Gradients
-from common.lines import windows
 from common.logs import log, progress
 from common.run import Run
+from common.storage import files, metrics, run_folder
 from tasks.seq2seq import (
     data,
     export,

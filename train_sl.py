@@ -29,30 +29,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from common import (
-    checkpoints,
-    command,
-    compiling,
-    config,
-    distributed,
-    files,
-    flags,
-    limits,
-    metrics,
-    precision,
-    schedules,
-)
+from common import compiling, distributed, precision, schedules
 from common.attention import Memory, Packed, attend
 from common.batches import keyed_rng, seed_noise, share_of
+from common.cli import command, config, flags
+from common.cli.errors import InputError
+from common.cli.flags import Switch, amount, count, optional, positive, share, unset_if_negative, whole
+from common.data import limits
+from common.data.lines import windows
 from common.distributed import World
 from common.dropout import dropout
-from common.errors import InputError
-from common.flags import Switch, amount, count, optional, positive, share, unset_if_negative, whole
 from common.gradients import Gradients
-from common.lines import windows
 from common.logs import describe, log, progress
 from common.optim import adamw_and_muon
 from common.run import Run
+from common.storage import checkpoints, files, metrics
 from common.stream import Epochs, Tally, Value
 from tasks.sl import (
     advice,

@@ -29,7 +29,8 @@ import numpy as np
 import torch
 
 import train_caption
-from common import config, distributed
+from common import distributed
+from common.cli import config
 from tasks.caption import batch, data, scoring
 
 SHAPE = (

@@ -23,7 +23,8 @@ import numpy as np
 import torch
 
 import train_mrp
-from common import config, cpu, distributed
+from common import cpu, distributed
+from common.cli import config
 from tasks.mrp import reading
 from tasks.mrp.batch import Batch
 

@@ -19,7 +19,7 @@ import measure
 sys.path.insert(0, str(measure.ROOT))
 import scipy.optimize  # noqa: F401 (start-up is left out of both timings)
 
-from common.skipped import Skipped
+from common.data.skipped import Skipped
 from tasks.mrp import metric, pairing, reading
 
 MTOOL = "import numpy, runpy; numpy.int = int; runpy.run_path('main.py', run_name='__main__')"

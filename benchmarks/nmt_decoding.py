@@ -23,7 +23,7 @@ import torch
 sys.path.insert(0, str(measure.ROOT))
 import train_nmt
 from common import cpu
-from common.lines import read_lines
+from common.data.lines import read_lines
 
 
 @functools.cache

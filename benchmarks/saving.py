@@ -16,7 +16,7 @@ from pathlib import Path
 import measure
 
 sys.path.insert(0, str(measure.ROOT))
-from common import checkpoints
+from common.storage import checkpoints
 
 INTERVAL_SECONDS = 600
 

@@ -37,7 +37,9 @@ import nmt_text
 import torch
 from PIL import Image
 
-from common import cpu, lines, signals, stream
+from common import cpu, stream
+from common.cli import signals
+from common.data import lines
 from tasks.caption import demo as caption_demo
 from tasks.mrp import demo as mrp_demo
 from tasks.mrp import reading

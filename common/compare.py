@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from common import cache, checkpoints, command, files, flags, metrics, run_folder, tables
-from common.errors import InputError
+from common.cli import command, flags
+from common.cli.errors import InputError
+from common.data import cache, tables
 from common.logs import log
+from common.storage import checkpoints, files, metrics, run_folder
 
 # Of the settings that may change between launches, names and switches are left out, and numbers (limits) count.
 NEVER_COMPARED = {"seed", "max_minutes", "save_every_minutes", "micro_batch", "master_port", "local_gpu"}

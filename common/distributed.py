@@ -17,7 +17,7 @@ from torch import Tensor
 
 from common import cpu
 from common.batches import share_of
-from common.errors import InputError, RunError
+from common.cli.errors import InputError, RunError
 from common.logs import log
 
 T = TypeVar("T")

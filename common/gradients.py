@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.cli.errors import RunError
 from common.distributed import World
-from common.errors import RunError
 
 MOST_SKIPS_IN_A_ROW = 30  # enough for the fp16 loss scale to fall from 2^16 to far below 1
 

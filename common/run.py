@@ -18,12 +18,14 @@ import torch
 import yaml
 from torch import nn
 
-from common import checkpoints, config, errors, experiment, files, flags, logs, metrics, run_folder, signals
+from common import logs
+from common.cli import config, errors, flags, signals
+from common.cli.errors import InputError, Interrupted, RunError
 from common.distributed import World
-from common.errors import InputError, Interrupted, RunError
-from common.lock import Lock
 from common.logs import log
-from common.shelf import Shelf
+from common.storage import checkpoints, experiment, files, metrics, run_folder
+from common.storage.lock import Lock
+from common.storage.shelf import Shelf
 
 T = TypeVar("T")
 STATUS_SECONDS = 10

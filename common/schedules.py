@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from common.errors import InputError
+from common.cli.errors import InputError
 
 SHAPES = "noam", "linear", "cosine", "constant"
 

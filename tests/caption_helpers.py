@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import train_caption
-from common import config
+from common.cli import config
 from tasks.caption import data
 from tasks.caption.batch import Batch, Item
 from tasks.caption.text import Vocabulary

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 import train_nmt
-from common import config, metrics, signals
+from common.cli import config, signals
+from common.storage import metrics
 from tasks.nmt import vocabulary
 
 ROOT = Path(__file__).resolve().parent.parent

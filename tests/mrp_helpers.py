@@ -8,10 +8,10 @@ import helpers
 import torch
 
 import train_mrp
-from common import config
 from common.batches import keyed_rng
+from common.cli import config
+from common.data.skipped import Skipped
 from common.distributed import World
-from common.skipped import Skipped
 from tasks.mrp import data, demo, graphs, metric, reading
 from tasks.mrp.graphs import Edge, Graph, Node
 from tasks.mrp.tokens import Companion, tokenize

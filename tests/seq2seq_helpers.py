@@ -6,7 +6,7 @@ import helpers
 import torch
 
 import train_seq2seq
-from common import config
+from common.cli import config
 from tasks.seq2seq import problem
 
 SCRIPT = helpers.ROOT / "train_seq2seq.py"

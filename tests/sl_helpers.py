@@ -6,7 +6,7 @@ import helpers
 import torch
 
 import train_sl
-from common import checkpoints
+from common.storage import checkpoints
 from tasks.sl import data, engine, sources, splits
 from tasks.sl.board import POWERS
 from tasks.sl.corpus import Tolerance

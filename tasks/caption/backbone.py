@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import cache, paths, pretrained
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.data import cache, pretrained
+from common.storage import paths
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common.attention import to_device
 from common.batches import keyed_rng, share_of
-from common.lines import windows
+from common.data.lines import windows
 from tasks.caption.text import END
 
 DENSE_CAPTIONS = 5

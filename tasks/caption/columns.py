@@ -5,9 +5,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from common.errors import InputError
-from common.held_out import SPLITS
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data.held_out import SPLITS
+from common.data.skipped import Skipped
 from tasks.caption import splits
 from tasks.caption.entries import Entry, key_of, photo_name
 from tasks.caption.records import Record, texts_of

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from common import cache, limits, stored
-from common.errors import InputError
-from common.held_out import HeldOut
+from common.cli.errors import InputError
+from common.data import cache, limits
+from common.data.held_out import HeldOut
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
+from common.storage import stored
 from tasks.caption import backbone, feature_files, fitting, splits
 from tasks.caption.data import Dataset, Setting, widths_of
 from tasks.caption.inputs import Inputs

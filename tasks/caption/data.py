@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from common.batches import keyed_rng
-from common.checkpoints import FORMAT_VERSION
-from common.errors import InputError
-from common.lines import windows
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data.lines import windows
+from common.data.skipped import Skipped
+from common.storage.checkpoints import FORMAT_VERSION
 from tasks.caption import backbone
 from tasks.caption.batch import DENSE_CAPTIONS, Features, Item, by_photo
 from tasks.caption.records import PLAIN_STYLE, Record

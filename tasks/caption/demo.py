@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from common import cache, files
 from common.batches import keyed_rng
-from common.errors import InputError, require
+from common.cli.errors import InputError, require
+from common.data import cache
+from common.storage import files
 
 GRID, CELL = 4, 32
 UNSEEN = 4

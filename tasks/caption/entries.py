@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from common import tables
-from common.errors import InputError
-from common.json_values import LARGEST_DOCUMENT, json_values
-from common.lines import read_lines
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data import tables
+from common.data.json_values import LARGEST_DOCUMENT, json_values
+from common.data.lines import read_lines
+from common.data.skipped import Skipped
 from tasks.caption.photos import SUFFIXES
 
 Entry = tuple[str, dict[str, Any]]

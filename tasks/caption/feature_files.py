@@ -13,9 +13,10 @@ import h5py
 import numpy as np
 import torch
 
-from common import cache, checkpoints, held_out
-from common.errors import InputError, require
+from common.cli.errors import InputError, require
+from common.data import cache, held_out
 from common.logs import progress
+from common.storage import checkpoints
 from tasks.caption import photos, splits
 
 VERSION = 2

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import cache
-from common.errors import InputError
-from common.lines import windows
-from common.lock import BusyError, Lock
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.lines import windows
 from common.logs import log, progress
+from common.storage.lock import BusyError, Lock
 from tasks.caption.backbone import Backbone
 from tasks.caption.photos import Photo, UnreadableError
 

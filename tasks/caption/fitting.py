@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from common import limits
-from common.checkpoints import FORMAT_VERSION
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.data import limits
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
+from common.storage.checkpoints import FORMAT_VERSION
 from tasks.caption import ptb
 from tasks.caption.batch import DENSE_CAPTIONS
 from tasks.caption.data import Setting, passes_per_epoch, sentences_of

@@ -4,11 +4,12 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from common import held_out, paths
-from common.errors import InputError
-from common.lines import COMPRESSED
+from common.cli.errors import InputError
+from common.data import held_out
+from common.data.lines import COMPRESSED
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
+from common.storage import paths
 from tasks.caption import demo, layouts, photos, prepared, splits
 from tasks.caption.columns import Options
 from tasks.caption.records import Record, merged

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from common import paths
-from common.errors import InputError
-from common.json_values import LARGEST_DOCUMENT, json_values
-from common.lines import read_lines
+from common.cli.errors import InputError
+from common.data.json_values import LARGEST_DOCUMENT, json_values
+from common.data.lines import read_lines
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
+from common.storage import paths
 from tasks.caption import entries, splits
 from tasks.caption.columns import Columns, Options
 from tasks.caption.entries import Entry

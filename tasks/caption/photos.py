@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from common import cache, paths
-from common.errors import InputError, require
+from common.cli.errors import InputError, require
+from common.data import cache
+from common.data.skipped import Skipped
 from common.logs import progress
-from common.skipped import Skipped
+from common.storage import paths
 from tasks.caption import splits
 
 if TYPE_CHECKING:

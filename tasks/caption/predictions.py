@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from common import files, tables
-from common.errors import InputError
-from common.lines import COMPRESSED
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data import tables
+from common.data.lines import COMPRESSED
+from common.data.skipped import Skipped
+from common.storage import files
 from tasks.caption import entries, layouts, splits
 from tasks.caption.columns import Columns, Options
 from tasks.caption.records import Record, merged, texts_of

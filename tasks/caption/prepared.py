@@ -7,10 +7,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from common.errors import InputError
-from common.json_values import LARGEST_DOCUMENT, json_values
-from common.lines import read_lines
-from common.paths import note_read
+from common.cli.errors import InputError
+from common.data.json_values import LARGEST_DOCUMENT, json_values
+from common.data.lines import read_lines
+from common.storage.paths import note_read
 from tasks.caption import splits
 from tasks.caption.records import Record, texts_of
 from tasks.caption.text import text_of

@@ -8,7 +8,7 @@ import unicodedata
 
 import regex
 
-from common.letters import INVISIBLE, UNSPACED
+from common.data.letters import INVISIBLE, UNSPACED
 
 _ABBREVIATIONS = (
     "mr mrs ms dr drs prof st ste mt ft jr sr vs etc inc co corp ltd bros ave blvd rd gov sen rep gen col lt sgt capt "

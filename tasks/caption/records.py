@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
+from common.cli.errors import InputError
 
 LONGEST_CAPTION = 10_000  # characters
 PLAIN_STYLE = "factual"  # of captions without a style, among others that have one

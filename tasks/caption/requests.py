@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import InputError
-from common.lines import COMPRESSED, read_lines, windows
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data.lines import COMPRESSED, read_lines, windows
+from common.data.skipped import Skipped
 from tasks.caption import data, inputs, layouts, photos, splits
 from tasks.caption.backbone import Backbone
 from tasks.caption.batch import Item

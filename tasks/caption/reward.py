@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common import cache
+from common.data import cache
 from common.logs import log
 from tasks.caption import ngrams
 from tasks.caption.text import END, UNK, Vocabulary

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from common import cache
-from common.errors import InputError
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.skipped import Skipped
 from tasks.caption import backbone, photos
 from tasks.caption.feature_files import FeatureFiles
 from tasks.caption.feature_store import FeatureStore

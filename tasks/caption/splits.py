@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import cache, held_out
-from common.errors import InputError
-from common.held_out import SPLITS
+from common.cli.errors import InputError
+from common.data import cache, held_out
+from common.data.held_out import SPLITS
 from common.logs import log
 from tasks.caption.records import Record
 

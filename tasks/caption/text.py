@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import regex
 
-from common.letters import UNSPACED
+from common.data.letters import UNSPACED
 from tasks.caption import ptb
 
 END = 0  # also the start of a caption, and padding

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.errors import require
+from common.cli.errors import require
 
 ROUNDS = 40  # of the relaxation, before any branching
 BRANCH_ROUNDS = 10  # in each branch, which starts from its parent's multipliers

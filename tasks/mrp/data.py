@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.errors import InputError
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data.skipped import Skipped
 from tasks.mrp import encoders, examples, matching, reading
 from tasks.mrp.examples import Example
 from tasks.mrp.frameworks import Target, target_of

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from common import cache, limits
 from common.batches import keyed_rng
-from common.errors import InputError
-from common.lines import windows
+from common.cli.errors import InputError
+from common.data import cache, limits
+from common.data.lines import windows
+from common.data.skipped import Skipped
 from common.logs import log, progress
-from common.skipped import Skipped
 from tasks.mrp import encoders, examples, inventory, matching, reading, splits, tokens
 from tasks.mrp.data import Setting
 from tasks.mrp.examples import Example

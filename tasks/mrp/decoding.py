@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.errors import require
+from common.cli.errors import require
 from tasks.mrp import notation
 from tasks.mrp.frameworks import FRAME, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
 from tasks.mrp.graphs import Edge, Graph, Node

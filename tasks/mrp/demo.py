@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common import files
 from common.batches import keyed_rng
-from common.errors import RunError
+from common.cli.errors import RunError
+from common.storage import files
 from tasks.mrp.graphs import Edge, Graph, Node, to_json
 
 NOUNS = "dog", "cat", "farmer", "sailor", "robot", "teacher", "child", "fox", "baker", "king", "queen", "pilot"

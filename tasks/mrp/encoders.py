@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from common import paths, pretrained
-from common.errors import InputError, require
+from common.cli.errors import InputError, require
+from common.data import pretrained
+from common.storage import paths
 from tasks.mrp.tokens import Token
 
 SCRATCH = "scratch"

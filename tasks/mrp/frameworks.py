@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from common.errors import InputError
+from common.cli.errors import InputError
 from tasks.mrp import rules
 from tasks.mrp.graphs import Edge, Graph
 from tasks.mrp.tokens import Token, overlapping

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
-from common.errors import InputError
+from common.cli.errors import InputError
 
 MOST_NODES = 5_000
 LONGEST_INPUT = 200_000  # characters

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import InputError
-from common.lines import read_lines
+from common.cli.errors import InputError
+from common.data.lines import read_lines
 from tasks.mrp import rules
 from tasks.mrp.frameworks import FRAME, INNER, LEAF, PROPERTY, ROLE, Framework, Target, framework_of
 from tasks.mrp.graphs import Graph

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from common.errors import require
+from common.cli.errors import require
 from tasks.mrp.examples import TWIN, Example
 
 MOST_COMBINATIONS = 2048

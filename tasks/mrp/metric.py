@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import require
+from common.cli.errors import require
 from tasks.mrp.correspondence import NONE, Problem, Search
 from tasks.mrp.graphs import FLAVORS, Graph, Span
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from common.errors import InputError, require
+from common.cli.errors import InputError, require
 from common.logs import log
 from tasks.mrp.graphs import DEFAULT_LANGUAGE, LINE_BREAKS, LONGEST_INPUT, Edge, Graph, Node, json_line
 

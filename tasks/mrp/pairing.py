@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import regex
 
-from common.errors import InputError
-from common.held_out import text_content
+from common.cli.errors import InputError
+from common.data.held_out import text_content
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
 from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph
 
 WAYS = "auto", "id", "order"

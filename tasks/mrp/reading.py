@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
-from common.json_values import json_values
-from common.lines import read_lines
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data.json_values import json_values
+from common.data.lines import read_lines
+from common.data.skipped import Skipped
 from tasks.mrp import notation
 from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph, broken, from_json
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.errors import require
+from common.cli.errors import require
 from tasks.mrp import numerals
 
 MOST_DROPPED = 3  # tokens, at each end

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common import cache, checkpoints, held_out, paths, stored
-from common.errors import InputError
-from common.held_out import HeldOut
+from common.cli.errors import InputError
+from common.data import cache, held_out
+from common.data.held_out import HeldOut
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
+from common.storage import checkpoints, paths, stored
 from tasks.mrp import demo, reading, tokens
 from tasks.mrp.graphs import Graph
 

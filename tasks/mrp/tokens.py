@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import regex
 
-from common.letters import INVISIBLE, UNSPACED
+from common.data.letters import INVISIBLE, UNSPACED
 from tasks.mrp.graphs import Graph, Span
 from tasks.mrp.reading import read_graphs
 

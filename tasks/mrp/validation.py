@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from common import files, paths
-from common.metrics import Metric
+from common.storage import files, paths
+from common.storage.metrics import Metric
 from tasks.mrp.metric import KINDS
 
 F1 = Metric("f1", higher_is_better=True)

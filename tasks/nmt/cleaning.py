@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from common import limits
-from common.errors import InputError
-from common.lines import windows
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data import limits
+from common.data.lines import windows
+from common.data.skipped import Skipped
 from tasks.nmt import neutron, paragraphs, splits, text
 from tasks.nmt.text import Line, Pair
 from tasks.nmt.vocabulary import UNK, Vocabulary, plain_spaced

@@ -17,9 +17,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from common.cache import Draft
-from common.lines import windows
-from common.skipped import Skipped
+from common.data.cache import Draft
+from common.data.lines import windows
+from common.data.skipped import Skipped
 from tasks.nmt.text import Pair
 
 FORMAT = 2

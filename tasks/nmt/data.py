@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from common import cache, checkpoints
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.skipped import Skipped
 from common.distributed import World
-from common.errors import InputError
 from common.logs import log, progress
-from common.skipped import Skipped
+from common.storage import checkpoints
 from tasks.nmt import corpus, dev, inputs, neutron, splits, text, vocabulary
 from tasks.nmt.cleaning import Cleaning
 from tasks.nmt.dev import DevSet

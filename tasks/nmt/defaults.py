@@ -4,7 +4,8 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from common import limits, schedules
+from common import schedules
+from common.data import limits
 from common.logs import log
 from tasks.nmt import scoring
 from tasks.nmt.corpus import Corpus

@@ -7,7 +7,7 @@ endings that adjectives and verbs must agree with. So word-for-word translation 
 import random
 from pathlib import Path
 
-from common import files
+from common.storage import files
 
 VERSION = 1
 NOUNS = {

@@ -4,9 +4,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
 from tasks.nmt import neutron, streams, text
 from tasks.nmt.paragraphs import Source
 from tasks.nmt.text import Line, Pair

@@ -4,9 +4,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from common import cache, paths, stored
-from common.errors import InputError
-from common.flags import warn_of_idle
+from common.cli.errors import InputError
+from common.cli.flags import warn_of_idle
+from common.data import cache
+from common.storage import paths, stored
 from tasks.nmt import dev, inputs, streams
 from tasks.nmt.data import Data
 from tasks.nmt.dev import DevSet

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from common import cache, files, paths
-from common.errors import InputError, require
+from common.cli.errors import InputError, require
+from common.data import cache
+from common.storage import files, paths
 from tasks.nmt.vocabulary import EOS, SOS, SPECIALS, UNK, Vocabulary
 
 SUBLAYERS = {

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from common.errors import InputError
-from common.flags import warn_of_idle
-from common.held_out import splits_named
-from common.lines import COMPRESSED
+from common.cli.errors import InputError
+from common.cli.flags import warn_of_idle
+from common.data.held_out import splits_named
+from common.data.lines import COMPRESSED
 from common.logs import log
 from tasks.nmt import demo, neutron, text, vocabulary
 from tasks.nmt.vocabulary import Vocabulary

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from common import checkpoints, config, files, paths, stored
-from common.errors import InputError
+from common.cli import config
+from common.cli.errors import InputError
 from common.logs import log
+from common.storage import checkpoints, files, paths, stored
 from tasks.nmt import inputs, neutron, vocabulary
 from tasks.nmt.text import Pair
 from tasks.nmt.vocabulary import Vocabulary

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import paths
-from common.errors import InputError
-from common.lines import read_lines
+from common.cli.errors import InputError
+from common.data.lines import read_lines
 from common.logs import log
+from common.storage import paths
 from tasks.nmt import vocabulary
 from tasks.nmt.text import LONGEST_SENTENCE, Pair
 from tasks.nmt.vocabulary import EOS, PAD, SOS, SPECIALS, UNK, Vocabulary

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from common import distributed
-from common.errors import InputError
-from common.flags import Parser, Switch
+from common.cli.errors import InputError
+from common.cli.flags import Parser, Switch
 from common.logs import log
 
 NAMES = "exp_dir", "data_id", "group_id", "run_id", "use_cuda", "gpuid", "use_amp", "train_statesf"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import regex
 
-from common.errors import require
+from common.cli.errors import require
 from tasks.nmt import text
 from tasks.nmt.vocabulary import CONTINUED, WORD_START, Vocabulary, single_spaced
 

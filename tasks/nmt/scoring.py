@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import regex
 
-from common.errors import InputError, require
-from common.metrics import Metric
+from common.cli.errors import InputError, require
+from common.storage.metrics import Metric
 from tasks.nmt import text, vocabulary
 from tasks.nmt.text import Pair
 

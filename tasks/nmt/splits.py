@@ -4,10 +4,10 @@ import hashlib
 import html
 from collections.abc import Iterable, Iterator, Sequence
 
-from common import held_out
-from common.held_out import HeldOut
-from common.lines import read_lines
-from common.skipped import Skipped
+from common.data import held_out
+from common.data.held_out import HeldOut
+from common.data.lines import read_lines
+from common.data.skipped import Skipped
 from tasks.nmt import neutron
 from tasks.nmt.text import LONGEST_SENTENCE, Line
 from tasks.nmt.vocabulary import CONTINUED, WORD_START, Vocabulary, plain_spaced

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from common import command
-from common.errors import InputError
-from common.lines import WINDOW, read_lines, windows
-from common.skipped import Skipped
+from common.cli import command
+from common.cli.errors import InputError
+from common.data.lines import WINDOW, read_lines, windows
+from common.data.skipped import Skipped
 from tasks.nmt import neutron, paragraphs, text
 from tasks.nmt.paragraphs import Source, Translation
 from tasks.nmt.text import Pair

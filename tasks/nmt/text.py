@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import InputError
-from common.lines import LONGEST_LINE, read_lines
-from common.skipped import Skipped
+from common.cli.errors import InputError
+from common.data.lines import LONGEST_LINE, read_lines
+from common.data.skipped import Skipped
 from tasks.nmt.vocabulary import Vocabulary, single_spaced
 
 LONGEST_SENTENCE = 2048  # tokens that the model is given at once

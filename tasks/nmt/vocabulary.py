@@ -11,8 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common import cache, paths
-from common.errors import InputError, require
+from common.cli.errors import InputError, require
+from common.data import cache
+from common.storage import paths
 
 PAD, SOS, EOS, UNK = range(4)
 SPECIALS = "<pad>", "<sos>", "<eos>", "<unk>"

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from common.errors import InputError
+from common.cli.errors import InputError
 from tasks.seq2seq import integers
 from tasks.seq2seq.encoding import Encoding
 from tasks.seq2seq.operations import BUILT_IN

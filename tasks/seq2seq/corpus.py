@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from common import cache
 from common.batches import keyed_rng
-from common.errors import InputError
-from common.held_out import HeldOut
-from common.lines import windows
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.held_out import HeldOut
+from common.data.lines import windows
+from common.data.skipped import Skipped
 from common.logs import log, progress
-from common.skipped import Skipped
 from tasks.seq2seq import problem
 from tasks.seq2seq.encoding import Example, flatten
 from tasks.seq2seq.reading import ExampleFile

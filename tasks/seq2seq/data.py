@@ -10,11 +10,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from common import cache, checkpoints, config, limits, signals
 from common.batches import share_of
+from common.cli import config, signals
+from common.cli.errors import InputError
+from common.data import cache, limits
 from common.distributed import World
-from common.errors import InputError
 from common.logs import log
+from common.storage import checkpoints
 from tasks.seq2seq import problem, user_code
 from tasks.seq2seq.corpus import Corpus
 from tasks.seq2seq.encoding import Encoding, Example

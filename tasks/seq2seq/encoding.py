@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from common.errors import InputError
+from common.cli.errors import InputError
 
 SPECIALS = "<eos>", "<pad>", "<sep>", "(", ")", *(f"<SPECIAL_{index}>" for index in range(10))
 EOS, PAD, SEP = 0, 1, 2

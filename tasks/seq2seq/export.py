@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from common import paths
-from common.errors import InputError
+from common.cli.errors import InputError
 from common.logs import log
 from common.run import Run
+from common.storage import paths
 from tasks.seq2seq import int2int_folder, scoring, user_code
 from tasks.seq2seq.operations import Int2IntSampler
 from tasks.seq2seq.problem import Generator

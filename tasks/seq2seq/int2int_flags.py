@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from common import distributed, flags
+from common import distributed
+from common.cli import flags
+from common.cli.errors import InputError
+from common.cli.flags import Parser, Switch, optional, signed, unset_if_negative
 from common.distributed import World
-from common.errors import InputError
-from common.flags import Parser, Switch, optional, signed, unset_if_negative
 from common.logs import log
 from tasks.seq2seq.encoding import parse_types
 from tasks.seq2seq.operations import BUILT_IN

@@ -16,10 +16,12 @@ from pathlib import Path
 
 import torch
 
-from common import config, files, logs, paths
+from common import logs
+from common.cli import config
+from common.cli.errors import Interrupted
 from common.distributed import World
-from common.errors import Interrupted
 from common.logs import log
+from common.storage import files, paths
 from tasks.seq2seq.encoding import EOS, PAD, SEP, Encoding
 
 TAKEN_OVER = "int2int-checkpoint.pth"

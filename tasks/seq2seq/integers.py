@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from common.errors import InputError
+from common.cli.errors import InputError
 from tasks.seq2seq.encoding import MOST_DIMENSIONS, Value
 
 MOST_DIGITS = 30_000  # above what the longest sequence holds in the largest base

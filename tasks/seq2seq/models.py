@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common import cache, checkpoints, config, flags, paths
-from common.errors import InputError
+from common.cli import config, flags
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.lines import read_lines
 from common.gradients import Gradients
-from common.lines import read_lines
 from common.logs import log
 from common.run import Run
-from common.stored import check_own_validation
+from common.storage import checkpoints, paths
+from common.storage.stored import check_own_validation
 from tasks.seq2seq import data, int2int_flags, int2int_folder, optimizers, problem, scoring
 from tasks.seq2seq.encoding import Encoding
 from tasks.seq2seq.reading import ExampleFile

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from common.errors import InputError
+from common.cli.errors import InputError
 from tasks.seq2seq.encoding import Value
 
 Operation = Callable[["Sampler", Namespace], tuple[Value, Value] | None]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from common import limits
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.data import limits
 from common.logs import log
 from common.optim import Muon
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import files, metrics
+from common.storage import files, metrics
 
 GREY = "#999999"
 MOST_LABELLED = 300

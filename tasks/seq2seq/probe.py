@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import files
 from common.attention import Packed
-from common.errors import InputError
-from common.json_values import json_file
+from common.cli.errors import InputError
+from common.data.json_values import json_file
 from common.logs import log
+from common.storage import files
 from tasks.seq2seq import pictures, streams
 from tasks.seq2seq.batch import Batch, pad
 from tasks.seq2seq.encoding import SPECIALS, Encoding

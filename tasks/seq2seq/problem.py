@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
-from common import limits
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.data import limits
 from common.logs import log
 from tasks.seq2seq import operations, user_code
 from tasks.seq2seq.encoding import (

@@ -10,13 +10,13 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from common import held_out
-from common.errors import InputError
-from common.json_values import json_values
-from common.lines import read_lines
+from common.cli.errors import InputError
+from common.data import held_out
+from common.data.json_values import json_values
+from common.data.lines import read_lines
+from common.data.skipped import Skipped
+from common.data.tables import HEAD_LINES, SEPARATORS, Line, Table
 from common.logs import log
-from common.skipped import Skipped
-from common.tables import HEAD_LINES, SEPARATORS, Line, Table
 from tasks.seq2seq import columns, integers
 from tasks.seq2seq.columns import Columns
 from tasks.seq2seq.encoding import Encoding, Example, Shape, Value, dims_of, flatten, layout_of

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import files
-from common.errors import InputError
+from common.cli.errors import InputError
 from common.logs import log
-from common.metrics import Metric
+from common.storage import files
+from common.storage.metrics import Metric
 from tasks.seq2seq import data, int2int_folder, user_code
 from tasks.seq2seq.encoding import Encoding, Example, Value, flatten, spell
 

@@ -7,9 +7,10 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from common import command, tables
-from common.errors import InputError
-from common.lines import WINDOW, windows
+from common.cli import command
+from common.cli.errors import InputError
+from common.data import tables
+from common.data.lines import WINDOW, windows
 from common.logs import log
 from tasks.seq2seq import data, problem, reading, user_code
 from tasks.seq2seq.encoding import Encoding, Value, flatten, spell

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from common import stream
+from common.cli.errors import InputError
 from common.distributed import World
-from common.errors import InputError
 from common.logs import log
-from common.metrics import Metric
 from common.run import Run
+from common.storage.metrics import Metric
 from tasks.seq2seq import scoring
 
 

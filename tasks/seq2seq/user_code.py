@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
+from common.cli.errors import InputError
 from tasks.seq2seq.encoding import MOST_DIMENSIONS, Value
 
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common import files, paths
-from common.errors import InputError
+from common.cli.errors import InputError
 from common.logs import log
+from common.storage import files, paths
 from tasks.sl import engine, reading, saved_games
 from tasks.sl.board import POWERS, final_scores
 from tasks.sl.bots import Question

@@ -5,8 +5,8 @@ import os
 from argparse import Namespace
 from typing import Any
 
-from common.errors import InputError
-from common.flags import Ignored, Parser, Switch, amount, boolean, warn_of_idle
+from common.cli.errors import InputError
+from common.cli.flags import Ignored, Parser, Switch, amount, boolean, warn_of_idle
 
 NAMES = "auto_mixed_precision", "teacher_force"
 IGNORED = {

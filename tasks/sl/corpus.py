@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common import cache
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.skipped import Skipped
 from common.logs import log, progress
-from common.skipped import Skipped
 from tasks.sl import reading
 from tasks.sl.board import POWERS
 from tasks.sl.orders import vocabulary

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.batches import keyed_rng
-from common.errors import InputError
+from common.cli.errors import InputError
 from common.logs import log
 from tasks.sl import metadata
 from tasks.sl.board import LOCATIONS, PHASES_OF_A_YEAR, final_scores

@@ -4,8 +4,9 @@ import hashlib
 import json
 from pathlib import Path
 
-from common import cache, files
-from common.lines import windows
+from common.data import cache
+from common.data.lines import windows
+from common.storage import files
 from tasks.sl import bots, play
 
 NOISE = 0.07

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.errors import require
+from common.cli.errors import require
 from tasks.sl.board import POWERS, standard_map
 
 COMPLETED = "COMPLETED"

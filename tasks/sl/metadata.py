@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from common import cache
-from common.errors import InputError
-from common.json_values import json_file
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.json_values import json_file
 from common.logs import log
 from tasks.sl import reading
 from tasks.sl.board import POWERS, phase_name

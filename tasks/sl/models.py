@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from common import stored
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.storage import stored
 from tasks.sl.orders import vocabulary
 
 

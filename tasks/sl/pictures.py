@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from common import files
+from common.storage import files
 from tasks.sl import spelling
 from tasks.sl.board import LOCATIONS, standard_map
 from tasks.sl.scoring import Sums

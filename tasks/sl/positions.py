@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.errors import InputError
+from common.cli.errors import InputError
 from tasks.sl import engine, spelling
 from tasks.sl.board import INDEX, LOCATIONS, NOWHERE, POWERS, PROVINCE, phase_name, phase_number
 from tasks.sl.engine import Game, Phase, State

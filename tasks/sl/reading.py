@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from common.errors import InputError
-from common.json_values import json_values
-from common.lines import COMPRESSED, read_lines
-from common.paths import note_read
-from common.run_folder import is_run
+from common.cli.errors import InputError
+from common.data.json_values import json_values
+from common.data.lines import COMPRESSED, read_lines
+from common.storage.paths import note_read
+from common.storage.run_folder import is_run
 from tasks.sl import droidippy, saved_games
 from tasks.sl.engine import BadGame, Game
 

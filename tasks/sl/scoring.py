@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from common.metrics import Metric
+from common.storage.metrics import Metric
 from tasks.sl.batch import Batch
 from tasks.sl.board import LOCATIONS
 from tasks.sl.orders import KINDS, vocabulary

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common import cache
-from common.errors import InputError
-from common.held_out import splits_named
+from common.cli.errors import InputError
+from common.data import cache
+from common.data.held_out import splits_named
 from common.logs import log
 from tasks.sl import demo, metadata, reading
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from common import checkpoints, held_out, paths, stored
-from common.errors import InputError
+from common.cli.errors import InputError
+from common.data import held_out
+from common.data.skipped import Skipped
 from common.logs import log
-from common.skipped import Skipped
+from common.storage import checkpoints, paths, stored
 from tasks.sl import sources
 from tasks.sl.board import phase_number
 from tasks.sl.corpus import Corpus, Tolerance, hash_of

@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from typing import TypeVar
 
-from common import signals
-from common.errors import RunError
+from common.cli import signals
+from common.cli.errors import RunError
 
 T = TypeVar("T")
 R = TypeVar("R")

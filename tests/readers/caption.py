@@ -1,6 +1,6 @@
 import helpers
 
-from common.skipped import Skipped
+from common.data.skipped import Skipped
 from readers.sample import Reader, lines
 from tasks.caption import layouts, predictions
 from tasks.caption.columns import Options

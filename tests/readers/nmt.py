@@ -2,8 +2,8 @@ from pathlib import Path
 
 import helpers
 
-from common import config
-from common.skipped import Skipped
+from common.cli import config
+from common.data.skipped import Skipped
 from readers.sample import TEXT, Reader
 from tasks.nmt import neutron, text, vocabulary
 

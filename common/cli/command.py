@@ -1,0 +1,76 @@
+"""Running a script as a command: where its messages and results go, and its exit status."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from common import distributed, logs
+from common.cli import errors, signals
+from common.logs import log
+from common.storage import files, paths
+
+PATIENCE_SECONDS = 5
+
+
+def exit_status(work: Callable[[Sequence[str]], None], script: str, argv: Sequence[str] | None) -> int:
+    """Do the work that the arguments ask for, and turn how it ended into one message and an exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv:
+        print(f"To see it work: {how_to_run(script, '--config', 'demo')}\nFor all flags, add --help.")
+        return 0
+    main_process = distributed.placement()[0] == 0
+    logs.to_stderr(main_process)
+    try:
+        with paths.guarded(), signals.as_exceptions():
+            work(argv)
+        sys.stdout.flush()
+    except (errors.Interrupted, KeyboardInterrupt):
+        return errors.EXIT_INTERRUPTED
+    except BrokenPipeError:  # as in `predict | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return errors.EXIT_FAILED
+    except Exception as error:
+        bad_input = isinstance(error, errors.InputError)
+        if bad_input and not main_process:
+            # The first process usually meets the same fault. Let it speak; the launcher then ends this one.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(PATIENCE_SECONDS)
+        message = errors.explain(error)
+        log.error("%s", message or f"{type(error).__name__}: {error}", exc_info=message is None)
+        return errors.EXIT_BAD_INPUT if bad_input else errors.EXIT_FAILED
+    return 0
+
+
+def check_stdin(*paths: str) -> None:
+    if "-" in paths and distributed.placement()[1] > 1:
+        raise errors.InputError("several processes cannot share standard input; name a file")
+
+
+def write(output: str, world: distributed.World, lines: Iterable[str]) -> None:
+    """Every process draws the lines, since making them is shared work; the first one writes them."""
+    with files.open_output(output) if world.is_main else contextlib.nullcontext() as file:
+        for line in lines:
+            if file:
+                file.write(f"{line}\n")
+
+
+def how_to_run(script: str, *arguments: object, stdin: str | None = None) -> str:
+    """The shell command that runs this script as it is being run now, with these arguments."""
+    path = Path(script).absolute()
+    if path.parent.name == "pentatrain" and path.with_name("__init__.py").exists():  # installed from the wheel
+        words = [path.stem.replace("_", "-")]
+    else:
+        python = "python" if shutil.which("python") == sys.executable else _short(Path(sys.executable))
+        words = [python, _short(path)]
+    line = shlex.join([*words, *map(str, arguments)])
+    return line if stdin is None else f"echo {shlex.quote(stdin)} | {line}"
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,98 @@
+"""Stop signals. A handler only sets a flag; the processes agree on it between updates."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from common.cli.errors import EXIT_INTERRUPTED, Interrupted
+
+NAMES = "SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"
+ORPHAN_GRACE_SECONDS = 60
+RETRY_SECONDS = 0.01
+F = TypeVar("F", bound=Callable[..., Any])
+_shielded: set[CodeType] = set()
+
+
+def shielded(callback: F) -> F:
+    """Marks a function that C code calls, and would crash if it raised. A stop signal waits until it has returned."""
+    _shielded.add(callback.__code__)
+    return callback
+
+
+def _postponed(number: int, frame: FrameType | None) -> bool:
+    """Whether this is no place to raise. In a finaliser, Python would print the exception and drop it."""
+    running = [caller.f_code for caller, _ in traceback.walk_stack(frame)] if frame else []
+    if not any(
+        code in _shielded or code.co_name == "__del__" or code.co_filename == weakref.__file__ for code in running
+    ):
+        return False
+    retry = threading.Timer(RETRY_SECONDS, os.kill, (os.getpid(), number))
+    retry.daemon = True
+    retry.start()
+    return True
+
+
+class StopSignals:
+    """Until `defer` is called there is nothing to save, so the first signal raises Interrupted."""
+
+    def __init__(self) -> None:
+        self.received: str | None = None
+        self._deferred = False
+        for number in (getattr(signal, name) for name in NAMES if hasattr(signal, name)):
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
+                signal.signal(number, self._handle)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            threading.Thread(target=self._watch_launcher, args=(os.getppid(),), daemon=True).start()
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.received:  # SLURM and torchrun both send TERM; the second must not abort the save
+            return
+        if not self._deferred and _postponed(number, frame):
+            return
+        self.received = signal.Signals(number).name
+        if not self._deferred:
+            raise Interrupted(self.received)
+
+    def _watch_launcher(self, launcher: int) -> None:
+        """torchrun dies of SIGUSR1 or SIGKILL without telling its workers."""
+        while os.getppid() == launcher:
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(ORPHAN_GRACE_SECONDS)
+        os._exit(EXIT_INTERRUPTED)
+
+
+@contextlib.contextmanager
+def as_exceptions() -> Iterator[None]:
+    """A signal that would kill the process unwinds it instead, so that no half-written file stays behind."""
+
+    def unwind(number: int, frame: FrameType | None) -> None:
+        if not _postponed(number, frame):
+            raise Interrupted(signal.Signals(number).name)
+
+    names = NAMES if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    defaults = signal.SIG_DFL, signal.default_int_handler
+    replaced = {number: signal.signal(number, unwind) for number in numbers if signal.getsignal(number) in defaults}
+    try:
+        yield
+    finally:
+        for number, handler in replaced.items():
+            if signal.getsignal(number) is unwind:
+                signal.signal(number, handler)
+
+
+def leave_to_parent(*_: object) -> None:
+    """For a worker. SLURM and a terminal signal every process, and its death would end the run before it saved."""
+    for name in (name for name in NAMES if hasattr(signal, name)):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
