@@ -5,46 +5,53 @@
     torchrun --standalone --nproc_per_node 2 train_nmt.py --config multi30k --data_dir multi30k/tok
     python train_nmt.py predict --model runs/mine --input news.en --output news.de
 
-Shapes: N tokens of a batch, packed with no padding; B sentences; T positions; D width; H heads; E head size;
-V target ids; K hypotheses of a sentence.
+Shapes: N tokens of a batch, packed with no padding; B sentences; D width; H heads; E head size; V target ids;
+K hypotheses of a sentence; T tokens that they have so far; S keys of a sentence; Q its queries, which are its tokens
+in training and its K newest ones in search.
 """
 
+import functools
 import json
 import math
 import sys
-import time
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from common import compiling, distributed, precision, schedules
-from common.attention import Beams, Memory, Packed, attend, to_device
-from common.batches import micro_batches, seed_noise, share_of
+from common import devices, distributed, gradients, schedules
+from common.attention import Beams, KeyValues, Packed, attend
+from common.batches import micro_batches, seed_everything, seed_noise, shard
 from common.cli import command, config, flags
 from common.cli.errors import InputError
-from common.cli.flags import Switch, amount, count, optional, positive, share, whole
+from common.cli.flags import Switch, amount, fraction, non_negative_int, optional, positive_float, positive_int
+from common.cli.roles import DATA, FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
+from common.cli.shared import add_run_flags
 from common.data.skipped import Skipped
 from common.distributed import World
 from common.dropout import dropout
-from common.gradients import Gradients
-from common.logs import describe, log, progress
-from common.optim import adamw_and_muon
+from common.evaluation import Patience, map_by_length
+from common.logs import Tally, describe, log
+from common.losses import LossTerms
+from common.optim import Muon
 from common.run import Run
 from common.smoothing import LabelSmoothing
-from common.storage import checkpoints, metrics
+from common.storage import checkpoints, records, stored
 from tasks.nmt import (
+    checkpoint_io,
     data,
     defaults,
     evaluation,
     export,
+    fused_loss,
     inputs,
-    models,
     neutron,
     neutron_flags,
     paragraphs,
@@ -52,31 +59,16 @@ from tasks.nmt import (
     streams,
     text,
 )
+from tasks.nmt.checkpoint_io import StoredModel
+from tasks.nmt.corpus import Corpus
 from tasks.nmt.dev import DevSet
 from tasks.nmt.paragraphs import Source, Translation
-from tasks.nmt.tally import Tally
 from tasks.nmt.text import Pair
-from tasks.nmt.updates import Batch, UpdateStream, pack_sources
+from tasks.nmt.updates import Batch, Example, UpdateStream, examples_of, pack_sources
 from tasks.nmt.vocabulary import EOS, PAD, SOS, Vocabulary
 
 # Flags ---------------------------------------------------------------------------------------------------------------
-
-# A stored model brings these with it.
-ARCHITECTURE = (
-    "isize", "ff_hsize", "nhead", "attn_hsize", "nlayer", "computation_order", "norm_output", "ease_optimization",
-    "bindDecoderEmb", "share_emb", "use_unk",
-)  # fmt: skip
-# These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
-MAY_CHANGE = (
-    "maxrun", "earlystop", "batch_report", "save_every", "num_checkpoint", "epoch_start_checkpoint_save", "epoch_save",
-    "n_keep_best", "save_auto_clean", "nbest", "test_data", "fused_loss",
-    *inputs.FINDING, *inputs.DATA_FILES, *inputs.STARTING_FILES, *neutron_flags.NAMES,
-)  # fmt: skip
-# Dev scores depend on these. If a forced resume changes one, the bests start anew.
-SCORED_WITH = (
-    "label_smoothing", "use_fast_loss", "forbidden_indexes", "dev_beam_size", "length_penalty", "bleu_tokenize",
-    "encoding", *defaults.LENGTHS,
-)  # fmt: skip
+# A new flag needs no `role`. Giving it one (common/cli/roles.py) lets runs that differ in it share their cache.
 
 
 def id_or_auto(value: str) -> str:
@@ -87,142 +79,206 @@ def id_or_auto(value: str) -> str:
 
 def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
-    training, with_model = "train prepare", "train prepare eval predict rank average prune export"
+    training = "train prepare"
+    with_model = "train prepare eval predict rank average prune export"
     # fmt: off
     flag = parser.group("models", "eval predict rank average prune export")
-    flag("--model", reads=True, nargs="+", help="checkpoint, run folder or Neutron .h5; several are an ensemble")
+    flag("--model", role=LAUNCH, reads=True, nargs="+",
+         help="checkpoint, run folder or Neutron .h5; several are an ensemble")
     flag = parser.group("input", "eval predict score rank prune")
-    flag("--input", reads=True, help="source text or Neutron data; for score, translations; - is standard input")
+    flag("--input", role=LAUNCH, reads=True,
+         help="source text or Neutron data; for score, translations; - is standard input")
     flag = parser.group("references", "eval score rank prune")
-    flag("--reference", reads=True, nargs="+", help="target text, line for line; eval and score take several")
+    flag("--reference", role=LAUNCH, reads=True, nargs="+",
+         help="target text, line for line; eval and score take several")
     flag = parser.group("output", "eval predict score rank average prune export")
-    flag("--output", writes=True, default="-", help="file to write, or for export a folder; - is standard output")
+    flag("--output", role=LAUNCH, writes=True, default="-",
+         help="file to write, or for export a folder; - is standard output")
 
     flag = parser.group("data", "train prepare eval")
-    flag("--train_src", reads=True, help="source text, a sentence a line; may be compressed")
-    flag("--train_tgt", reads=True, help="its translation, line for line")
-    flag("--dev_src", reads=True, help="source text to validate on [--dev_size pairs of the training text]")
-    flag("--dev_tgt", reads=True, help="its translation")
-    flag("--dev_size", type=count, default=1000, help="most pairs to hold out without a dev set; never over 1 in 20")
-    flag("--data_dir", reads=True, help="folder in which to find those four files, as <set>[.*].<lang>[.gz]")
-    flag("--tgt_lang", reads=False, default="de", help="ending of its target files")
-    flag("--train_set", reads=False, nargs="+", default=["train"], help="names to try for its training files")
-    flag("--dev_set", reads=False, nargs="+", default=["dev", "val", "valid"], help="names to try for its dev files")
-    flag("--train_data", reads=True, help="Neutron .h5 data in place of training text; its batches are kept")
-    flag("--dev_data", reads=True, help="Neutron .h5 data in place of dev text")
-    flag("--demo_pairs", type=optional(count), help="train on so many synthetic pairs if no data is named")
+    flag("--train_src", role=FREE, reads=True, help="source text, a sentence a line; may be compressed")
+    flag("--train_tgt", role=FREE, reads=True, help="translation of --train_src, line for line")
+    flag("--dev_src", role=FREE, reads=True, help="source text to validate on [--dev_size pairs of the training text]")
+    flag("--dev_tgt", role=FREE, reads=True, help="translation of --dev_src, line for line")
+    # A larger one would hold out pairs that the model of --init_from was trained on.
+    flag("--dev_size", role=DATA | Role.INHERITED, type=positive_int, default=1000,
+         help="most pairs to hold out without a dev set; never over 1 in 20")
+    flag("--data_dir", role=FREE, reads=True, help="folder with the training and dev text, named <set>[.*].<lang>[.gz]")
+    flag("--tgt_lang", role=FREE, reads=False, default="de",
+         help="target language, which ends the names of the target files in --data_dir")
+    flag("--train_set", role=FREE, reads=False, nargs="+", default=["train"],
+         help="names of the training set in --data_dir; the first that is found counts")
+    flag("--dev_set", role=FREE, reads=False, nargs="+", default=["dev", "val", "valid"],
+         help="names of the dev set in --data_dir; the first that is found counts")
+    flag("--train_data", role=FREE, reads=True, help="Neutron .h5 data in place of training text; its batches are kept")
+    flag("--dev_data", role=FREE, reads=True, help="Neutron .h5 data in place of dev text")
+    flag("--demo_pairs", role=TRAINING, type=optional(positive_int),
+         help="train on this many synthetic pairs if no data is named")
     flag = parser.group("test data", "train prepare predict")
-    flag("--test_data", reads=True, help="source text to keep out of training; what predict reads without --input")
+    flag("--test_data", role=FREE, reads=True,
+         help="source text to keep out of training; what predict reads without --input")
 
     flag = parser.group("vocabulary", with_model)
-    flag("--tokenizer", type=str.lower, choices=("auto", "sentencepiece", "bpe", "pieces", "words"), default="auto",
+    flag("--tokenizer", role=DATA, type=str.lower, default="auto",
+         choices=("auto", "sentencepiece", "bpe", "pieces", "words"),
          help="sentencepiece segments raw text; the others split at spaces, and join '@@ ', word marks or nothing")
-    flag("--spm_model", reads=True, nargs="+", help="SentencePiece model, or one for each side [learned]")
-    flag("--src_vocab", reads=True, help="Neutron .vcb file of the source, or of both sides")
-    flag("--tgt_vocab", reads=True, help="Neutron .vcb file of the target")
-    flag("--use_unk", action=Switch, default=True, help="unknown tokens become <unk>; if false they are dropped")
+    flag("--spm_model", role=LAUNCH, reads=True, nargs="+", help="SentencePiece model, or one for each side [learned]")
+    flag("--src_vocab", role=LAUNCH, reads=True, help="Neutron .vcb file of the source, or of both sides")
+    flag("--tgt_vocab", role=LAUNCH, reads=True, help="Neutron .vcb file of the target")
+    flag("--use_unk", role=DATA | MODEL, action=Switch, default=True,
+         help="unknown tokens become <unk>; if false they are dropped")
 
     flag = parser.group("preparation", training)
-    flag("--vocab_size", type=optional(count), help="most ids to learn [8000 pieces, more for Chinese; 65536 words]")
-    flag("--spm_type", type=str.lower, choices=("bpe", "unigram"), default="bpe", help="SentencePiece algorithm")
-    flag("--character_coverage", type=positive, default=1.0, help="share of characters kept, from 0.98 to 1")
-    flag("--max_len", type=optional(count), help="training pairs with a side over so many tokens go [the outliers]")
-    flag("--max_ratio", type=optional(positive), help="so do those with a side so many times as long as the other")
-    flag("--max_unk_share", type=optional(share), help="and those with a side that has more unknown tokens than this")
-    flag("--max_tokens_gpu", type=count, default=6144, help="size of a batch, in source plus target tokens")
-    flag("--max_sentences_gpu", type=count, default=1024, help="most pairs in a batch")
-    flag("--max_pad_tokens_sentence", type=whole, default=32, help="most tokens by which a batch's pairs differ")
-    flag("--normal_tokens_vs_pad_tokens", type=count, default=4, help="they also differ by at most 1 token in so many")
+    flag("--vocab_size", role=DATA, type=optional(positive_int),
+         help="most ids to learn [8000 pieces, more for Chinese; 65536 words]")
+    flag("--spm_type", role=DATA, type=str.lower, choices=("bpe", "unigram"), default="bpe",
+         help="SentencePiece algorithm")
+    flag("--character_coverage", role=DATA, type=positive_float, default=1.0,
+         help="share of characters kept, from 0.98 to 1")
+    flag("--max_len", role=DATA, type=optional(positive_int),
+         help="drop training pairs with a side of more tokens than this [only the outliers]")
+    flag("--max_ratio", role=DATA, type=optional(positive_float),
+         help="drop training pairs with one side over this many times as long as the other")
+    flag("--max_unk_share", role=DATA, type=optional(fraction),
+         help="drop training pairs with a side whose share of unknown tokens is above this")
+    flag("--max_tokens_gpu", role=DATA, type=positive_int, default=6144,
+         help="size of a batch, in source plus target tokens")
+    flag("--max_sentences_gpu", role=DATA, type=positive_int, default=1024, help="most pairs in a batch")
+    flag("--max_pad_tokens_sentence", role=DATA, type=non_negative_int, default=32,
+         help="most tokens by which a batch's pairs differ")
+    flag("--normal_tokens_vs_pad_tokens", role=DATA, type=positive_int, default=4,
+         help="the lengths of a batch's pairs differ by at most 1 token in this many")
 
     flag = parser.group("model", with_model)
-    flag("--isize", type=count, default=512, help="width")
-    flag("--ff_hsize", type=optional(count), help="feed-forward width [4 * isize]")
-    flag("--nhead", type=optional(count), help="attention heads [isize // 64]")
-    flag("--attn_hsize", type=optional(count), help="width of all heads together [isize]")
-    flag("--nlayer", type=count, nargs="+", default=[6], help="layers of each stack, or of encoder and decoder")
-    flag("--computation_order", type=str.lower, choices=("v1", "v2"), default="v1", help="v1 post-norm, v2 pre-norm")
-    flag("--norm_output", action=Switch, default=True, help="end each stack with a LayerNorm")
-    flag("--ease_optimization", action=Switch, default=True, help="no biases in attention or feed-forward output")
-    flag("--bindDecoderEmb", action=Switch, default=True, help="tie the classifier to the target embedding")
-    flag("--share_emb", action=Switch, help="one vocabulary and one embedding for both languages")
+    flag("--isize", role=MODEL, type=positive_int, default=512, help="width of the embeddings and of every layer")
+    flag("--ff_hsize", role=MODEL, type=optional(positive_int),
+         help="hidden width of the feed-forward blocks [4 * isize]")
+    flag("--nhead", role=MODEL, type=optional(positive_int), help="attention heads [isize // 64]")
+    flag("--attn_hsize", role=MODEL, type=optional(positive_int), help="width of all heads together [isize]")
+    flag("--nlayer", role=MODEL, type=positive_int, nargs="+", default=[6],
+         help="layers of each stack, or of encoder and decoder")
+    flag("--computation_order", role=MODEL, type=str.lower, choices=("v1", "v2"), default="v1",
+         help="v1 is post-norm, and v2 is pre-norm")
+    flag("--norm_output", role=MODEL, action=Switch, default=True, help="end each stack with a LayerNorm")
+    flag("--ease_optimization", role=MODEL, action=Switch, default=True,
+         help="no biases in attention or feed-forward output")
+    flag("--bindDecoderEmb", role=MODEL, action=Switch, default=True, help="tie the classifier to the target embedding")
+    flag("--share_emb", role=DATA | MODEL, action=Switch, help="one vocabulary and one embedding for both languages")
 
     flag = parser.group("initial weights and dropout", training)
-    flag("--lipschitz_initialization", action=Switch, default=True, help="if false, Glorot uniform")
-    flag("--lipschitz_scale", type=positive, default=1.0, help="factor on the bounds of that initialisation")
-    flag("--src_emb", reads=True, help="pretrained source embeddings: text, or Neutron .h5")
-    flag("--tgt_emb", reads=True, help="pretrained target embeddings")
-    flag("--scale_down_emb", action=Switch, default=True, help="divide pretrained embeddings by sqrt(isize)")
-    flag("--freeze_srcemb", action=Switch, help="do not train the source embedding, nor what is tied to it")
-    flag("--freeze_tgtemb", action=Switch, help="do not train the target embedding, nor what is tied to it")
-    flag("--drop", type=share, default=0.1, help="dropout on embeddings and on each block's output")
-    flag("--attn_drop", type=optional(share), help="dropout on attention weights [drop]")
-    flag("--act_drop", type=optional(share), help="dropout inside feed-forward blocks [drop]")
-    flag("--word_drop", type=share, nargs="+", default=[0.0], help="share of input tokens blanked: source, target")
+    flag("--lipschitz_initialization", role=TRAINING, action=Switch, default=True,
+         help="Lipschitz initialisation, for deep post-norm stacks; if false, Glorot uniform")
+    flag("--lipschitz_scale", role=TRAINING, type=positive_float, default=1.0,
+         help="factor on the bounds of the Lipschitz initialisation")
+    flag("--src_emb", role=FREE, reads=True, help="pretrained source embeddings: text, or Neutron .h5")
+    flag("--tgt_emb", role=FREE, reads=True, help="pretrained target embeddings: text, or Neutron .h5")
+    flag("--scale_down_emb", role=TRAINING, action=Switch, default=True,
+         help="divide pretrained embeddings by sqrt(isize)")
+    flag("--freeze_srcemb", role=TRAINING, action=Switch,
+         help="do not train the source embedding, nor what is tied to it")
+    flag("--freeze_tgtemb", role=TRAINING, action=Switch,
+         help="do not train the target embedding, nor what is tied to it")
+    flag("--drop", role=TRAINING, type=fraction, default=0.1, help="dropout on embeddings and on each block's output")
+    flag("--attn_drop", role=TRAINING, type=optional(fraction), help="dropout on attention weights [drop]")
+    flag("--act_drop", role=TRAINING, type=optional(fraction), help="dropout inside feed-forward blocks [drop]")
+    flag("--word_drop", role=TRAINING, type=fraction, nargs="+", default=[0.0],
+         help="share of input tokens blanked: source, target")
 
     flag = parser.group("loss", "train prepare eval rank average prune")
-    flag("--label_smoothing", type=share, default=0.1, help="share of each target spread over the other ids")
-    flag("--use_fast_loss", action=Switch, default=True, help="cross-entropy; if false, KL with no share for <pad>")
+    flag("--label_smoothing", role=VALIDATION, type=fraction, default=0.1,
+         help="share of each target spread over the other ids")
+    flag("--use_fast_loss", role=VALIDATION, action=Switch, default=True,
+         help="the loss is the cross-entropy; if false, the KL divergence, with no smoothing on <pad>")
 
     flag = parser.group("optimisation", training)
-    flag("--forbidden_indexes", reads=False, type=id_or_auto, nargs="+",
+    flag("--forbidden_indexes", role=VALIDATION, reads=False, type=id_or_auto, nargs="+",
          help="target ids never to produce; auto: all that no training target holds")
-    flag("--fused_loss", action=Switch, default=True, help="the same loss, faster and without holding all logits")
-    flag("--tokens_optm", type=optional(count),
+    flag("--fused_loss", role=FREE, action=Switch, default=True,
+         help="compute the loss without holding all logits, for as long as that gives the same result")
+    flag("--tokens_optm", role=TRAINING, type=optional(positive_int),
          help="target tokens of an update, over all processes [25000, or 1/32 of an epoch if that is less]")
-    flag("--optimizer", type=str.lower, choices=("adam", "adamw", "muon"), default="adam",
-         help="muon takes the hidden matrices, and leaves the rest to AdamW")
-    flag("--betas", type=share, nargs="+", default=[0.9, 0.98], help="Adam's two decay rates")
-    flag("--use_ams", action=Switch, help="AMSGrad")
-    flag("--weight_decay", type=amount, default=0.0, help="adam: L2 on the mean loss; else decoupled, on matrices")
-    flag("--clip_grad_norm", type=amount, default=0.0, help="largest gradient norm of the mean loss; 0 is off")
-    flag("--schedule", type=str.lower, choices=schedules.SHAPES, default="noam", help="the rate after the warm-up")
-    flag("--warm_step", type=optional(whole), help="updates of linear warm-up [8000, at most a tenth of maxrun epochs]")
-    flag("--lr", type=optional(amount),
+    flag("--optimizer", role=TRAINING, type=str.lower, choices=("adam", "adamw", "muon"), default="adam",
+         help="optimiser; muon takes the hidden matrices, and leaves the rest to AdamW")
+    flag("--betas", role=TRAINING, type=fraction, nargs="+", default=[0.9, 0.98],
+         help="Adam's two decay rates, of the gradient and of its square")
+    flag("--use_ams", role=TRAINING, action=Switch, help="use AMSGrad, Adam's variant with a running maximum")
+    flag("--weight_decay", role=TRAINING, type=amount, default=0.0,
+         help="with adam, an L2 penalty on the mean loss; else decoupled decay of the matrices")
+    flag("--clip_grad_norm", role=TRAINING, type=amount, default=0.0,
+         help="largest gradient norm of the mean loss; 0 is off")
+    flag("--schedule", role=TRAINING, type=str.lower, choices=schedules.SHAPES, default="noam",
+         help="shape of the learning rate after the warm-up")
+    flag("--warm_step", role=TRAINING, type=optional(non_negative_int),
+         help="updates of linear warm-up [8000, at most a tenth of maxrun epochs]")
+    flag("--lr", role=TRAINING, type=optional(amount),
          help="peak learning rate, before lr_scale [1 / sqrt(isize * warm_step); with no warm_step, as for 8000]")
-    flag("--lr_scale", type=amount, default=1.0, help="factor on the learning rate")
-    flag("--decay_steps", type=optional(count), help="update at which linear and cosine end [the end of the run]")
-    flag("--dss_ws", type=optional(amount), help="dynamic sentence sampling: share of batches kept, such as 0.8")
-    flag("--dss_rm", type=optional(amount), help="share of the other batches that is reviewed, such as 0.1")
+    flag("--lr_scale", role=TRAINING, type=amount, default=1.0, help="factor on the learning rate")
+    flag("--decay_steps", role=TRAINING, type=optional(positive_int),
+         help="update at which a linear or cosine rate reaches 0 [the end of the run]")
+    flag("--dss_ws", role=TRAINING, type=optional(amount),
+         help="dynamic sentence sampling: share of batches kept, such as 0.8")
+    flag("--dss_rm", role=TRAINING, type=optional(amount),
+         help="dynamic sentence sampling: share of the dropped batches that is reviewed, such as 0.1")
 
     flag = parser.group("limits, validation and kept models", training)
-    flag("--maxrun", "--max_epochs", type=whole, default=128, help="epochs in the whole run")
-    flag("--earlystop", type=optional(count), default=8, help="stop after so many epochs with no dev gain, or none")
-    flag("--batch_report", "--log_every", type=optional(count), default=100, help="updates between records, or none")
-    flag("--report_eva", action=Switch, help="validate at each of those records, not only after each epoch")
-    flag("--dev_beam_size", type=optional(whole), help="beam of validation; 0 skips BLEU and chrF [beam_size]")
-    flag("--best_metric", type=str.lower, choices=list(scoring.METRICS),
-         help="what chooses best.pth [bleu, or loss without BLEU]")
-    flag("--n_keep_best", type=count, default=1, help="above 1, keep the last so many bests as top-<step>.pth")
-    flag("--save_auto_clean", action=Switch, default=True, help="if false, keep every best as top-<step>.pth")
-    flag("--save_every", type=optional(count), default=1500, help="updates between periodic-<step>.pth, or none")
-    flag("--num_checkpoint", type=count, default=4, help="how many of those stay")
-    flag("--epoch_start_checkpoint_save", type=whole, default=1, help="first epoch that writes them")
-    flag("--epoch_save", action=Switch, help="keep every epoch as epoch-<n>.pth")
+    flag("--maxrun", "--max_epochs", role=FREE, type=non_negative_int, default=128, help="most epochs in the whole run")
+    flag("--earlystop", role=FREE, type=optional(positive_int), default=8,
+         help="stop after this many epochs with no gain on the dev set, or none")
+    flag("--batch_report", "--log_every", role=FREE, type=optional(positive_int), default=100,
+         help="updates between training records, or none")
+    flag("--report_eva", role=TRAINING, action=Switch,
+         help="validate every --batch_report updates, not only after each epoch")
+    flag("--dev_beam_size", role=VALIDATION, type=optional(non_negative_int),
+         help="beam of validation; 0 skips BLEU and chrF [beam_size]")
+    flag("--best_metric", role=TRAINING, type=str.lower, choices=list(scoring.METRICS),
+         help="dev metric that chooses best.pth [bleu, or loss without BLEU]")
+    flag("--n_keep_best", role=FREE, type=positive_int, default=1,
+         help="above 1, keep this many of the latest best models, as top-<step>.pth")
+    flag("--save_auto_clean", role=FREE, action=Switch, default=True,
+         help="delete top-<step>.pth beyond --n_keep_best; if false, keep every best model")
+    flag("--save_every", role=FREE, type=optional(positive_int), default=1500,
+         help="updates between periodic-<step>.pth, or none")
+    flag("--num_checkpoint", role=FREE, type=positive_int, default=4, help="how many of the periodic-<step>.pth stay")
+    flag("--epoch_start_checkpoint_save", role=FREE, type=non_negative_int, default=1,
+         help="first epoch that writes periodic-<step>.pth")
+    flag("--epoch_save", role=FREE, action=Switch, help="keep every epoch as epoch-<n>.pth")
 
     flag = parser.group("search", "train prepare eval predict average prune")
-    flag("--beam_size", type=count, default=4, help="hypotheses for each sentence; 1 is greedy")
-    flag("--length_penalty", type=amount, default=0.0, help="alpha: rank by log p / ((5 + length) / 6) ^ alpha")
-    flag("--output_ratio", type=optional(positive),
+    flag("--beam_size", role=TRAINING, type=positive_int, default=4, help="hypotheses for each sentence; 1 is greedy")
+    flag("--length_penalty", role=VALIDATION, type=amount, default=0.0,
+         help="alpha: rank by log p / ((5 + length) / 6) ^ alpha")
+    flag("--output_ratio", role=VALIDATION, type=optional(positive_float),
          help="most tokens of a translation for each source token, where that raises the usual limit [from the data]")
-    flag("--split_over", type=optional(whole),
+    flag("--split_over", role=VALIDATION, type=optional(non_negative_int),
          help="lines of more tokens are translated sentence by sentence [0 if the training lines are sentences]")
-    flag("--cut_over", type=optional(count),
+    flag("--cut_over", role=VALIDATION, type=optional(positive_int),
          help="sentences of more tokens are translated in runs of words [1.5 times the longest in training]")
-    flag("--src_lang", reads=False, default="en",
+    flag("--src_lang", role=FREE | Role.CACHED, reads=False, default="en",
          help="source language: its rules split sentences, and it ends the names of the source files in --data_dir")
     flag = parser.group("scoring", "train prepare eval score average prune")
-    flag("--bleu_tokenize", type=str.lower, choices=scoring.TOKENIZERS, default="auto",
-         help="auto follows the references' script: 13a, zh or char; if_raw does so too, but is none on tokenised text")
+    flag("--bleu_tokenize", role=VALIDATION, type=str.lower, choices=scoring.TOKENIZERS, default="auto",
+         help="BLEU's tokeniser; auto is 13a, zh or char, by the script; if_raw is auto, but none on tokenised text")
     flag = parser.group("prediction", "predict")
-    flag("--nbest", type=optional(count), help="write so many translations of each line, with scores, as JSON")
+    flag("--nbest", role=LAUNCH, type=optional(positive_int),
+         help="write this many translations of each line, with their scores, as JSON")
     # fmt: on
     aliases = {"--max_steps": "--training_steps", "--init_from": "--fine_tune_m", "--compile": "--use_torch_compile"}
-    flags.add_run_flags(parser, 666666, 100000, "source plus target tokens [CPU 6144, GPU 16384]", aliases)
+    micro_batch_unit = "source plus target tokens [CPU 6144, GPU 16384]"
+    add_run_flags(parser, seed=666666, max_steps=100000, micro_batch_unit=micro_batch_unit, aliases=aliases)
     neutron_flags.add(parser)
     return parser
 
 
-def complete(args: Namespace, device: torch.device) -> Namespace:
+def parse_args(argv: Sequence[str], warn_unused: bool = True) -> Namespace:
+    args = config.parse(make_parser(), argv, "nmt", warn_unused)
+    inputs.check_verb(args)
+    neutron_flags.apply(args)
+    if len(args.nlayer) == 1:
+        args.nlayer = 2 * args.nlayer
+    return args
+
+
+def finalize_args(args: Namespace, device: torch.device) -> Namespace:
     """Fill in the settings whose defaults follow from others, and refuse those that contradict each other."""
     derived = {
         "ff_hsize": 4 * args.isize,
@@ -234,8 +290,10 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         "best_metric": "loss" if args.dev_beam_size == 0 else "bleu",
         "micro_batch": 6144 if device.type == "cpu" else 16384,
     }
-    vars(args).update({name: value for name, value in derived.items() if getattr(args, name) is None})
-    for wrong, message in [
+    for name, value in derived.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+    for is_wrong, message in [
         (max(len(args.nlayer), len(args.word_drop)) > 2, "--nlayer and --word_drop take one number, or two"),
         (len(args.betas) != 2, "--betas takes two numbers"),
         (args.attn_hsize % args.nhead, f"--nhead {args.nhead} does not divide the width {args.attn_hsize}"),
@@ -250,9 +308,8 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         ((args.nbest or 0) > args.beam_size, f"--nbest {args.nbest} needs a --beam_size at least as large"),
         (args.share_emb and args.src_emb and args.tgt_emb not in (None, args.src_emb), "--share_emb has one embedding"),
     ]:
-        if wrong:
+        if is_wrong:
             raise InputError(message)
-    args.nlayer = [args.nlayer[0], args.nlayer[-1]]
     return args
 
 
@@ -262,25 +319,37 @@ FORBIDDEN_LOGIT = -50.0  # no probability in fp32, yet every loss stays finite
 
 
 class Attention(nn.Module):
+    """Multi-head attention (Vaswani et al. 2017), (N, D) -> (N, D).
+
+    For rotary or relative positions, use `tokens.query_positions` (B, Q) and `key_values.positions` (B, S). They hold
+    in search too. `attend` takes an additive `bias`.
+    """
+
     def __init__(self, args: Namespace) -> None:
         super().__init__()
-        self.heads, self.drop = args.nhead, args.attn_drop
+        self.heads = args.nhead
+        self.drop = args.attn_drop
         self.query = nn.Linear(args.isize, args.attn_hsize, bias=not args.ease_optimization)
         self.key_value = nn.Linear(args.isize, 2 * args.attn_hsize, bias=not args.ease_optimization)
         self.out = nn.Linear(args.attn_hsize, args.isize, bias=not args.ease_optimization)
 
-    def remember(self, x: Tensor, tokens: Packed | Beams) -> Memory:
-        keys, values = tokens.split_heads(self.key_value(x), self.heads, parts=2)  # (B, H, T, E)
-        return tokens.memory(keys, values)
+    def project_kv(self, x: Tensor, tokens: Packed | Beams) -> KeyValues:
+        """The keys and values of these tokens; in search, after those of the tokens before them."""
+        keys, values = tokens.split_heads(self.key_value(x), self.heads, parts=2)  # (B, H, Q, E)
+        return tokens.key_values(keys, values)  # (B, H, S, E)
 
-    def forward(self, x: Tensor, tokens: Packed | Beams, memory: Memory | None = None) -> Tensor:
-        """(N, D) -> (N, D). Without a memory, x attends to itself."""
-        (queries,) = tokens.split_heads(self.query(x), self.heads)  # (B, H, T, E)
-        memory = self.remember(x, tokens) if memory is None else memory
-        return self.out(tokens.merge_heads(attend(queries, memory, self.drop if self.training else 0.0)))
+    def forward(self, x: Tensor, tokens: Packed | Beams, key_values: KeyValues | None = None) -> Tensor:
+        """Without `key_values`, this is self-attention."""
+        (queries,) = tokens.split_heads(self.query(x), self.heads)  # (B, H, Q, E)
+        if key_values is None:
+            key_values = self.project_kv(x, tokens)
+        attended = attend(queries, key_values, self.drop if self.training else 0.0)  # (B, H, Q, E)
+        return self.out(tokens.merge_heads(attended))
 
 
 class FeedForward(nn.Module):
+    """(N, D) -> (N, D), through one hidden layer."""
+
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.drop = args.act_drop
@@ -288,64 +357,77 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(args.ff_hsize, args.isize, bias=not args.ease_optimization)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(dropout(self.up(x).relu_(), self.drop, self.training))
+        hidden = F.relu(self.up(x))  # (N, ff_hsize)
+        return self.down(dropout(hidden, self.drop, self.training))
 
 
 class Sublayer(nn.Module):
-    """With y = LayerNorm(x), order v1 gives y + dropout(block(y)), and v2 gives x + dropout(block(y))."""
+    """A block with its norm and its residual, (N, D) -> (N, D).
+
+    Post-norm is written as Neutron has it: each sublayer begins with the norm that ends the one before.
+    """
 
     def __init__(self, args: Namespace, block: nn.Module) -> None:
         super().__init__()
-        self.drop, self.pre_norm = args.drop, args.computation_order == "v2"
+        self.drop = args.drop
+        self.pre_norm = args.computation_order == "v2"
         self.norm = nn.LayerNorm(args.isize, eps=1e-6)
         self.block: Any = block
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
-        y = self.norm(x)
-        return dropout(self.block(y, *context), self.drop, self.training, add_to=x if self.pre_norm else y)
+        normed = self.norm(x)
+        residual = x if self.pre_norm else normed
+        return residual + dropout(self.block(normed, *context), self.drop, self.training)
 
 
 class EncoderLayer(nn.Module):
+    """(N, D) -> (N, D), over the source tokens."""
+
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.self_attention = Sublayer(args, Attention(args))
         self.feed_forward = Sublayer(args, FeedForward(args))
 
     def forward(self, x: Tensor, source: Packed) -> Tensor:
-        return self.feed_forward(self.self_attention(x, source))
+        x = self.self_attention(x, source)
+        return self.feed_forward(x)
 
 
 class DecoderLayer(nn.Module):
+    """(N, D) -> (N, D), over the target tokens. `target` hides the future from the self-attention."""
+
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.self_attention = Sublayer(args, Attention(args))
         self.cross_attention = Sublayer(args, Attention(args))
         self.feed_forward = Sublayer(args, FeedForward(args))
 
-    def forward(self, x: Tensor, target: Packed | Beams, memory: Memory) -> Tensor:
+    def forward(self, x: Tensor, target: Packed | Beams, encoded: KeyValues) -> Tensor:
         x = self.self_attention(x, target)
-        return self.feed_forward(self.cross_attention(x, target, memory))
+        x = self.cross_attention(x, target, encoded)
+        return self.feed_forward(x)
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
     """(N,) -> (N, D): dimension 2k is sin(position / 10000^(2k / D)), and 2k + 1 its cosine."""
-    angles = positions[:, None] * 10000 ** (-torch.arange(0, width, 2, device=positions.device) / width)
+    frequencies = 10000 ** (-torch.arange(0, width, 2, device=positions.device) / width)
+    angles = positions[:, None] * frequencies  # (N, D / 2)
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[:, :width]
 
 
 class Transformer(nn.Module):
-    """Training and search run the same `decode`, so an edit to a layer reaches both."""
-
-    forbidden: Tensor
+    """A batch -> the decoder's states (N, D). Training and search run the same `decode` and `logits`."""
 
     def __init__(self, args: Namespace, vocabularies: Sequence[Vocabulary]) -> None:
         super().__init__()
-        self.args, self.vocabularies = args, vocabularies
+        self.args = args
+        self.vocabularies = vocabularies
         source, target = vocabularies
+        encoder_layers, decoder_layers = args.nlayer
         self.source_embedding = nn.Embedding(len(source), args.isize)
         self.target_embedding = self.source_embedding if args.share_emb else nn.Embedding(len(target), args.isize)
-        self.encoder = nn.ModuleList(EncoderLayer(args) for _ in range(args.nlayer[0]))
-        self.decoder: Any = nn.ModuleList(DecoderLayer(args) for _ in range(args.nlayer[1]))
+        self.encoder = nn.ModuleList(EncoderLayer(args) for _ in range(encoder_layers))
+        self.decoder: Any = nn.ModuleList(DecoderLayer(args) for _ in range(decoder_layers))
         self.encoder_norm = nn.LayerNorm(args.isize, eps=1e-6) if args.norm_output else nn.Identity()
         self.decoder_norm = nn.LayerNorm(args.isize, eps=1e-6) if args.norm_output else nn.Identity()
         self.classifier = nn.Linear(args.isize, len(target))
@@ -355,17 +437,17 @@ class Transformer(nn.Module):
         self.smoothing = LabelSmoothing(
             len(target), args.label_smoothing, unsmoothed, target.forbidden, kl=not args.use_fast_loss
         )
-        self.register_buffer("forbidden", torch.tensor(target.forbidden, dtype=torch.long), persistent=False)
         self.initialize()
 
     @torch.no_grad()
     def initialize(self) -> None:
         """Lipschitz initialisation (Xu et al. 2020), which lets deep post-norm stacks converge."""
-        modules: list[nn.Linear | nn.Embedding] = [each for each in self.modules() if isinstance(each, nn.Linear)]
-        for module in (*modules, self.source_embedding, self.target_embedding):  # last, since they may be tied
+        modules: list[nn.Linear | nn.Embedding] = [module for module in self.modules() if isinstance(module, nn.Linear)]
+        modules += [self.source_embedding, self.target_embedding]  # last, since the classifier may be tied to them
+        for module in modules:
             rows, columns = module.weight.shape
             if not self.args.lipschitz_initialization:
-                bound = math.sqrt(6 / (rows + columns))
+                bound = math.sqrt(6 / (rows + columns))  # Glorot and Bengio 2010
             elif isinstance(module, nn.Embedding):
                 bound = self.args.lipschitz_scale * math.sqrt(2 / (rows + columns))
             else:
@@ -378,60 +460,101 @@ class Transformer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.classifier.weight.device
+        return self.source_embedding.weight.device
 
     def embed(self, table: nn.Embedding, tokens: Packed | Beams, word_drop: float) -> Tensor:
-        x = table(tokens.ids) * math.sqrt(self.args.isize)  # (N, D)
+        """The tokens' ids and positions -> (N, D)"""
+        x = table(tokens.ids) * math.sqrt(self.args.isize)
         if self.training and word_drop:  # a blanked token keeps only its position
             x = x * (torch.rand(len(x), 1, device=x.device) >= word_drop)
-        return dropout(x + sinusoids(tokens.positions, self.args.isize), self.args.drop, self.training)
+        x = x + sinusoids(tokens.positions, self.args.isize)
+        return dropout(x, self.args.drop, self.training)
 
-    def encode(self, source: Packed) -> list[Memory]:
-        """The keys and values that each decoder layer reads from the source."""
+    def encode(self, source: Packed) -> list[KeyValues]:
+        """The keys and values that each decoder layer reads from the source. Search projects them only once."""
         x = self.embed(self.source_embedding, source, self.args.word_drop[0])
         for layer in self.encoder:
             x = layer(x, source)
         x = self.encoder_norm(x)
-        return [layer.cross_attention.block.remember(x, source) for layer in self.decoder]
+        return [layer.cross_attention.block.project_kv(x, source) for layer in self.decoder]
 
-    def decode(self, target: Packed | Beams, memories: Sequence[Memory]) -> Tensor:
+    def decode(self, target: Packed | Beams, encoded: Sequence[KeyValues]) -> Tensor:
+        """The state (N, D) from which each token's successor is predicted."""
         x = self.embed(self.target_embedding, target, self.args.word_drop[-1])
-        for layer, memory in zip(self.decoder, memories, strict=True):
-            x = layer(x, target, memory)
-        return self.decoder_norm(x)  # (N, D)
+        for layer, key_values in zip(self.decoder, encoded, strict=True):
+            x = layer(x, target, key_values)
+        return self.decoder_norm(x)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.decode(batch.target, self.encode(batch.source))
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.classifier(states).index_fill_(1, self.forbidden, FORBIDDEN_LOGIT)  # (N, V)
+        """(N, D) -> (N, V)"""
+        logits = self.classifier(states)
+        return logits.index_fill(1, self.smoothing.forbidden, FORBIDDEN_LOGIT)
 
 
 # Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
-def training_loss(model: Transformer, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The sum to minimise, and each token's loss (N,) to log. The loop divides by the update's tokens."""
+def training_loss(model: Transformer, batch: Batch) -> dict[str, Tensor]:
+    """Each term's sum over a micro-batch. Every term is trained, logged and plotted; its count is in `loss_counts`."""
     states = model(batch)  # (N, D)
-    if model.args.fused_loss:
-        return model.smoothing.fused(states, model.classifier, batch.gold)
-    losses = model.smoothing(model.logits(states), batch.gold)  # (N,)
-    return losses.sum(), losses.detach()
+    if model.args.fused_loss and fused_loss.applies(model.smoothing, model.logits, model.classifier):
+        total, token_losses = fused_loss.summed(model.smoothing, states, model.classifier, batch.gold)
+    else:  # the same, and what runs once `logits` is edited or hooked
+        token_losses = model.smoothing(model.logits(states), batch.gold)  # (N,)
+        total = token_losses.sum()
+    batch.token_losses = token_losses.detach()
+    losses = {"token": total}
+    return losses
 
 
-def make_optimizers(model: Transformer, args: Namespace) -> list[torch.optim.Optimizer]:
-    """The loop sets their learning rates."""
-    trained = [param for param in model.parameters() if param.requires_grad]
-    adam: dict[str, Any] = {"betas": tuple(args.betas), "eps": 1e-9, "amsgrad": args.use_ams, "fused": True}
-    if args.optimizer == "adam":
-        return [torch.optim.Adam(trained, weight_decay=args.weight_decay, **adam)]
-    layers = [*model.encoder.parameters(), *model.decoder.parameters()] if args.optimizer == "muon" else []
-    return adamw_and_muon(trained, layers, args.weight_decay, **adam)
+def loss_counts(model: Transformer, examples: Sequence[Example]) -> dict[str, float]:
+    """What each term is a mean over, in this process's examples."""
+    tokens = sum(len(example.target) + 1 for example in examples)  # with <eos>
+    counts: dict[str, float] = {"token": tokens}
+    return counts
+
+
+def peak_rate(args: Namespace) -> float:
+    """Without `--lr`, that of Vaswani et al. 2017, equation 3."""
+    peak = (args.isize * max(1, args.warm_step)) ** -0.5 if args.lr is None else args.lr
+    return args.lr_scale * peak
 
 
 def learning_rate(args: Namespace, update: int) -> float:
-    peak = (args.isize * max(1, args.warm_step)) ** -0.5 if args.lr is None else args.lr
-    return args.lr_scale * peak * schedules.share_of_peak(args.schedule, update, args.warm_step, args.decay_steps)
+    """Of update 1, 2, ..."""
+    return peak_rate(args) * schedules.lr_multiplier(args.schedule, update, args.warm_step, args.decay_steps)
+
+
+def make_optimizers(model: Transformer, args: Namespace) -> list[Optimizer]:
+    """They hold frozen parameters too, which have no gradient and so stay as they are until they thaw."""
+    lr = peak_rate(args)
+    adam: dict[str, Any] = {"lr": lr, "betas": tuple(args.betas), "eps": 1e-9, "amsgrad": args.use_ams, "fused": True}
+    if args.optimizer == "adam":
+        return [torch.optim.Adam(model.parameters(), weight_decay=args.weight_decay, **adam)]
+
+    hidden_matrices = []
+    if args.optimizer == "muon":
+        layer_params = [*model.encoder.parameters(), *model.decoder.parameters()]
+        hidden_matrices = [param for param in layer_params if param.ndim == 2]
+    for_muon = set(hidden_matrices)
+    rest = [param for param in model.parameters() if param not in for_muon]
+    groups = [
+        {"params": [param for param in rest if param.ndim == 2], "weight_decay": args.weight_decay},
+        {"params": [param for param in rest if param.ndim != 2], "weight_decay": 0.0},  # biases and norms
+    ]
+    optimizers: list[Optimizer] = [torch.optim.AdamW(groups, **adam)]
+    if hidden_matrices:
+        optimizers.append(Muon(hidden_matrices, lr=lr, weight_decay=args.weight_decay))
+    return optimizers
+
+
+def make_schedulers(optimizers: Sequence[Optimizer], args: Namespace) -> list[LRScheduler]:
+    """Each is stepped after every update. Any of `torch.optim.lr_scheduler` can take their place, or be added."""
+    rate = functools.partial(learning_rate, args)
+    return [schedules.Schedule(optimizer, rate, peak_rate(args)) for optimizer in optimizers]
 
 
 # Search --------------------------------------------------------------------------------------------------------------
@@ -446,8 +569,10 @@ class Hypothesis(NamedTuple):
 
 def ensemble_log_probs(logits: Sequence[Tensor]) -> Tensor:
     """The log of the mean of the models' probabilities, (N, V)."""
-    each = [x.float().log_softmax(-1) for x in logits]
-    return each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
+    log_probs = [model_logits.float().log_softmax(-1) for model_logits in logits]
+    if len(log_probs) == 1:
+        return log_probs[0]
+    return torch.stack(log_probs).logsumexp(0) - math.log(len(log_probs))
 
 
 def length_limits(source_lengths: Tensor, output_ratio: float | None) -> Tensor:
@@ -457,276 +582,315 @@ def length_limits(source_lengths: Tensor, output_ratio: float | None) -> Tensor:
     return usual.maximum(by_ratio.long())
 
 
+def best_hypotheses(beam_ids: list[list[int]], beam_scores: list[float], nbest: int) -> list[Hypothesis]:
+    """Of one sentence's final beam, which is sorted. A beam wider than the vocabulary has empty places."""
+    outputs = [ids[: ids.index(EOS)] if EOS in ids else ids for ids in beam_ids]
+    winner, *runners_up = map(Hypothesis, outputs, beam_scores)
+    return [winner] + [hypothesis for hypothesis in runners_up[: nbest - 1] if hypothesis.score > -math.inf]
+
+
 def beam_search(
     ensemble: Sequence[Transformer], sources: Sequence[list[int]], width: int, alpha: float, nbest: int
 ) -> list[list[Hypothesis]]:
-    """Each step keeps the best of the live hypotheses' extensions and of the finished ones."""
-    device, target = ensemble[0].device, ensemble[0].vocabularies[1]
+    """The `nbest` translations of each source, ranked by log p / ((5 + length) / 6) ^ alpha (Wu et al. 2016).
+
+    Each step keeps the best `width` of the live hypotheses' extensions and of the finished ones. K starts as 1, and
+    B falls as sentences end. C is the number of next tokens that are tried for each hypothesis.
+    """
+    device = ensemble[0].device
+    vocabulary = ensemble[0].vocabularies[1]
+    never_emitted = torch.tensor(vocabulary.never_emitted, device=device)
+    choices = min(width, len(vocabulary) - len(never_emitted))  # C
     source = pack_sources(sources, device)
-    memories = [model.encode(source) for model in ensemble]
+    encoded = [model.encode(source) for model in ensemble]
     beams = [Beams(torch.full((len(sources),), SOS, device=device)) for _ in ensemble]
-    never = torch.tensor(target.never_emitted, device=device)
-    choices = min(width, len(target) - len(never))
-    limits = length_limits(source.real.sum(1), ensemble[0].args.output_ratio)  # (B,) each sentence has its own
+
     sentences = torch.arange(len(sources), device=device)  # (B,) those still being searched
+    limits = length_limits(source.real.sum(1), ensemble[0].args.output_ratio)  # (B,)
     history = torch.zeros(len(sources), 1, 0, dtype=torch.long, device=device)  # (B, K, T)
-    sums, lengths = torch.zeros(2, len(sources), 1, device=device)  # (B, K) log p, and tokens with <eos>
-    finished = torch.zeros_like(sums, dtype=torch.bool)
-    carry_on = F.pad(sums.new_zeros(1), (0, choices - 1), value=-math.inf)  # a finished one has one free extension
+    log_p = torch.zeros(len(sources), 1, device=device)  # (B, K)
+    lengths = torch.zeros_like(log_p)  # (B, K) with <eos>
+    finished = torch.zeros_like(log_p, dtype=torch.bool)  # (B, K)
+    # A finished hypothesis has one extension, which costs nothing.
+    after_eos = F.pad(log_p.new_zeros(1), (0, choices - 1), value=-math.inf)  # (C,)
     results: list[list[Hypothesis]] = [[] for _ in sources]
+
     while len(sentences):
-        logits = [model.logits(model.decode(beams[n], memories[n])) for n, model in enumerate(ensemble)]
-        log_probs, ids = ensemble_log_probs(logits).index_fill_(1, never, -math.inf).topk(choices)
-        log_probs = torch.where(finished[..., None], carry_on, log_probs.view(*sums.shape, -1))  # (B, K, choices)
-        extended, lengths = sums[..., None] + log_probs, lengths + ~finished
-        ranked = (extended / ((5 + lengths[..., None]) / 6) ** alpha).flatten(1)
-        scores, best = ranked.topk(min(width, ranked.size(1)))  # (B, K)
+        # Extend each hypothesis by its likeliest tokens.
+        logits = [model.logits(model.decode(beams[index], encoded[index])) for index, model in enumerate(ensemble)]
+        log_probs = ensemble_log_probs(logits).index_fill_(1, never_emitted, -math.inf)  # (B * K, V)
+        log_probs, ids = log_probs.topk(choices)  # (B * K, C)
+        log_probs = torch.where(finished[..., None], after_eos, log_probs.view(*log_p.shape, choices))  # (B, K, C)
+        extended_log_p = log_p[..., None] + log_probs
+        lengths = lengths + ~finished
+
+        # Keep the best of each sentence's K * C candidates.
+        candidate_scores = (extended_log_p / ((5 + lengths[..., None]) / 6) ** alpha).flatten(1)  # (B, K * C)
+        scores, best = candidate_scores.topk(min(width, candidate_scores.size(1)))  # (B, K)
         parents = best // choices
-        sums, lengths = extended.flatten(1).gather(1, best), lengths.gather(1, parents)
-        ids = ids.view(len(sentences), -1).gather(1, best).masked_fill(finished.gather(1, parents), EOS)
+        log_p = extended_log_p.flatten(1).gather(1, best)
+        lengths = lengths.gather(1, parents)
+        ids = ids.view(len(sentences), -1).gather(1, best)
+        ids = ids.masked_fill(finished.gather(1, parents), EOS)
         history = torch.cat([history.take_along_dim(parents[..., None], dim=1), ids[..., None]], dim=2)
         finished = ids == EOS
 
         # Without a length penalty scores only fall, so nothing can overtake finished leaders.
-        done = finished[:, : width if alpha else nbest].all(1) | (history.size(2) >= limits)
-        kept = (~done).nonzero()[:, 0] if done.any() else None
-        if kept is not None:
-            for index, rows, values in zip(*(x[done].tolist() for x in (sentences, history, scores)), strict=True):
-                found = [Hypothesis(row[: [*row, EOS].index(EOS)], v) for row, v in zip(rows, values, strict=True)]
-                results[index] = found[:1] + [each for each in found[1:nbest] if each.score > -math.inf]
-            state = sentences, limits, history, sums, lengths, finished
-            sentences, limits, history, sums, lengths, finished = (x[kept] for x in state)
-            memories = [[memory.select(kept) for memory in each] for each in memories]
-        for each in beams:
-            each.advance(parents, ids, kept)
+        leaders = width if alpha else nbest
+        done = finished[:, :leaders].all(1) | (history.size(2) >= limits)  # (B,)
+        kept = None
+        if done.any():
+            done_beams = zip(sentences[done].tolist(), history[done].tolist(), scores[done].tolist(), strict=True)
+            for sentence, beam_ids, beam_scores in done_beams:
+                results[sentence] = best_hypotheses(beam_ids, beam_scores, nbest)
+            kept = (~done).nonzero()[:, 0]
+            sentences = sentences[kept]
+            limits = limits[kept]
+            history = history[kept]
+            log_p = log_p[kept]
+            lengths = lengths[kept]
+            finished = finished[kept]
+            encoded = [[key_values.select(kept) for key_values in layers] for layers in encoded]
+        for model_beams in beams:
+            model_beams.advance(parents, ids, kept)
     return results
 
 
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
 
-def in_batches(
-    work: Callable[[Sequence[Any]], list[Any]],
-    items: Sequence[Any],
-    length: Callable[[Any], int],
-    budget: int,
-    model: Transformer,
-    world: World,
-    watch: Callable[[Iterable[Any]], Iterable[Any]],
-) -> list[Any]:
-    """`work` on batches of similar lengths, shared among the processes. One result an item, in the items' order."""
-
-    def do_share(mine: Sequence[Any]) -> list[Any]:
-        eager = compiling.eager(model.args.compile)
-        with eager, torch.inference_mode(), precision.autocast(model.args.precision, model.device):
-            return [result for batch in watch(list(micro_batches(mine, length, budget))) for result in work(batch)]
-
-    order = sorted(range(len(items)), key=lambda index: length(items[index]))
-    results = dict(zip(order, world.map(do_share, [items[index] for index in order]), strict=True))
-    return [results[index] for index in range(len(items))]
-
-
-def with_bar(batches: Iterable[Any]) -> Iterable[Any]:
-    return progress(batches, "running", "batches")
-
-
 def translate(
-    ensemble: Sequence[Transformer],
-    sources: Sequence[Source],
-    world: World,
-    width: int,
-    nbest: int = 1,
-    watch: Callable = with_bar,
+    ensemble: Sequence[Transformer], sources: Sequence[Source], world: World, width: int, nbest: int = 1
 ) -> list[list[Translation]]:
     """The best translations of each line, with their scores. A blank line has no sentences, and stays blank."""
-    model, args = ensemble[0], ensemble[0].args
+    args = ensemble[0].args
+    vocabulary = ensemble[0].vocabularies[1]
 
-    def search(batch: Sequence[list[int]]) -> list[list[Translation]]:
-        found = beam_search(ensemble, batch, width, args.length_penalty, nbest)
-        return [[(model.vocabularies[1].decode(ids), score) for ids, score in each] for each in found]
+    def search(sentences: Sequence[list[int]]) -> list[list[Translation]]:
+        beams = beam_search(ensemble, sentences, width, args.length_penalty, nbest)
+        return [[(vocabulary.decode(ids), score) for ids, score in beam] for beam in beams]
 
     all_sentences = [ids for source in sources for ids in source]
     budget = SEARCH_BUDGET * args.micro_batch // width
-    results = iter(in_batches(search, all_sentences, lambda ids: len(ids) + 2, budget, model, world, watch))
-    # A search that a signal cut short gives None.
-    return [paragraphs.join([next(results) or [] for _ in source], nbest) for source in sources]
+    results = iter(map_by_length(search, all_sentences, lambda ids: len(ids) + 2, budget, world, args))
+    return [paragraphs.join([next(results) for _ in source], nbest) for source in sources]
 
 
-def score_pairs(
-    ensemble: Sequence[Transformer], pairs: Sequence[Pair], world: World, watch: Callable = with_bar
-) -> list[list[float]]:
+def score_pairs(ensemble: Sequence[Transformer], pairs: Sequence[Pair], world: World) -> list[list[float]]:
     """For each pair under teacher forcing: its summed loss, and how many of its tokens are not the argmax."""
-    model = ensemble[0]
+    first = ensemble[0]
 
-    def score(some: Sequence[Pair]) -> list[list[float]]:
-        batch = Batch(some, model.device)
-        log_probs = ensemble_log_probs([each.logits(each(batch)) for each in ensemble])  # (N, V)
-        losses, wrong = model.smoothing(log_probs, batch.gold), log_probs.argmax(1) != batch.gold
-        return torch.stack([batch.sum_by_pair(losses), batch.sum_by_pair(wrong.float())], dim=1).tolist()
+    def score(batch_pairs: Sequence[Pair]) -> list[list[float]]:
+        batch = Batch(batch_pairs, first.device)
+        log_probs = ensemble_log_probs([model.logits(model(batch)) for model in ensemble])  # (N, V)
+        losses = first.smoothing(log_probs, batch.gold)  # (N,)
+        errors = (log_probs.argmax(1) != batch.gold).float()  # (N,)
+        return torch.stack([batch.sum_by_pair(losses), batch.sum_by_pair(errors)], dim=1).tolist()
 
-    budget = model.args.micro_batch // 4  # unlike a training pass, this one holds all its logits
-    return in_batches(score, pairs, Pair.length, budget, model, world, watch)
+    budget = first.args.micro_batch // 4  # unlike a training pass, this one holds all its logits
+    return map_by_length(score, pairs, Pair.length, budget, world, first.args)
 
 
-def evaluate(
-    ensemble: Sequence[Transformer], dev: DevSet, world: World, width: int, run: Run | None = None
-) -> dict[str, Any] | None:
-    """Loss and error, and with a beam also BLEU and chrF. None if a signal to the run cut it short."""
-    model = ensemble[0]
-    watch = run.until_signal if run else with_bar
-    scores = score_pairs(ensemble, dev.pairs, world, watch)
-    sources = dev.sources(model.vocabularies[0], model.args) if width else []
-    translations = translate(ensemble, sources, world, width, watch=watch) if width else []
-    if run and run.signalled():
-        return None
-    result: dict[str, Any] = scoring.per_token(scores, dev.pairs)
+def evaluate(ensemble: Sequence[Transformer], dev: DevSet, world: World, width: int) -> dict[str, Any]:
+    """Loss and error; with a beam of `width` above 0, also BLEU and chrF."""
+    args = ensemble[0].args
+    source_vocabulary, target_vocabulary = ensemble[0].vocabularies
+    scores: dict[str, Any] = scoring.per_token(score_pairs(ensemble, dev.pairs, world), dev.pairs)
     if width:
-        hypotheses = [best[0][0] for best in translations]
-        result |= scoring.score(hypotheses, dev.references, model.args.bleu_tokenize)
-        if model.vocabularies[1].kind == "ids":  # not to be compared with a score over words
-            result["bleu_signature"] += "|over:ids"
-    return result | {"n": len(dev.references)}
+        translations = translate(ensemble, dev.sources(source_vocabulary, args), world, width)
+        hypotheses = [nbest[0][0] for nbest in translations]
+        scores |= scoring.score(hypotheses, dev.references, args.bleu_tokenize)
+        if target_vocabulary.kind == "ids":  # not to be compared with a score over words
+            scores["bleu_signature"] += "|over:ids"
+    return scores | {"n": len(dev.references)}
 
 
 # Training ------------------------------------------------------------------------------------------------------------
 
-CURVES = ("train_loss", "loss"), ("error",), ("bleu", "chrf"), ("lr",)
+CURVES = ("train_loss", "train_*_loss", "loss"), ("error",), ("bleu", "chrf"), ("lr",)  # the panels of curves.png
 
 
-def train_step(
-    model: Transformer, gradients: Gradients, batches: Sequence[list[Pair]], lr: float, world: World
-) -> tuple[Tensor, Tensor]:
-    """One update on the given batches. Returns the summed loss of each, and the gradient norm, both global."""
+@dataclass
+class TrainState:
+    """All that changes in training. Every field is saved with the run, and restored when it resumes."""
+
+    model: Transformer
+    optimizers: list[Optimizer]
+    schedulers: list[LRScheduler]
+    scaler: torch.amp.GradScaler
+    skipped: gradients.SkippedUpdates
+    stream: UpdateStream  # the place in the data
+    tally: Tally  # means since the last record
+    epoch_tally: Tally
+    patience: Patience
+    step: int = 0  # updates made so far
+
+
+def train_step(state: TrainState, examples: Sequence[Example], world: World) -> dict[str, Any]:
+    """One update, given this process's shard of it. Returns the metrics of the whole update."""
+    model = state.model
     args = model.args
-    update = [(pair, number) for number, batch in enumerate(batches) for pair in batch]
-    update.sort(key=lambda item: item[0].length())
-    tokens = sum(len(pair.target) + 1 for pair, _ in update)
-    batch_losses = torch.zeros(len(batches), device=world.device)
+    terms = LossTerms(loss_counts(model, examples), world)
 
-    gradients.zero()
-    for some in micro_batches(share_of(update, world.rank, world.size), lambda x: x[0].length(), args.micro_batch):
-        pairs, numbers = zip(*some, strict=True)
-        batch = Batch(pairs, world.device)
-        with precision.autocast(args.precision, world.device):
-            loss, token_losses = training_loss(model, batch)
-        gradients.scale(loss / tokens).backward()
-        batch_losses.index_add_(0, to_device(np.array(numbers), world.device), batch.sum_by_pair(token_losses))
+    model.zero_grad()
+    for micro_batch in micro_batches(examples, Example.length, args.micro_batch):
+        batch = Batch(micro_batch, world.device)
+        with devices.autocast(args.precision, world.device):
+            losses = training_loss(model, batch)
+        loss = terms.add(losses)  # the sum of each term over its count in the whole update
+        state.scaler.scale(loss).backward()
+        state.stream.note_losses(micro_batch, batch)
+    gradients.all_reduce(model, world)
 
-    gradients.exchange()
-    norm = gradients.clip(args.clip_grad_norm)
-    gradients.step(norm, lr)
-    return world.sum(batch_losses), norm
+    for optimizer in state.optimizers:
+        state.scaler.unscale_(optimizer)
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip_grad_norm or math.inf)
+    if state.skipped.allows(state.optimizers, grad_norm):  # unless it is not finite
+        for optimizer in state.optimizers:
+            optimizer.step()
+    state.scaler.update()
+    for scheduler in state.schedulers:
+        scheduler.step()
+    state.step += 1
+    return terms.metrics() | {"grad_norm": grad_norm}
 
 
-def limit_reached(args: Namespace, step: int, stream: UpdateStream, tally: Tally) -> str | None:
-    if limit := schedules.step_limit(step, args.max_steps, args.decay_steps):
+def limit_reached(args: Namespace, state: TrainState) -> str | None:
+    """Why training is over, if it is."""
+    if limit := schedules.step_limit(state.step, args.max_steps, args.decay_steps):
         return limit
-    if stream.exhausted:
+    if state.stream.exhausted:
         return f"maxrun {args.maxrun}"
-    if args.earlystop is not None and tally.epochs_without_gain >= args.earlystop:
-        return f"earlystop: no dev gain in {tally.epochs_without_gain} epochs"
+    if args.earlystop is not None and state.patience.epochs_without_gain >= args.earlystop:
+        return f"earlystop: no dev gain in {state.patience.epochs_without_gain} epochs"
     return None
 
 
-def validate(run: Run, model: Transformer, dev: DevSet, stream: UpdateStream, tally: Tally) -> None:
-    """Record the dev metrics, count patience, and keep the model wherever it is the best."""
-    args, began = model.args, time.perf_counter()
-    result = evaluate([model.eval()], dev, run.world, args.dev_beam_size, run)
-    if result is None:
-        return
-    better = [key for key, metric in scoring.METRICS.items() if key in result and run.improves(metric, result[key])]
-    trained = tally.count_patience(bool(better), stream.epoch_ended)
-    tally.note_validation(run.step, time.perf_counter() - began)
-    run.record("valid", {"epoch": stream.epoch} | trained | result)
-    if not (run.step or args.init_from):
+def validate(run: Run, state: TrainState, model: Transformer, dev: DevSet) -> None:
+    """Score `model` on the dev set, count patience, and keep its weights wherever they are the best."""
+    args = model.args
+    scores = evaluate([model.eval()], dev, run.world, args.dev_beam_size)
+    epoch_means = state.epoch_tally.means()
+    run.record("valid", {"epoch": state.stream.epoch} | epoch_means | scores)
+
+    improved = [key for key, metric in scoring.METRICS.items() if key in scores and run.improves(metric, scores[key])]
+    if improved:
+        state.patience.note_gain()
+    if state.stream.epoch_ended:
+        state.patience.end_epoch()
+        state.epoch_tally = Tally("tokens")
+    if state.step == 0 and not args.init_from:
         return  # an untrained model sets the marks, but is not worth keeping
 
     best_metric = scoring.METRICS[args.best_metric]
-    if run.improves(scoring.choosing_best(best_metric), scoring.headline(best_metric, result)):
-        run.keep("best")
-        if args.n_keep_best > 1 or not args.save_auto_clean:
-            run.keep("top-", limit=args.n_keep_best if args.save_auto_clean else None)
-    for key in set(better) - {args.best_metric}:
-        run.keep(f"best-{key}")
-    if stream.epoch_ended and trained:
-        if run.improves(scoring.TRAIN_LOSS, trained["epoch_train_loss"]):
-            run.keep("best-train_loss")
+    if run.improves(scoring.choosing_best(best_metric), scoring.headline(best_metric, scores)):
+        run.save_as("best", model)
+        if not args.save_auto_clean:
+            run.save_as("top-", model)
+        elif args.n_keep_best > 1:
+            run.save_as("top-", model, limit=args.n_keep_best)
+    for key in improved:
+        if key != args.best_metric:
+            run.save_as(f"best-{key}", model)
+    if state.stream.epoch_ended and epoch_means:
+        if run.improves(scoring.TRAIN_LOSS, epoch_means["epoch_train_loss"]):
+            run.save_as("best-train_loss", model)
         if args.epoch_save:
-            run.keep(f"epoch-{stream.epoch}")
+            run.save_as(f"epoch-{state.stream.epoch}", model)
 
 
-def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: models.Stored | None) -> Transformer:
+def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: StoredModel | None) -> Transformer:
     """Initialised, then given the weights of `init_from`, then pretrained embeddings. A resumed run has its own."""
-    torch.manual_seed(args.seed)
     model = Transformer(args, vocabularies)
     if start:
         checkpoints.load_weights(model, start.weights, start.path)
-    tables = model.source_embedding.weight, model.target_embedding.weight
-    for table, vocabulary, path in zip(tables, vocabularies, (args.src_emb, args.tgt_emb), strict=True):
+    embeddings = model.source_embedding, model.target_embedding
+    for embedding, vocabulary, path in zip(embeddings, vocabularies, (args.src_emb, args.tgt_emb), strict=True):
         if path and not (start and start.resumed):
             scale = args.isize**-0.5 if args.scale_down_emb else 1.0
-            table.data.copy_(neutron.read_embeddings(path, vocabulary, args.isize, args.encoding) * scale)
-    for table, frozen in zip(tables, (args.freeze_srcemb, args.freeze_tgtemb), strict=True):
-        if frozen:
-            table.requires_grad_(False)
+            embedding.weight.data.copy_(neutron.read_embeddings(path, vocabulary, args.isize, args.encoding) * scale)
+    if args.freeze_srcemb:
+        model.source_embedding.requires_grad_(False)
+    if args.freeze_tgtemb:
+        model.target_embedding.requires_grad_(False)
     return model
+
+
+def prepare(run: Run, start: StoredModel | None) -> tuple[list[Vocabulary], Corpus, DevSet]:
+    """The data, and the settings that follow from it. Refuses to resume another experiment."""
+    args = run.args
+    dataset = data.Data(args, run.first_format)
+    digests = run.world.on_main(lambda: dataset.digests(resuming=bool(run.saved)))
+    if run.saved:
+        defaults.keep_settled(args, run.saved)
+    if run.saved and args.resume != "force":
+        run.check(digests)  # before other data is prepared in vain
+    vocabularies, corpus, dev = dataset.prepare(run.world, start)
+    if not run.saved:
+        defaults.settle(args, corpus, start)
+    run.check(digests | dataset.overlap(corpus), scored=dataset.dev_inputs)
+    return vocabularies, corpus, dev
 
 
 def train(args: Namespace, world: World) -> None:
     with Run(args, world, __file__, task="nmt") as run:
-        start = models.starting_point(args, run.saved, run.folder, ARCHITECTURE, __file__)
-        complete(args, world.device)
-        sources = data.Data(args, run.first_format)
-        digests = world.on_main(lambda: sources.digests(resuming=bool(run.saved)))
-        if run.saved:
-            defaults.keep_settled(args, run.saved)
-        if run.saved and args.resume != "force":
-            run.check(digests, MAY_CHANGE)  # another experiment is refused before its data is prepared
-        vocabularies, corpus, dev = sources.prepare(world, start)
-        if not run.saved:
-            defaults.settle(args, corpus, start)
-        run.check(digests | sources.overlap(corpus), MAY_CHANGE, validation=(*sources.dev_inputs, *SCORED_WITH))
+        checkpoint_io.migrate(run.saved)
+        start = checkpoint_io.starting_point(args, run.saved, __file__)
+        finalize_args(args, world.device)
+        vocabularies, corpus, dev = prepare(run, start)
 
+        seed_everything(args.seed)
         model = starting_model(args, vocabularies, start).to(world.device)
-        del start
+        del start  # its weights would stay in memory
         if args.compile:
-            compiling.compile_each([*model.encoder, *model.decoder])
-        gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
-        stream, tally = UpdateStream(corpus.batch_tokens, args, world.device), Tally(world)
-        run.start(model, models.carried(vocabularies), CURVES, gradients=gradients, stream=stream, tally=tally)
+            devices.compile_each([*model.encoder, *model.decoder])
+        optimizers = make_optimizers(model, args)
+        state = TrainState(
+            model=model,
+            optimizers=optimizers,
+            schedulers=make_schedulers(optimizers, args),
+            scaler=gradients.make_scaler(args.precision, world.device),
+            skipped=gradients.SkippedUpdates(world.device),
+            stream=UpdateStream(corpus.batch_tokens, args, world.device),
+            tally=Tally("tokens"),
+            epoch_tally=Tally("tokens"),
+            patience=Patience(),
+        )
+        run.start(state, checkpoint_io.metadata(vocabularies), CURVES, validate_first=True)
         if run.scored_anew:
-            tally.restart_patience()
-            validate(run, model, dev, stream, tally)
+            state.patience = Patience()
 
         while True:
-            reporting = args.report_eva and run.step % args.batch_report == 0
-            ending = stream.epoch_ended or limit_reached(args, run.step, stream, tally)
-            if (reporting or ending) and tally.validated_step != run.step:
-                validate(run, model, dev, stream, tally)
-            # If a signal cut the last validation short, the run is not finished yet.
-            limit = limit_reached(args, run.step, stream, tally) if tally.validated_step == run.step else None
-            if limit or run.must_stop():
+            reporting = args.report_eva and state.step % args.batch_report == 0
+            if run.needs_validation(reporting or state.stream.epoch_ended or limit_reached(args, state)):
+                with run.validation(), state.tally.paused():
+                    validate(run, state, model, dev)
+            if run.must_stop(limit_reached(args, state)):
                 break
-            if run.save_due:
-                run.save()
+            run.save_if_due()
 
-            batches = stream.next_update()
-            lr = learning_rate(args, run.step + 1)
-            seed_noise(args.seed, run.step, world.rank)
-            losses, norm = train_step(model.train(), gradients, [corpus.batch(each) for each in batches], lr, world)
-            run.step += 1
-            stream.note_losses(batches, losses)
+            # An update is the same whatever the number of processes; each takes its shard.
+            seed_noise(args.seed, state.step, world.rank)
+            batches = state.stream.next_update()
+            examples = examples_of([corpus.batch(index) for index in batches])
+            lr = optimizers[0].param_groups[0]["lr"]
+            model.train()
+            metrics = train_step(state, shard(examples, world.rank, world.size), world)
+            state.stream.end_update(world)
+
             tokens = int(corpus.batch_tokens[batches].sum())
-            tally.add({"train_loss": (losses.sum(), tokens), "grad_norm": norm}, norm, tokens)
+            loss_by_tokens = metrics["train_loss"] * tokens, tokens  # so that means are over tokens, not updates
+            state.tally.add(metrics | {"train_loss": loss_by_tokens}, metrics["grad_norm"], tokens)
+            state.epoch_tally.add({"epoch_train_loss": loss_by_tokens}, metrics["grad_norm"], tokens)
+            if args.batch_report and state.step % args.batch_report == 0:
+                report = state.tally.report() | {"lr": lr, "skipped_updates": state.skipped.total()}
+                run.record("train", {"epoch": state.stream.epoch} | report)
+            keeps_periodic = args.save_every and state.stream.epoch >= args.epoch_start_checkpoint_save
+            if keeps_periodic and state.step % args.save_every == 0:
+                run.save_as("periodic-", model, limit=args.num_checkpoint)
 
-            if args.batch_report and run.step % args.batch_report == 0:
-                extras = {"lr": lr, "skipped_updates": gradients.skipped_updates()}
-                run.record("train", {"epoch": stream.epoch} | tally.report() | extras)
-            if args.save_every and run.step % args.save_every == 0 and stream.epoch >= args.epoch_start_checkpoint_save:
-                run.keep("periodic-", limit=args.num_checkpoint)
-
-        run.finish(limit)
-        if limit and run.step > run.step_at_launch and world.is_main:
+        run.finish()
+        if run.finished and state.step > run.step_at_launch and world.is_main:
             show_result(run, model, dev)
 
 
@@ -736,9 +900,9 @@ def show_result(run: Run, model: Transformer, dev: DevSet) -> None:
     samples = dev.sources(vocabulary, model.args)[:3]
     translations = translate([model.eval()], samples, World(model.device), model.args.beam_size)
     sources = dev.texts or [vocabulary.decode(pair.source) for pair in dev.pairs[:3]]
-    for source, best, references in zip(sources, translations, dev.references, strict=False):
-        log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, best[0][0], references[0])
-    bests = {key: value for key, value in run.shelf.bests.items() if key in scoring.METRICS}
+    for source, nbest, references in zip(sources, translations, dev.references, strict=False):
+        log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, nbest[0][0], references[0])
+    bests = {key: value for key, value in run.kept.bests.items() if key in scoring.METRICS}
     log.info("best on validation: %s", describe(bests))
     if vocabulary.kind != "ids":  # such a model cannot read text
         log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=sources[0]))
@@ -747,20 +911,18 @@ def show_result(run: Run, model: Transformer, dev: DevSet) -> None:
 # From a notebook -----------------------------------------------------------------------------------------------------
 
 
-def build(stored: models.Stored, args: Namespace, device: torch.device) -> Transformer:
-    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-        model = Transformer(complete(stored.settings_under(args), device), stored.vocabularies)
-    checkpoints.load_weights(model, stored.weights, stored.path)
-    return model.to(device).eval()
+def build(checkpoint: StoredModel, args: Namespace, device: torch.device) -> Transformer:
+    """A stored model, with its own settings under those that the user gave."""
+    settings = finalize_args(checkpoint.settings_under(args), device)
+    return stored.build(checkpoint, lambda: Transformer(settings, checkpoint.vocabularies), device)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Transformer:
     """A checkpoint, run folder or Neutron model. `settings` are flags, such as `beam_size=5` or `src_vocab=path`."""
-    args = config.parse(make_parser(), ["predict", *config.as_argv(settings)], "nmt", warn_unused=False)
-    inputs.check_verb(args)
-    if files := sorted(args.typed & {"model", "input", "output", "test_data"}):
-        raise InputError(f"load does not take {files[0]}: predict takes a list of sentences, and returns one")
-    return build(models.read(path, args, __file__), args, distributed.pick_device(device))
+    args = parse_args(["predict", *config.as_argv(settings)], warn_unused=False)
+    if file_flags := sorted(args.typed & {"model", "input", "output", "test_data"}):
+        raise InputError(f"load does not take {file_flags[0]}: predict takes a list of sentences, and returns one")
+    return build(checkpoint_io.read(path, args, __file__), args, devices.pick_device(device))
 
 
 def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) -> list[Any]:
@@ -768,84 +930,92 @@ def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) ->
 
     With `nbest`, each is a list of `{"text", "score"}`.
     """
-    ensemble = [model] if isinstance(model, Transformer) else list(model)
     if isinstance(items, str):
         raise TypeError("predict takes a list of sentences, not one string")
-    first, args = ensemble[0], ensemble[0].args
-    if not all(models.encode_alike(first.vocabularies, other.vocabularies) for other in ensemble):
+    ensemble = [model] if isinstance(model, Transformer) else list(model)
+    first = ensemble[0]
+    args = first.args
+    if not all(checkpoint_io.encode_alike(first.vocabularies, other.vocabularies) for other in ensemble):
         raise InputError("the models of an ensemble must have the same vocabularies")
     sources = streams.encode_sources(list(items), 1, first.vocabularies[0], args, "items", Skipped())
-    results = translate(ensemble, sources, World(first.device), args.beam_size, args.nbest or 1)
-    return [streams.as_nbest(best) if args.nbest else best[0][0] for best in results]
+    translations = translate(ensemble, sources, World(first.device), args.beam_size, args.nbest or 1)
+    if args.nbest:
+        return [streams.as_nbest(nbest) for nbest in translations]
+    return [nbest[0][0] for nbest in translations]
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
 
 
 def load_ensemble(args: Namespace, world: World) -> list[Transformer]:
-    return [build(stored, args, world.device) for stored in models.read_all(args, __file__)]
+    return [build(checkpoint, args, world.device) for checkpoint in checkpoint_io.read_all(args, __file__)]
 
 
 def run_prepare(args: Namespace, world: World) -> None:
-    start = models.starting_point(args, None, Path(), ARCHITECTURE, __file__)
-    data.Data(complete(args, world.device)).prepare(world, start)
+    start = checkpoint_io.starting_point(args, None, __file__)
+    data.Data(finalize_args(args, world.device)).prepare(world, start)
     log.info("the data is ready in %s", args.cache_dir)
 
 
 def run_eval(args: Namespace, world: World) -> None:
-    stored = models.read_all(args, __file__)
-    ensemble = [build(model, args, world.device) for model in stored]
-    dev = evaluation.chosen_set(args, stored)
-    result = evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
-    command.write(args.output, world, [metrics.as_json(result or {})])
+    stored_models = checkpoint_io.read_all(args, __file__)
+    ensemble = [build(checkpoint, args, world.device) for checkpoint in stored_models]
+    dev = evaluation.chosen_set(args, stored_models)
+    scores = evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
+    command.write(args.output, world, [records.as_json(scores)])
 
 
 def run_predict(args: Namespace, world: World) -> None:
     ensemble = load_ensemble(args, world)
     first = ensemble[0]
-    windows = streams.read_sources(args.input or args.test_data or "-", first.vocabularies[0], first.args)
-    width = first.args.beam_size
-    results = (best for sources in windows for best in translate(ensemble, sources, world, width, args.nbest or 1))
-    lines = (json.dumps(streams.as_nbest(best), ensure_ascii=False) if args.nbest else best[0][0] for best in results)
-    command.write(args.output, world, lines)
+
+    def output_lines() -> Iterable[str]:
+        for sources in streams.read_sources(args.input or args.test_data or "-", first.vocabularies[0], first.args):
+            for nbest in translate(ensemble, sources, world, first.args.beam_size, args.nbest or 1):
+                yield json.dumps(streams.as_nbest(nbest), ensure_ascii=False) if args.nbest else nbest[0][0]
+
+    command.write(args.output, world, output_lines())
 
 
 def run_score(args: Namespace, world: World) -> None:
     if not args.reference:
         raise InputError("score needs --input (translations) and --reference")
-    result = scoring.score_files(args.input or "-", args.reference, args.bleu_tokenize, args.encoding)
-    command.write(args.output, world, [metrics.as_json(result)])
+    scores = scoring.score_files(args.input or "-", args.reference, args.bleu_tokenize, args.encoding)
+    command.write(args.output, world, [records.as_json(scores)])
 
 
 def run_rank(args: Namespace, world: World) -> None:
+    """Write each pair's loss per token. This is for dirty corpora, and must get through: too long a pair gets inf."""
     ensemble = load_ensemble(args, world)
 
     def fits(pair: Pair) -> bool:
         return max(map(len, pair)) <= text.LONGEST_SENTENCE
 
-    def rank(pairs: Sequence[Pair]) -> list[float]:
-        """Ranking is for dirty corpora, and must get through: a pair that is too long ranks last."""
-        scores = iter(score_pairs(ensemble, list(filter(fits, pairs)), world))
-        return [next(scores)[0] / (len(pair.target) + 1) if fits(pair) else math.inf for pair in pairs]
+    def output_lines() -> Iterable[str]:
+        for pairs in streams.read_pairs(args, ensemble[0].vocabularies):
+            scores = iter(score_pairs(ensemble, list(filter(fits, pairs)), world))
+            for pair in pairs:
+                loss = next(scores)[0] if fits(pair) else math.inf
+                yield f"{loss / (len(pair.target) + 1):.6f}"
 
-    windows = streams.read_pairs(args, ensemble[0].vocabularies)
-    command.write(args.output, world, (f"{loss:.6f}" for pairs in windows for loss in rank(pairs)))
+    command.write(args.output, world, output_lines())
 
 
-def write_model(stored: models.Stored, args: Namespace, world: World) -> None:
+def write_model(checkpoint: StoredModel, args: Namespace, world: World) -> None:
     if world.is_main:
-        model = build(stored, args, torch.device("cpu"))
-        models.write(args.output, stored, model, model.args, __file__)
+        model = build(checkpoint, args, torch.device("cpu"))
+        checkpoint_io.write(args.output, checkpoint, model, model.args, __file__)
 
 
 def run_average(args: Namespace, world: World) -> None:
-    write_model(models.average(models.read_all(args, __file__)), args, world)
+    write_model(checkpoint_io.average(checkpoint_io.read_all(args, __file__)), args, world)
 
 
 def run_prune(args: Namespace, world: World) -> None:
-    (stored,) = models.read_all(args, __file__)
-    pairs = (pair for window in streams.read_pairs(args, stored.vocabularies) for pair in window)
-    write_model(models.prune(stored, pairs, stored.settings["share_emb"]), args, world)
+    """Write the model without the ids that the given text does not hold."""
+    (checkpoint,) = checkpoint_io.read_all(args, __file__)
+    pairs = (pair for chunk in streams.read_pairs(args, checkpoint.vocabularies) for pair in chunk)
+    write_model(checkpoint_io.prune(checkpoint, pairs, checkpoint.settings["share_emb"]), args, world)
 
 
 def run_export(args: Namespace, world: World) -> None:
@@ -872,9 +1042,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
 
     def work(argv: Sequence[str]) -> None:
-        args = config.parse(make_parser(), argv, "nmt")
-        inputs.check_verb(args)
-        neutron_flags.apply(args)
+        args = parse_args(argv)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 

@@ -1,1 +1,25 @@
-"""Small helpers that every training script may call: what must be right, and nobody experiments on."""
+"""What all five scripts share. Nothing here imports a script or a task, or asks which one is calling.
+
+What an experiment meets, in the order of a script:
+
+    attention    attention over packed sequences, in training and in search
+    dropout      dropout that is fast on a CPU
+    smoothing    label smoothing
+    losses       named loss terms: sums over global counts
+    optim        Muon
+    schedules    learning-rate shapes, and a scheduler that follows any function
+    batches      seeds, shards, micro-batches and the place in an epoch
+    gradients    the exchange between processes, loss scaling, and skipping what is not finite
+    evaluation   metrics, patience, and batches shared among the processes
+    run          the run: resuming, saving, and stopping in time
+    logs         the log, progress bars and running means
+    devices      the choice of device, precision and compiling
+    distributed  the processes of a launch
+    compare      a command that compares runs
+
+The plumbing:
+
+    cli/         flags, configs, signals and exit statuses
+    data/        reading users' files, holding data out, and the cache
+    storage/     checkpoints and the other files of a run folder
+"""

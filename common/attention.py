@@ -1,7 +1,9 @@
 """Attention over packed sequences, so that no other layer ever sees padding.
 
-Shapes: N real tokens, B sequences, T the longest of them, H heads, E head size, P projections side by side,
-K hypotheses of a sequence.
+Shapes: N real tokens; B sequences; H heads; E head size; Q queries and S keys of a sequence.
+In training, Q counts a sequence's positions. In search it counts its hypotheses, which are all at one position, and S
+runs over the past tokens of all of them. So take positions from `query_positions` and `KeyValues.positions`, never
+from `arange`.
 """
 
 import itertools
@@ -13,84 +15,112 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.dropout import dropout, is_plain_cpu, kept_mask
+from common.devices import to_device
+from common.dropout import dropout
 
-# On a CPU, batched products beat the flash kernel until the score matrices outgrow the cache.
+# The flash kernel of a CPU has no dropout. Plain products are as fast until the scores outgrow the cache.
 LONGEST_PLAIN_ATTENTION = 256
-NARROWEST_SOFTMAX = 16  # below the width of a vector register, it is six times slower
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued on it."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+class KeyValues(NamedTuple):
+    """What queries attend to. In search, this is the KV cache."""
+
+    keys: Tensor  # (B, H, S, E)
+    values: Tensor  # (B, H, S, E)
+    positions: Tensor  # (B, S) the place of each key in its sequence
+    mask: Tensor | None = None  # (B, 1, 1 or Q, S), True where a query may look; None hides nothing
+    causal: bool = False  # query i also sees no key after key i
+
+    def select(self, rows: Tensor) -> "KeyValues":
+        """Those of some of the sequences."""
+        keys = self.keys.index_select(0, rows)
+        values = self.values.index_select(0, rows)
+        mask = None if self.mask is None else self.mask[rows]
+        return KeyValues(keys, values, self.positions[rows], mask, self.causal)
 
 
-class Memory(NamedTuple):
-    keys: Tensor  # (B, H, T, E)
-    values: Tensor
-    # (B, 1, 1 or queries, T), True where a query may look; or floats to add to the scores; None is causal
-    mask: Tensor | None
+def attend(queries: Tensor, key_values: KeyValues, drop: float = 0.0, bias: Tensor | None = None) -> Tensor:
+    """softmax(Q K^T / sqrt(E) + bias) V, (B, H, Q, E) -> (B, H, Q, E). Each query must see some key.
 
-    def select(self, rows: Tensor) -> "Memory":
-        mask = None if self.mask is None else self.mask.index_select(0, rows)
-        return Memory(self.keys.index_select(0, rows), self.values.index_select(0, rows), mask)
+    `bias` broadcasts to (B, H, Q, S). Padding and the future stay hidden, whatever it holds.
+    """
+    keys, values, _, mask, causal = key_values
+    if mask is not None and mask.dtype != torch.bool:
+        raise TypeError("a mask holds booleans; give numbers to `attend` as its `bias`")
+    plain = queries.is_cpu and keys.size(2) <= LONGEST_PLAIN_ATTENTION
+    if not plain and bias is None and not (causal and mask is not None):
+        return F.scaled_dot_product_attention(queries, keys, values, mask, drop, is_causal=causal)
+
+    if causal:
+        past = torch.ones(queries.size(2), keys.size(2), dtype=torch.bool, device=queries.device).tril()
+        mask = past if mask is None else mask & past
+    if mask is not None:
+        bias = torch.where(mask, 0.0 if bias is None else bias, -torch.inf)
+    if bias is not None:
+        bias = bias.to(queries.dtype)
+    if not plain:
+        return F.scaled_dot_product_attention(queries, keys, values, bias, drop)
+
+    scale = queries.size(3) ** -0.5
+    scores = queries @ keys.mT  # (B, H, Q, S)
+    scores = scores * scale if bias is None else torch.add(bias, scores, alpha=scale)
+    return dropout(scores.softmax(-1), drop) @ values
 
 
 class Packed:
-    """Sequences laid end to end, with the maps between that layout (N, ...) and the padded one (B, H, T, E)."""
+    """Sequences laid end to end, with the maps between that layout (N, ...) and the padded one (B, H, Q, E)."""
 
     def __init__(
         self, sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device, causal: bool = False
     ) -> None:
         lengths = np.array([len(sequence) for sequence in sequences])
         real = np.arange(lengths.max()) < lengths[:, None]
-        rows, columns = real.nonzero()
+        rows, positions = real.nonzero()
         token_at = np.zeros(real.shape, np.int64)  # padding borrows token 0, and is masked
         token_at[real] = np.arange(len(rows))
         ids = np.fromiter(itertools.chain.from_iterable(sequences), np.int64, len(rows))
         self.ids = to_device(ids, device)  # (N,)
         self.rows = to_device(rows.copy(), device)  # (N,) the sequence of each token
-        self.positions = to_device(columns.copy(), device)  # (N,) its place in that sequence
-        self.real = to_device(real, device)  # (B, T)
+        self.positions = to_device(positions.copy(), device)  # (N,) its place in that sequence
+        self.real = to_device(real, device)  # (B, Q)
+        self.query_positions = to_device(np.indices(real.shape)[1], device)  # (B, Q)
         self.lengths = torch.from_numpy(lengths)  # (B,) on the host
         self.causal = causal
-        self._token_at = to_device(token_at, device)
+        self._token_at = to_device(token_at, device)  # (B, Q)
         self._maps: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
     def split_heads(self, x: Tensor, heads: int, parts: int = 1) -> tuple[Tensor, ...]:
-        """(N, P * H * E) -> P tensors (B, H, T, E). Padding holds arbitrary finite values: mask it as a key."""
-        to_padded, to_packed = self._row_maps(heads, parts)
-        size = x.size(1) // (parts * heads)
-        return tuple(
-            part.view(self.real.size(0), heads, self.real.size(1), size)
-            for part in _Pad.apply(x.reshape(-1, size), to_padded, to_packed)
-        )
+        """(N, parts * H * E) -> `parts` tensors (B, H, Q, E). Padding holds finite values: mask it as a key."""
+        sequences, longest = self.real.shape
+        head_size = x.size(1) // (parts * heads)
+        padded_parts = _Pad.apply(x.reshape(-1, head_size), *self._row_maps(heads, parts))
+        return tuple(part.view(sequences, heads, longest, head_size) for part in padded_parts)
 
     def padded(self, x: Tensor) -> Tensor:
-        """(N, width) -> (B, T, width), with padding as in `split_heads`."""
+        """(N, width) -> (B, Q, width), with padding as in `split_heads`."""
         return self.split_heads(x, 1)[0][:, 0]
 
     def merge_heads(self, x: Tensor) -> Tensor:
-        """(B, H, T, E) -> (N, H * E)."""
-        _, heads, _, size = x.shape
+        """(B, H, Q, E) -> (N, H * E)"""
+        _, heads, _, head_size = x.shape
         to_padded, to_packed = self._row_maps(heads, 1)
         real = self.real[:, None, :].expand(-1, heads, -1).reshape(-1, 1)
-        return _Pack.apply(x.reshape(-1, size), to_padded[0], to_packed, real).view(-1, heads * size)
+        return _Pack.apply(x.reshape(-1, head_size), to_padded[0], to_packed, real).view(-1, heads * head_size)
 
-    def memory(self, keys: Tensor, values: Tensor) -> Memory:
-        """These tokens' keys and values, as their readers may see them."""
-        return Memory(keys, values, None if self.causal else self.real[:, None, None, :])
+    def key_values(self, keys: Tensor, values: Tensor) -> KeyValues:
+        """These tokens' keys and values (B, H, S, E), with what hides padding or the future."""
+        mask = None if self.causal else self.real[:, None, None, :]  # padding lies in every real token's future
+        return KeyValues(keys, values, self.query_positions, mask, self.causal)
 
     def _row_maps(self, heads: int, parts: int) -> tuple[Tensor, Tensor]:
-        """Where each head-sized row comes from, when padding (P, B * H * T) and when packing (N * P * H,)."""
+        """Where each head-sized row comes from, when padding (parts, B * H * Q) and when packing (N * parts * H,)."""
         if (heads, parts) in self._maps:
             return self._maps[heads, parts]
-        count, longest = self.real.shape
+        sequences, longest = self.real.shape
         head = torch.arange(heads, device=self.ids.device)
         part = torch.arange(parts, device=self.ids.device)
         to_padded = (self._token_at[None, :, None, :] * parts + part[:, None, None, None]) * heads + head[:, None]
-        block = (part[:, None] * count + self.rows[:, None, None]) * heads + head  # (N, P, H)
+        block = (part[:, None] * sequences + self.rows[:, None, None]) * heads + head  # (N, parts, H)
         maps = to_padded.flatten(1), (block * longest + self.positions[:, None, None]).flatten()
         if not torch.compiler.is_compiling():  # compiled code fuses this arithmetic instead
             self._maps[heads, parts] = maps
@@ -98,43 +128,61 @@ class Packed:
 
 
 class Beams:
-    """The newest token of each hypothesis of a search, (B * K,), in the place of `Packed`.
+    """The newest token of each hypothesis of a search, in the place of `Packed`: N = B * Q.
 
-    Each call of `memory` within a step has its own cache, so every step must make the same calls. Caches are never
+    Each call of `key_values` within a step has its own cache, so every step must make the same calls. Caches are never
     reordered. A sequence keeps those of all its hypotheses side by side, and `ancestry` lets each hypothesis see only
-    its own forebears, so one product serves all K.
+    its own past, so one product serves them all.
     """
 
-    def __init__(self, first_ids: Tensor, prompt: Packed | None = None, cache: Sequence[Memory] = ()) -> None:
-        """Start with one hypothesis each, (B,). After a `prompt`, `cache` has what its `memory` gave, call by call."""
+    def __init__(self, first_ids: Tensor, prompt: Packed | None = None, cache: Sequence[KeyValues] = ()) -> None:
+        """Start with one hypothesis each, (B,). After a `prompt`, `cache` is what its `key_values` gave, in order."""
         seen = first_ids.new_zeros(len(first_ids), 0, dtype=torch.bool) if prompt is None else prompt.real
-        self.ids, self.positions = first_ids, seen.sum(1)
-        self.ancestry = F.pad(seen, (0, 1), value=True)[:, None]  # (B, K, cached)
-        self._past, self._present = list(cache), list[Memory]()
+        self.ids = first_ids  # (N,)
+        self.query_positions = seen.sum(1, keepdim=True)  # (B, Q)
+        self.ancestry = F.pad(seen, (0, 1), value=True)[:, None]  # (B, Q, S)
+        self._past = list(cache)
+        self._present: list[KeyValues] = []
+
+    @property
+    def positions(self) -> Tensor:
+        return self.query_positions.flatten()  # (N,)
+
+    @property
+    def rows(self) -> Tensor:
+        return torch.arange(len(self.ids), device=self.ids.device) // self.ancestry.size(1)  # (N,)
 
     def split_heads(self, x: Tensor, heads: int, parts: int = 1) -> tuple[Tensor, ...]:
-        return x.view(*self.ancestry.shape[:2], parts, heads, -1).permute(2, 0, 3, 1, 4).unbind()  # (B, H, K, E)
+        return x.view(*self.query_positions.shape, parts, heads, -1).permute(2, 0, 3, 1, 4).unbind()
 
     def merge_heads(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2).reshape(len(self.ids), -1)
 
-    def memory(self, keys: Tensor, values: Tensor) -> Memory:
+    def key_values(self, keys: Tensor, values: Tensor) -> KeyValues:
+        """The cache, with the newest tokens' keys and values (B, H, Q, E) added."""
+        positions = self.query_positions
         if self._past:
             past = self._past.pop(0)
-            keys, values = torch.cat([past.keys, keys], dim=2), torch.cat([past.values, values], dim=2)
-        self._present.append(Memory(keys, values, self.ancestry[:, None]))
+            keys = torch.cat([past.keys, keys], dim=2)
+            values = torch.cat([past.values, values], dim=2)
+            positions = torch.cat([past.positions, positions], dim=1)
+        self._present.append(KeyValues(keys, values, positions, self.ancestry[:, None]))
         return self._present[-1]
 
     def advance(self, parents: Tensor, ids: Tensor, kept: Tensor | None) -> None:
-        """Extend the hypotheses `parents` (B, K) by `ids` (B, K). If given, only the sequences `kept` go on."""
+        """Extend the hypotheses `parents` (B, Q) by `ids` (B, Q). If given, only the sequences `kept` go on."""
+        inherited = self.ancestry.take_along_dim(parents[:, :, None], dim=1)
         itself = torch.eye(ids.size(1), dtype=torch.bool, device=ids.device).expand(len(ids), -1, -1)
-        self.ancestry = torch.cat([self.ancestry.take_along_dim(parents[:, :, None], dim=1), itself], dim=2)
-        positions = self.positions.view(len(ids), -1)[:, :1].expand_as(ids) + 1
-        self._past, self._present = self._present, []
+        self.ancestry = torch.cat([inherited, itself], dim=2)
+        self.query_positions = self.query_positions[:, :1].expand_as(ids) + 1
+        self._past = self._present
+        self._present = []
         if kept is not None:
-            ids, positions, self.ancestry = ids[kept], positions[kept], self.ancestry[kept]
-            self._past = [memory.select(kept) for memory in self._past]
-        self.ids, self.positions = ids.flatten(), positions.flatten()
+            ids = ids[kept]
+            self.ancestry = self.ancestry[kept]
+            self.query_positions = self.query_positions[kept]
+            self._past = [cache.select(kept) for cache in self._past]
+        self.ids = ids.flatten()
 
 
 # Each real row moves to exactly one place, so both gradients are gathers too; autograd would use slow scatter-adds.
@@ -160,67 +208,3 @@ class _Pack(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         to_padded, real = ctx.saved_tensors
         return grad.index_select(0, to_padded).mul_(real.to(grad.dtype)), None, None, None
-
-
-def attend(queries: Tensor, memory: Memory, drop: float = 0.0, causal: bool = True) -> Tensor:
-    """softmax(Q K^T / sqrt(E)) V on (B, H, T, E), by the device's fastest kernel. Each query must see some key.
-
-    If not `causal`, a memory without a mask is seen whole.
-    """
-    keys, values, mask = memory
-    causal, scale = causal and mask is None, queries.size(3) ** -0.5
-    if queries.device.type != "cpu" or keys.size(2) > LONGEST_PLAIN_ATTENTION:
-        return F.scaled_dot_product_attention(queries, keys, values, mask, drop, is_causal=causal)
-    if causal:
-        mask = torch.ones(queries.size(2), keys.size(2), dtype=torch.bool).tril()
-    bias = mask if mask is None or mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf)
-    if queries.requires_grad and is_plain_cpu(queries) and not torch.is_autocast_enabled("cpu"):
-        return _Attend.apply(queries, keys, values, bias, drop)  # as below, only faster
-    scores = queries @ keys.mT  # (B, H, queries, keys)
-    scores = scores * scale if bias is None else torch.add(bias.to(scores.dtype), scores, alpha=scale)
-    return dropout(scores.softmax(-1), drop) @ values
-
-
-class _Attend(torch.autograd.Function):
-    """Small products are three times slower with the second matrix transposed, which autograd would not avoid."""
-
-    @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, drop: float) -> Tensor:
-        shape, length, ctx.scale = queries.shape, keys.size(2), queries.size(3) ** -0.5
-        queries, keys, values = (each.flatten(0, 1) for each in (queries, keys, values))  # (B * H, T, E)
-        scores = _product(queries, _as_columns(keys), ctx.scale)
-        if bias is not None or length < NARROWEST_SOFTMAX:
-            added = F.pad(
-                scores.new_zeros(length) if bias is None else bias, (0, scores.size(2) - length), value=-torch.inf
-            )
-            scores.unflatten(0, shape[:2]).add_(added)
-        weights = scores.softmax(2)
-        mask, ctx.gain = kept_mask(weights, drop) if drop else (None, 1.0)
-        kept = weights if mask is None else mask.mul_(weights)
-        ctx.save_for_backward(queries, keys, values, weights, kept)
-        return _product(kept[..., :length], values, ctx.gain).unflatten(0, shape[:2])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        queries, keys, values, weights, kept = ctx.saved_tensors
-        batch, length, grad = grad.shape[:2], keys.size(1), grad.flatten(0, 1)
-        # With g = kept * d kept, d scores = g - weights * sum(g).
-        of_scores = _product(grad, _as_columns(values), ctx.gain).mul_(kept)
-        of_scores = of_scores.addcmul_(weights, of_scores.sum(2, keepdim=True), value=-1)[..., :length]
-        grads = (
-            _product(of_scores, keys, ctx.scale),
-            _product(of_scores.mT, queries, ctx.scale),
-            _product(kept[..., :length].mT, grad, ctx.gain),
-            of_scores if ctx.needs_input_grad[3] else None,  # autograd sums it to the bias's shape
-        )
-        return *(None if each is None else each.unflatten(0, batch) for each in grads), None
-
-
-def _product(left: Tensor, right: Tensor, factor: float) -> Tensor:
-    return left.new_empty(*left.shape[:2], right.size(2)).baddbmm_(left, right, beta=0, alpha=factor)
-
-
-def _as_columns(x: Tensor) -> Tensor:
-    """(n, T, E) -> (n, E, T), contiguous, and with zeros up to the narrowest softmax."""
-    missing = NARROWEST_SOFTMAX - x.size(1)
-    return F.pad(x.mT, (0, missing)) if missing > 0 else x.mT.contiguous()

@@ -1,12 +1,10 @@
-"""Randomness keyed by the seed and the place in the run, and the sharing out of a global batch.
+"""Randomness keyed by the seed and the place in the run, the order of global batches, and their sharing out."""
 
-Nothing here has a state that a resume could lose, and only `seed_noise` depends on the process.
-"""
-
+import itertools
 import random
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,15 +18,19 @@ def keyed_rng(seed: int, purpose: str, *place: int) -> np.random.Generator:
     return np.random.default_rng([zlib.crc32(purpose.encode()), seed, *place])
 
 
+def seed_everything(seed: int) -> None:
+    """Seed the global generators of torch, NumPy and Python."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % (1 << 32))
+    random.seed(seed)
+
+
 def seed_noise(seed: int, step: int, rank: int) -> None:
-    """Seed the global generators (dropout, sampling) for one update of one process."""
-    value = int(keyed_rng(seed, "noise", step, rank).integers(1 << 32))
-    torch.manual_seed(value)
-    np.random.seed(value)
-    random.seed(value)
+    """Seed them for one update of one process, so that a resumed run draws what an unbroken one would."""
+    seed_everything(int(keyed_rng(seed, "noise", step, rank).integers(1 << 32)))
 
 
-def share_of(items: S, rank: int, processes: int) -> S:
+def shard(items: S, rank: int, processes: int) -> S:
     """One process's share, dealt like cards: of items sorted by length, all get about the same work, or none."""
     return cast(S, items[rank::processes])
 
@@ -43,3 +45,46 @@ def micro_batches(items: Sequence[T], length: Callable[[T], int], budget: int) -
             start, longest = index, size
     if len(items):
         yield items[start:]
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items; the last may have fewer."""
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+class Epochs(Generic[T]):
+    """Global batches, epoch after epoch. `plan(epoch)` lists them, and must depend on nothing but seed and epoch."""
+
+    def __init__(self, plan: Callable[[int], Sequence[T]]) -> None:
+        self.done = 0  # whole epochs; also the number of the one that the next update belongs to
+        self.position = 0  # updates made in that one
+        self._plan = plan
+        self._batches = plan(0)
+
+    @property
+    def just_ended(self) -> bool:
+        return self.done > 0 and self.position == 0
+
+    @property
+    def elapsed(self) -> float:
+        return round(self.done + self.position / len(self._batches), 3)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def next_update(self) -> T:
+        batch = self._batches[self.position]
+        self.position += 1
+        if self.position == len(self._batches):
+            self.load_state_dict({"done": self.done + 1, "position": 0})
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"done": self.done, "position": self.position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = state["done"]
+        self._batches = self._plan(self.done)
+        self.position = min(state["position"], len(self._batches) - 1)  # a forced resume may have fewer batches

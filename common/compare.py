@@ -19,7 +19,8 @@ from common.cli import command, flags
 from common.cli.errors import InputError
 from common.data import cache, tables
 from common.logs import log
-from common.storage import checkpoints, files, metrics, run_folder
+from common.storage import checkpoints, files, run_folder
+from common.storage.records import curve, plotted_keys, read_records
 
 # Of the settings that may change between launches, names and switches are left out, and numbers (limits) count.
 NEVER_COMPARED = {"seed", "max_minutes", "save_every_minutes", "micro_batch", "master_port", "local_gpu"}
@@ -51,8 +52,8 @@ def read(folder: Path, ignored: Iterable[str] = ()) -> Result:
     compared = {name: value for name, value in (code | config).items() if name not in free | NEVER_COMPARED}
     settings = {name: value for name, value in compared.items() if name not in ignored}
     state = run_folder.status_of(folder).get("state", "unknown")
-    records = metrics.read_records(folder / "metrics.jsonl")
-    chosen = [each for each in records if each["kind"] == "valid" and each["step"] == stored["step"]]
+    records = read_records(folder / "metrics.jsonl")
+    chosen = [record for record in records if record["kind"] == "valid" and record["step"] == stored["step"]]
     if not (chosen and path.name == "best.pth"):
         log.warning("%s has no best model yet, so it adds only its curves", folder)
         chosen = [{}]
@@ -89,13 +90,13 @@ def table(results: Sequence[Result], keys: Sequence[str], exact: bool = False) -
     for number, (values, runs) in enumerate(groups, 1):
         rows.append([str(number), str(runs[0].folder), str(len(runs)), *values])
         for key in keys:
-            found = [each.best[key] for each in runs if isinstance(each.best.get(key), int | float)]
-            numbers = [statistics.fmean(found)] if found else []
-            numbers += [statistics.stdev(found)] if len(found) > 1 else []
+            scores = [result.best[key] for result in runs if isinstance(result.best.get(key), int | float)]
+            numbers = [statistics.fmean(scores)] if scores else []
+            numbers += [statistics.stdev(scores)] if len(scores) > 1 else []
             if exact:
                 rows[-1] += [*map(str, numbers), "", ""][:2]
             else:
-                lacking = f" (of {len(found)})" if 0 < len(found) < len(runs) else ""
+                lacking = f" (of {len(scores)})" if 0 < len(scores) < len(runs) else ""
                 rows[-1].append((" ± ".join(map(_rounded, numbers, (4, 2))) or "-") + lacking)
     return rows
 
@@ -115,7 +116,7 @@ def draw(results: Sequence[Result], keys: Sequence[str], path: Path) -> None:
         axes.grid(alpha=0.3)
         for number, (values, runs) in enumerate(groups):
             label = ", ".join(map("{} {}".format, differing, values)) or str(runs[0].folder)
-            for steps, points in (metrics.curve(each.records, key) for each in runs):
+            for steps, points in (curve(result.records, key) for result in runs):
                 style: dict[str, Any] = {"color": f"C{number % 10}", "linestyle": ("-", "--", ":")[number // 10 % 3]}
                 (line,) = axes.plot(steps, points, marker="." if len(steps) < 40 else "", linewidth=1, **style)
                 handles[f"{number + 1}: {label[: 40 * columns]}"] = line
@@ -160,12 +161,13 @@ def compare(argv: Sequence[str]) -> None:
         raise InputError(f"--picture {args.picture} belongs to the run in that folder; name another file")
 
     results = [read(folder, args.ignore) for folder in _run_folders(args.runs)]
-    known = {key for each in results for x in each.records for key in x if isinstance(x[key], int | float)}
+    all_records = [record for result in results for record in result.records]
+    known = set(plotted_keys(["*"], all_records))
     if unknown := sorted(set(args.metrics or ()) - known):
         raise InputError(f"--metrics {unknown[0]}: no run records that; they have {', '.join(sorted(known))}")
-    usual = dict.fromkeys(key for each in results for panel in each.curves for key in panel if key in known)
-    keys = args.metrics or list(usual)
-    scored = [key for key in dict.fromkeys([*keys, "step"]) if any(key in each.best for each in results)]
+    usual = [pattern for result in results for panel in result.curves for pattern in panel]
+    keys = args.metrics or plotted_keys(usual, all_records)
+    scored = [key for key in dict.fromkeys([*keys, "step"]) if any(key in result.best for result in results)]
     print(*_as_text(table(results, scored, args.csv), args.csv), sep="\n")
     if args.picture and keys:
         draw(results, keys, args.picture)
@@ -173,7 +175,7 @@ def compare(argv: Sequence[str]) -> None:
 
 
 def _run_folders(paths: Iterable[Path]) -> list[Path]:
-    found: dict[Path, Path] = {}
+    folders: dict[Path, Path] = {}
     for path in paths:
         if path.is_file():  # as a shell pattern brings them
             log.warning("%s is a file, and is left out", path)
@@ -185,10 +187,10 @@ def _run_folders(paths: Iterable[Path]) -> list[Path]:
             if re.search(r"\.old-\d+$", folder.resolve().name):
                 log.info("%s was set aside by --resume restart, and is left out", folder)
             else:
-                found[folder.resolve()] = folder
-    if not found:
+                folders[folder.resolve()] = folder
+    if not folders:
         raise InputError("name run folders: not files, nor runs that were set aside as <name>.old-<n>")
-    return list(found.values())
+    return list(folders.values())
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,13 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common import cpu
-from common.batches import share_of
-from common.cli.errors import InputError, RunError
+from common import devices
+from common.cli.errors import RunError
 from common.logs import log
 
 T = TypeVar("T")
-R = TypeVar("R")
 TIMEOUT = timedelta(minutes=30)
 
 
@@ -33,6 +31,7 @@ class World:
     rank: int = 0
     size: int = 1
     store: dist.Store | None = None
+    stop_requested: Callable[[], bool] = lambda: False  # by a signal, within `Run.interruptible`
     _turns: int = 0
 
     @property
@@ -45,16 +44,28 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def map(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
-        """`work(items)`, with each process doing its share. All get every result, in order; None where work stopped."""
-        shares = [work(share_of(items, self.rank, self.size))] * self.size
+    def sum_by_name(self, counts: Mapping[str, float]) -> dict[str, float]:
+        """Add up numbers on the host. A process need not have every name."""
+        totals: dict[str, float] = {}
+        for local_counts in self.gather({name: float(count) for name, count in counts.items()}):
+            for name, count in local_counts.items():
+                totals[name] = totals.get(name, 0.0) + count
+        return totals
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(shares, shares[0])
-        results: list[Any] = [None] * len(items)
-        for rank, share in enumerate(shares):
-            for index, result in zip(share_of(range(len(items)), rank, self.size), share, strict=False):
-                results[index] = result
-        return results
+            dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give these tensors the values that they have in the first process."""
+        for tensor in tensors if self.size > 1 else ():
+            received = tensor.detach().contiguous()
+            dist.broadcast(received, 0)
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(received)
 
     @contextlib.contextmanager
     def main_first(self) -> Iterator[None]:
@@ -89,35 +100,15 @@ def placement() -> tuple[int, int, int]:
     return 0, 1, 0
 
 
-def pick_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
-    try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    except RuntimeError as error:
-        raise InputError(f"--device {name}: not a device; use auto, cpu, cuda or cuda:N") from error
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise InputError(f"--device {name}: only cpu and cuda are supported")
-    count = torch.cuda.device_count()
-    # srun --gpus-per-task shows each task its own GPU alone.
-    own_gpu_only = count == 1 and "LOCAL_RANK" not in os.environ
-    index = device.index if device.index is not None else 0 if own_gpu_only else local_rank
-    if device.index is not None and local_rank > 0:
-        raise InputError(f"--device {name} would put all processes of a node on one GPU; use --device cuda")
-    if index >= count:
-        raise InputError(f"--device {name}: needs GPU {index}, but {count} GPUs are visible")
-    return torch.device("cuda", index)
-
-
 @contextlib.contextmanager
 def launch(device_name: str) -> Iterator[World]:
     """Set up this process and join the others."""
     rank, size, local_rank = placement()
-    device = pick_device(device_name, local_rank)
+    device = devices.pick_device(device_name, local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has another
-    with cpu.tuned() if device.type == "cpu" else contextlib.nullcontext():
+    with devices.tuned_cpu() if device.type == "cpu" else contextlib.nullcontext():
         yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
     if size > 1:  # not after a failure, when peers may be stuck in a collective that only our exit ends
         dist.destroy_process_group()

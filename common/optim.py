@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.precision import has_bf16
+from common.devices import has_bf16
 
 # The quintic a s + b s^3 + c s^5, applied five times, takes singular values in (0.002, 1] to about 1.
 QUINTIC = 3.4445, -4.7750, 2.0315
@@ -28,20 +28,6 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return x.to(matrices.dtype)
 
 
-def adamw_and_muon(
-    params: Iterable[Tensor], hidden: Iterable[Tensor], weight_decay: float, **adam: Any
-) -> list[torch.optim.Optimizer]:
-    """Muon for the matrices among `hidden`, if any, and AdamW for the rest. Only matrices decay."""
-    for_muon = dict.fromkeys(param for param in hidden if param.ndim == 2 and param.requires_grad)
-    rest = [param for param in params if param.requires_grad and param not in for_muon]
-    groups = [
-        {"params": [param for param in rest if param.ndim == 2], "weight_decay": weight_decay},
-        {"params": [param for param in rest if param.ndim != 2], "weight_decay": 0.0},
-    ]
-    adamw = torch.optim.AdamW(groups, **adam)
-    return [adamw, Muon(list(for_muon), lr=0.0, weight_decay=weight_decay)] if for_muon else [adamw]
-
-
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised, with decoupled weight decay. For hidden matrices; give the rest to Adam.
 
@@ -49,9 +35,10 @@ class Muon(torch.optim.Optimizer):
     among the processes, which must all hold the same gradients.
     """
 
-    found_inf: Tensor | None = None  # as for PyTorch's fused optimisers: where it is 1, `step` changes nothing
+    # As with PyTorch's fused optimisers, `step` changes nothing if `found_inf` is 1, and the host need not look.
+    found_inf: Tensor | None = None
 
-    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.95, weight_decay: float = 0.0) -> None:
+    def __init__(self, params: Iterable[Any], lr: float, momentum: float = 0.95, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
     @torch.no_grad()
@@ -64,21 +51,22 @@ class Muon(torch.optim.Optimizer):
             stacks = list(by_shape.values())
             if not stacks:
                 continue
-            go = stacks[0][0].new_ones(()) if self.found_inf is None else 1 - self.found_inf
-            directions = [self._advance_momentum(params, go, group["momentum"]) for params in stacks]
+            applied = stacks[0][0].new_ones(()) if self.found_inf is None else 1 - self.found_inf  # 1 or 0
+            directions = [self._advance_momentum(params, applied, group["momentum"]) for params in stacks]
             for params, updates in zip(stacks, _orthogonalize_together(directions), strict=True):
-                wide = [_wide(param) for param in params]
-                updates *= go * (-group["lr"] * ADAM_UPDATE_RMS * updates.size(2) ** 0.5)
-                torch._foreach_mul_(params, 1 - go * (group["lr"] * group["weight_decay"]))
-                torch._foreach_add_(wide, updates.unbind())
+                # An orthogonal matrix has the RMS 1 / sqrt(columns).
+                updates *= applied * (-group["lr"] * ADAM_UPDATE_RMS * updates.size(2) ** 0.5)
+                torch._foreach_mul_(params, 1 - applied * (group["lr"] * group["weight_decay"]))
+                torch._foreach_add_([_wide(param) for param in params], updates.unbind())
 
-    def _advance_momentum(self, params: list[Tensor], go: Tensor, momentum: float) -> Tensor:
+    def _advance_momentum(self, params: list[Tensor], applied: Tensor, momentum: float) -> Tensor:
+        """Returns the Nesterov directions, (M, rows, columns)."""
         for param in params:
             if "momentum" not in self.state[param]:
                 self.state[param]["momentum"] = torch.zeros_like(_wide(param), memory_format=torch.contiguous_format)
         buffers = [self.state[param]["momentum"] for param in params]
         grads = torch.stack([_wide(param.grad) for param in params if param.grad is not None]).nan_to_num_(0, 0, 0)
-        averages = torch.stack(buffers).lerp_(grads, go * (1 - momentum))
+        averages = torch.stack(buffers).lerp_(grads, applied * (1 - momentum))
         torch._foreach_copy_(buffers, averages.unbind())
         return grads.lerp_(averages, momentum)
 

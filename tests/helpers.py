@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 
 import train_nmt
-from common.cli import config, signals
-from common.storage import metrics
+from common.storage import records as stored_records
 from tasks.nmt import vocabulary
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -56,14 +55,9 @@ def words(arguments):
 
 def call(*arguments, main=train_nmt.main):
     """The command, run in this process, which saves its start-up time."""
-    handlers = {number: signal.getsignal(number) for number in (getattr(signal, name) for name in signals.NAMES)}
     out, err = io.TextIOWrapper(io.BytesIO(), encoding="utf-8"), io.StringIO()
-    try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            status = main(words(arguments))
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main(words(arguments))
     out.seek(0)
     return Result(status, out.read(), err.getvalue())
 
@@ -115,7 +109,7 @@ def status(run="run"):
 
 def records(run="run", having="step"):
     """Without timings."""
-    found = metrics.read_records(Path(run, "metrics.jsonl"))
+    found = stored_records.read_records(Path(run, "metrics.jsonl"))
     return [
         {key: value for key, value in each.items() if not key.endswith("_per_second")}
         for each in found
@@ -147,14 +141,14 @@ def write(name, lines):
 
 
 def parse(*arguments):
-    return config.parse(train_nmt.make_parser(), words(arguments), "nmt")
+    return train_nmt.parse_args(words(arguments))
 
 
 def random_model(flags="", size=20, forbidden=(), seed=0):
     known = vocabulary.of_words([f"w{index}" for index in range(4, size)], "words", use_unk=True)
     known.forbidden = list(forbidden)
     torch.manual_seed(seed)
-    return train_nmt.Transformer(train_nmt.complete(parse(SHAPE, "--nlayer 2", flags), CPU), [known, known]).eval()
+    return train_nmt.Transformer(train_nmt.finalize_args(parse(SHAPE, "--nlayer 2", flags), CPU), [known, known]).eval()
 
 
 def edited_script(name, *replacements, script=SCRIPT):

@@ -1,0 +1,10 @@
+"""A script as a command.
+
+flags    argparse types and actions, and the parser
+roles    what a flag means for a stored model, a resumed run and the cache
+shared   the flags that every script has
+config   from the command line and a YAML file to settings
+command  standard streams and the exit status
+errors   what can end a launch
+signals  stop signals
+"""

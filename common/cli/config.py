@@ -9,21 +9,24 @@ from typing import Any
 
 import yaml
 
+from common.cli import roles
 from common.cli.errors import InputError
 from common.cli.flags import NONE_WORDS, Parser
+from common.cli.roles import Role
 from common.data.lines import read_lines
 from common.logs import log
 from common.storage import paths, run_folder
 
 BUNDLED = Path(__file__).resolve().parents[2] / "configs"
 LARGEST_CONFIG = 1 << 20  # characters
-NOT_SETTINGS = "verb", "argv", "config", "given", "typed", "paths_read", "model", "input", "reference", "output"
+ADDED_BY_PARSE = "argv", "given", "typed", "roles", "paths_read"
+NOT_SETTINGS = "verb", "config", "model", "input", "reference", "output", *ADDED_BY_PARSE
 
 
 def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = True) -> argparse.Namespace:
     """All settings. `typed` names those that the command line set, and `given` adds those of the config file.
 
-    `paths_read` lists the paths that flags name for reading.
+    `roles` has those that the flags declared, and `paths_read` the paths that they name for reading.
     """
     args = parser.parse_args([])
     typed = _parse_given(parser, argv)
@@ -33,9 +36,17 @@ def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = Tr
         from_file = _read_config(parser, path)
         if path.name == "config.yaml" and run_folder.is_run(path.parent):  # which may have been moved or copied
             from_file["run_dir"] = str(path.parent)
-    vars(args).update(from_file | typed, given=set(from_file | typed), typed=set(typed), argv=list(argv))
+    vars(args).update(from_file | typed)
+    args.given = set(from_file | typed)
+    args.typed = set(typed)
+    args.roles = parser.roles
+    args.argv = list(argv)
     for name in typed:
-        if warn_unused and not _is_used(parser, name, args.verb):
+        if _is_used(parser, name, args.verb):
+            continue
+        if name in parser.refused_if_unread and typed[name] != parser.get_default(name):
+            raise InputError(f"{args.verb} does not take --{name}: {parser.refused_if_unread[name]}")
+        if warn_unused:
             log.warning("--%s has no effect on %s", name, args.verb)
     _check_files(parser, args)
     return args
@@ -77,9 +88,11 @@ def as_argv(settings: dict[str, Any]) -> list[str]:
     return words
 
 
-def settings_of(args: argparse.Namespace) -> dict[str, Any]:
-    """What is stored with a run, and can be read back as a config."""
-    return {name: value for name, value in vars(args).items() if name not in NOT_SETTINGS}
+def settings_of(args: argparse.Namespace, trait: Role = roles.LAUNCH) -> dict[str, Any]:
+    """What is stored with a run, and can be read back as a config; or those of them whose role has this trait."""
+    return {
+        name: value for name, value in vars(args).items() if name not in NOT_SETTINGS and roles.has(args, name, trait)
+    }
 
 
 def inherit(args: argparse.Namespace, stored: dict[str, Any], names: Iterable[str]) -> None:
@@ -144,7 +157,8 @@ def _read_config(parser: Parser, path: Path) -> dict[str, Any]:
 
 def _entries(path: Path, takes_pairs: set[str]) -> Iterator[tuple[int, str, str | list[str] | None]]:
     """(line, key, value). Values stay text for the flag's own type to read: YAML makes `no` false and `1e-3` text."""
-    lines, size = [], 0
+    lines = []
+    size = 0
     for line in read_lines(path):
         if (size := size + len(line) + 1) > LARGEST_CONFIG:
             raise InputError(f"{path}: is longer than a config may be ({LARGEST_CONFIG:,} characters)")
@@ -163,7 +177,7 @@ def _entries(path: Path, takes_pairs: set[str]) -> Iterator[tuple[int, str, str 
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if isinstance(key, yaml.ScalarNode) and key.value.lower() in takes_pairs:
             items = list(map(_joined, items))
-        if not all(isinstance(each, yaml.ScalarNode) for each in (key, *items)):
+        if not all(isinstance(part, yaml.ScalarNode) for part in (key, *items)):
             raise InputError(
                 f"{path}, line {number}: a config is flat: each value is a word, a number or a list of them"
             )
@@ -174,6 +188,6 @@ def _entries(path: Path, takes_pairs: set[str]) -> Iterator[tuple[int, str, str 
 
 
 def _joined(node: yaml.Node) -> yaml.Node:
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(each, yaml.ScalarNode) for each in node.value):
-        return yaml.ScalarNode(node.tag, ",".join(each.value for each in node.value))
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return yaml.ScalarNode(node.tag, ",".join(item.value for item in node.value))
     return node

@@ -1,4 +1,4 @@
-"""Argparse pieces: value types that check their range, and the flags that every script has."""
+"""Argparse pieces: value types that check their range, actions, and a parser whose flags declare their roles."""
 
 import argparse
 import codecs
@@ -8,16 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from common.cli.errors import InputError
+from common.cli.roles import Role
 from common.logs import log
 
 NONE_WORDS = "none", "null", "~", ""
 _BOOLEANS = {"true": True, "1": True, "on": True, "yes": True, "false": False, "0": False, "off": False, "no": False}
-
-# Limits, logging and hardware: these may differ between the launches of one run.
-MAY_CHANGE = frozenset({
-    "run_dir", "cache_dir", "resume", "max_steps", "max_minutes", "save_every_minutes",
-    "device", "precision", "compile", "micro_batch", "tensorboard", "wandb", "wandb_watch",
-})  # fmt: skip
 
 
 def boolean(text: str) -> bool:
@@ -27,6 +22,8 @@ def boolean(text: str) -> bool:
 
 
 def number(kind: type, wanted: str, fits: Callable[[float], bool]) -> Callable[[str], Any]:
+    """A flag type for numbers of this kind that fit. `wanted` describes them, for the message."""
+
     def convert(text: str) -> Any:
         try:
             value = float(text)
@@ -39,12 +36,12 @@ def number(kind: type, wanted: str, fits: Callable[[float], bool]) -> Callable[[
     return convert
 
 
-count = number(int, "a whole number from 1 up", lambda value: 1 <= value < 2**53)
-whole = number(int, "a whole number from 0 up", lambda value: 0 <= value < 2**53)
-signed = number(int, "a whole number", lambda value: abs(value) < 2**53)
+positive_int = number(int, "a whole number from 1 up", lambda value: 1 <= value < 2**53)
+non_negative_int = number(int, "a whole number from 0 up", lambda value: 0 <= value < 2**53)
+signed_int = number(int, "a whole number", lambda value: abs(value) < 2**53)
+positive_float = number(float, "a number above 0", lambda value: value > 0)
 amount = number(float, "a number from 0 up", lambda value: value >= 0)
-positive = number(float, "a number above 0", lambda value: value > 0)
-share = number(float, "a share from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
+fraction = number(float, "a share from 0 up to, but not including, 1", lambda value: 0 <= value < 1)
 
 
 def encoding(name: str) -> str:
@@ -62,7 +59,7 @@ def optional(convert: Callable[[str], Any]) -> Callable[[str], Any]:
 
 def unset_if_negative(text: str) -> int | None:
     """A whole number, or None for `none` and for the -1 that some original systems use instead."""
-    value = optional(signed)(text)
+    value = optional(signed_int)(text)
     return None if value is None or value < 0 else value
 
 
@@ -132,27 +129,40 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--config", action=OneFile, help="flat YAML file of these flags, or a bundled one's name")
         self.reads: dict[str, Callable[[str], list[str]]] = {}  # flag -> the paths in one of its values
         self.writes: set[str] = set()
-        self.declared: set[str] = set()  # the flags that have said whether they read or write
+        self.roles: dict[str, Role] = {}
+        self.refused_if_unread: dict[str, str] = {}  # flag -> the way on
         self.verbs_of: dict[str, list[str]] = {}
         self.takes_pairs: set[str] = set()  # keys whose config value may be a list of lists, each read as `a,b`
 
     def group(self, title: str, verbs: str = "") -> Callable[..., argparse.Action]:
         """Start a group of flags for these verbs, or for all, and return its `add_argument`.
 
-        That takes two more options. `writes=True` marks an output. `reads=True` marks a file or folder that is read,
-        `reads=function` gives the paths within a value, and `reads=False` marks text that is neither. Outputs are
-        checked against inputs and each other, and text that is not marked counts as an input.
+        That takes these further options:
+        `role`: see `common.cli.roles`.
+        `writes=True` marks an output. `reads=True` marks a file or folder that is read, `reads=function` gives the
+        paths within a value, and `reads=False` marks text that is neither. Outputs are checked against inputs and each
+        other, and text that is not marked counts as an input.
+        `if_unread`: another verb refuses the flag, with this advice. Without it, that verb warns.
         """
         group = self.add_argument_group(f"{title} ({', '.join(verbs.split())})" if verbs else title)
 
-        def add_argument(*names: str, reads: Any = None, writes: bool = False, **options: Any) -> argparse.Action:
+        def add_argument(
+            *names: str,
+            role: Role | None = None,
+            reads: Any = None,
+            writes: bool = False,
+            if_unread: str | None = None,
+            **options: Any,
+        ) -> argparse.Action:
             if reads or writes:
                 options.setdefault("action", "extend" if options.get("nargs") == "+" else OneFile)
             action = group.add_argument(*names, **options)
+            if role is not None:
+                self.roles[action.dest] = role
             if verbs:
                 self.verbs_of[action.dest] = verbs.split()
-            if writes or reads is not None:
-                self.declared.add(action.dest)
+            if if_unread:
+                self.refused_if_unread[action.dest] = if_unread
             if writes:
                 self.writes.add(action.dest)
             elif reads is not False and not action.choices:
@@ -169,43 +179,3 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
-
-
-def add_run_flags(
-    parser: Parser, seed: int | None, max_steps: int | None, micro_batch_unit: str, aliases: dict[str, str]
-) -> None:
-    """The flags of all five scripts. `aliases` maps one of them to the original system's names for it.
-
-    A script whose default `seed` is None draws one, also when it is given a negative one.
-    """
-
-    def names(name: str) -> list[str]:
-        return [name, *aliases.get(name, "").split()]
-
-    # fmt: off
-    flag = parser.group("run", "train prepare")
-    flag(*names("--run_dir"), reads=False, help="run folder [runs/<script>/<config name>]")
-    flag(*names("--seed"), type=unset_if_negative if seed is None else whole, default=seed,
-         help="fixes initial weights, batch order and noise" + (" [drawn once, and stored]" if seed is None else ""))
-    flag(*names("--max_steps"), type=optional(whole), default=max_steps, help="updates in the whole run, or none")
-    flag(*names("--init_from"), reads=True, help="model to take the weights from; a run's own checkpoint wins")
-    flag("--max_minutes", type=optional(positive), help="save and stop after this many minutes of this launch")
-    flag("--save_every_minutes", type=amount, default=10.0, help="longest time between checkpoints")
-    flag("--resume", type=str.lower, choices=("auto", "force", "restart"), default="auto",
-         help="auto refuses a changed experiment; force goes on all the same; restart moves the old folder aside")
-    flag(*names("--compile"), action=Switch, help="torch.compile the model; slow to start")
-    flag("--tensorboard", action=Switch, help="also log to <run folder>/tensorboard")
-    flag("--wandb", action=Switch, help="also log to Weights & Biases, as set up by its WANDB_* variables")
-    flag("--wandb_watch", action=Switch, help="--wandb, with histograms of weights and gradients")
-
-    flag = parser.group("text files")
-    flag("--encoding", reads=False, type=encoding, default="utf-8", help="of the text files that are read, as cp1252")
-
-    flag = parser.group("hardware")
-    flag(*names("--cache_dir"), reads=False, default="cache", help="folder of prepared data, shared between runs")
-    flag(*names("--device"), reads=False, type=str.lower, default="auto", help="auto, cpu, cuda or cuda:N")
-    flag("--precision", type=str.lower, choices=("auto", "fp32", "bf16", "fp16"), default="auto",
-         help="auto is bf16 on a GPU that has it, else fp16 with loss scaling; fp32 on CPU")
-    flag(*names("--micro_batch"), type=optional(count),
-         help=f"the most that one forward pass holds, in {micro_batch_unit}; it never changes the experiment")
-    # fmt: on

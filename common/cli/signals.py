@@ -1,5 +1,6 @@
 """Stop signals. A handler only sets a flag; the processes agree on it between updates."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -18,6 +19,13 @@ ORPHAN_GRACE_SECONDS = 60
 RETRY_SECONDS = 0.01
 F = TypeVar("F", bound=Callable[..., Any])
 _shielded: set[CodeType] = set()
+
+
+def _numbers() -> list[signal.Signals]:
+    """Those that this system has. Only the main thread can handle any."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
 
 
 def shielded(callback: F) -> F:
@@ -45,14 +53,23 @@ class StopSignals:
     def __init__(self) -> None:
         self.received: str | None = None
         self._deferred = False
-        for number in (getattr(signal, name) for name in NAMES if hasattr(signal, name)):
-            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup stays in force
-                signal.signal(number, self._handle)
+        # Under nohup, SIGHUP stays ignored.
+        numbers = [
+            number for number in _numbers() if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
+        ]
+        self._replaced = {number: signal.signal(number, self._handle) for number in numbers}
         if "TORCHELASTIC_RUN_ID" in os.environ:
             threading.Thread(target=self._watch_launcher, args=(os.getppid(),), daemon=True).start()
 
     def defer(self) -> None:
         self._deferred = True
+
+    def restore(self) -> None:
+        """Put back the handlers from before."""
+        for number, handler in self._replaced.items():
+            signal.signal(number, handler)
+        if self.received:  # its repeats must not kill a process that is already on its way out, and hide its status
+            atexit.register(ignore)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.received:  # SLURM and torchrun both send TERM; the second must not abort the save
@@ -80,19 +97,16 @@ def as_exceptions() -> Iterator[None]:
         if not _postponed(number, frame):
             raise Interrupted(signal.Signals(number).name)
 
-    names = NAMES if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     defaults = signal.SIG_DFL, signal.default_int_handler
-    replaced = {number: signal.signal(number, unwind) for number in numbers if signal.getsignal(number) in defaults}
+    replaced = {number: signal.signal(number, unwind) for number in _numbers() if signal.getsignal(number) in defaults}
     try:
         yield
     finally:
         for number, handler in replaced.items():
-            if signal.getsignal(number) is unwind:
-                signal.signal(number, handler)
+            signal.signal(number, handler)
 
 
-def leave_to_parent(*_: object) -> None:
+def ignore(*_: object) -> None:
     """For a worker. SLURM and a terminal signal every process, and its death would end the run before it saved."""
-    for name in (name for name in NAMES if hasattr(signal, name)):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in _numbers():
+        signal.signal(number, signal.SIG_IGN)

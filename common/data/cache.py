@@ -1,21 +1,24 @@
-"""Prepared data in HDF5: keyed by content, built once however many processes ask for it, and verified when opened."""
+"""Prepared data in HDF5: keyed by content, flags and code; built once for all processes; verified when opened."""
 
 import contextlib
 import hashlib
 import io
 import json
+import os
 import time
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from common.cli import signals
+from common.cli import config, signals
 from common.cli.errors import InputError, RunError
+from common.cli.roles import Role
 from common.logs import log
-from common.storage import files, paths
+from common.storage import experiment, files, paths
 from common.storage.lock import BusyError, Lock
 
 WAIT_SECONDS = 0.2
@@ -140,12 +143,38 @@ def _checksums(path: Path, cache_dir: Path) -> str:
     return f"{digest(path, cache_dir)} {sample.hexdigest()[:16]}\n"
 
 
-def cached(cache_dir: Path, name: str, settings: Any, build: Callable[[Draft], None]) -> h5py.File:
-    """Open the file made from `settings` (JSON values, digests among them), calling `build` to fill it if need be.
+def key_for(args: Namespace, inputs: Any, build: Callable[..., Any], without: Collection[str] = ()) -> str:
+    """Of all that prepared data can depend on: `inputs`, the flags whose role says so, and the code around `build`.
+
+    `inputs` are JSON values, with the files' digests among them. `without` names flags that only a later stage reads.
+    """
+    settings = {name: value for name, value in config.settings_of(args, Role.CACHED).items() if name not in without}
+    return key_of([inputs, settings, digests_of_new_flags(args), experiment.digest_of_code_around(build)])
+
+
+def _new_flags(args: Namespace) -> dict[str, Any]:
+    return {name: value for name, value in config.settings_of(args).items() if name not in args.roles}
+
+
+def digests_of_new_flags(args: Namespace) -> dict[str, str]:
+    """Of the files that flags without a role name. No task knows of them, so none has looked at their content."""
+    digests = {}
+    for name, value in _new_flags(args).items():
+        values = value if isinstance(value, list) else [value]
+        if named_files := [path for path in values if path in args.paths_read and os.path.isfile(path)]:
+            digests[name] = key_of([digest(path, Path(args.cache_dir)) for path in named_files])
+    return digests
+
+
+def cached(
+    args: Namespace, name: str, inputs: Any, build: Callable[[Draft], None], without: Collection[str] = ()
+) -> h5py.File:
+    """Open the file whose key is as in `key_for`, calling `build` to fill it if need be.
 
     Processes wait for the builder by polling, outside any collective, so no time limit applies.
     """
-    path = cache_dir / f"{name}-{key_of(settings)}" / "data.h5"
+    cache_dir = Path(args.cache_dir)
+    path = cache_dir / f"{name}-{key_for(args, inputs, build, without)}" / "data.h5"
     if (ready := open_sound(path, cache_dir)) is not None:
         return ready
     lock = _wait_for_lock(path.parent)
@@ -154,6 +183,10 @@ def cached(cache_dir: Path, name: str, settings: Any, build: Callable[[Draft], N
             return ready
         if path.exists():
             log.info("%s fails its checksum, and is prepared again", path)
+        if new_flags := _new_flags(args):
+            log.info(
+                "without a role, --%s is a part of the cache's key; see common/cli/roles.py", ", --".join(new_flags)
+            )
         files.remove_partials(path.parent)
         write(path, cache_dir, build)
         return h5py.File(path, "r", locking=False)

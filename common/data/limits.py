@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from common.cli.errors import InputError
+from common.storage.stored import Checkpoint
 
 WARMUP_SHARE = 0.1  # of the planned updates, at most
 
 
-def settle(args: Namespace, saved: dict[str, Any] | None, name: str, from_data: Callable[[], Any]) -> None:
+def settle(args: Namespace, saved: Checkpoint | None, name: str, from_data: Callable[[], Any]) -> None:
     """Fill in a setting that is None. A run settles it once, and keeps it when it resumes from `saved`."""
     if getattr(args, name) is None:
-        kept = saved["config"].get(name) if saved else None
+        kept = saved.settings.get(name) if saved else None
         setattr(args, name, from_data() if kept is None else kept)
 
 

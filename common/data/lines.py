@@ -5,9 +5,9 @@ import contextlib
 import io
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import webencodings
 from xopen import xopen
@@ -15,8 +15,6 @@ from xopen import xopen
 from common.cli.errors import InputError
 from common.storage import paths
 
-T = TypeVar("T")
-WINDOW = 10_000  # lines held at once
 LONGEST_LINE = 1 << 24  # characters
 BLOCK = 1 << 16  # bytes decoded at once
 COMPRESSED = ".gz", ".bz2", ".xz", ".zst"
@@ -78,9 +76,3 @@ def _checked(line: str, path: str | Path, number: int, longest: int) -> str:
     if "\0" in line:
         raise InputError(f"{path}, line {number}: a NUL byte, as in an archive or a workbook; {_NOT_TEXT}")
     return line.lstrip("\ufeff").removesuffix("\r")  # files that were joined have a byte-order mark each
-
-
-def windows(items: Iterable[T], size: int = WINDOW) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while window := list(itertools.islice(iterator, size)):
-        yield window

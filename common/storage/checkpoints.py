@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import zipfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,9 @@ import yaml
 from torch import Tensor, nn
 
 from common.cli.errors import InputError, RunError
-from common.logs import log
 from common.storage import files, paths
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEYS = "format_version", "script", "config", "step", "model"
 
 
@@ -65,13 +65,15 @@ def load(path: Path) -> dict[str, Any]:
     return check(read(path), path)
 
 
-def check(content: Any, path: Path) -> dict[str, Any]:
+def check(content: Any, path: Path, task: str | None = None) -> dict[str, Any]:
     """The content, if it is in a format of ours. `first_format` is the one in which its run began."""
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{path}: has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade")
     if version is None or any(key not in content for key in KEYS):
         raise InputError(f"{path}: is not a Pentatrain checkpoint, which holds {', '.join(KEYS)}")
+    if task and content.get("task") != task:
+        raise InputError(f"{path}: is no model of train_{task}.py; it was trained by {content['script']}")
     return {"first_format": version} | content | {"config": _with_paths(content, path.with_name("config.yaml"))}
 
 
@@ -86,39 +88,16 @@ def _with_paths(content: dict[str, Any], config_file: Path) -> dict[str, Any]:
     return settings
 
 
-def load_model(name: str | Path, script: str) -> dict[str, Any]:
-    """What `--model` names: a checkpoint, or a run folder, meaning its best one."""
-    path = Path(name)
-    if path.is_dir():
-        path = next((path / each for each in ("best.pth", "checkpoint.pth") if (path / each).exists()), path)
-        if path.is_dir():
-            raise InputError(f"{name}: this folder holds neither best.pth nor checkpoint.pth")
-    try:
-        return note_script(load(path), path, script)
-    except DamagedError as error:
-        if path.name.startswith("best") and path.with_name("checkpoint.pth").exists():
-            raise DamagedError(
-                f"{error}; the run's latest weights are in {path.with_name('checkpoint.pth')}"
-            ) from error
-        raise
-
-
-def note_script(content: dict[str, Any], path: Path, script: str) -> dict[str, Any]:
-    if content["script"] != Path(script).name:
-        log.warning("%s was trained by %s, and is being loaded by %s", path, content["script"], Path(script).name)
-    return content
-
-
 def load_weights(model: nn.Module, weights: dict[str, Tensor], origin: str | Path) -> None:
     """A strict load that names what does not fit, and refuses to squeeze different matrices into a tied one."""
-    own = model.state_dict(keep_vars=True)
-    problems = [f"{name} is missing" for name in own if name not in weights]
-    problems += [f"{name} has no place" for name in weights if name not in own]
+    expected = model.state_dict(keep_vars=True)
+    problems = [f"{name} is missing" for name in expected if name not in weights]
+    problems += [f"{name} has no place" for name in weights if name not in expected]
     first_names: dict[int, str] = {}
-    for name in (name for name in own if name in weights):
-        first = first_names.setdefault(id(own[name]), name)
-        if own[name].shape != weights[name].shape:
-            problems.append(f"{name} is {list(weights[name].shape)}, not {list(own[name].shape)}")
+    for name in (name for name in expected if name in weights):
+        first = first_names.setdefault(id(expected[name]), name)
+        if expected[name].shape != weights[name].shape:
+            problems.append(f"{name} is {list(weights[name].shape)}, not {list(expected[name].shape)}")
         elif first != name and not torch.equal(weights[first], weights[name]):
             problems.append(f"{name} differs from {first}, to which it would be tied")
     if problems:
@@ -127,25 +106,18 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], origin: str | Pat
     model.load_state_dict(weights)
 
 
-def average(models: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The mean of each tensor, summed in float64."""
-    return {
-        name: (sum(model[name].double() for model in models) / len(models)).to(tensor.dtype)  # type: ignore[union-attr]
-        for name, tensor in models[0].items()
-    }
-
-
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
     """The state dict on the CPU, so that plain `torch.load` opens it anywhere. Tied tensors stay one tensor."""
     return on_cpu(model.state_dict(keep_vars=True))
 
 
 def on_cpu(value: Any, moved: dict[int, Tensor] | None = None) -> Any:
+    """With every tensor in it on the CPU. `moved` remembers them, so that one with two names stays one."""
     moved = {} if moved is None else moved
     if isinstance(value, Tensor):
         if id(value) not in moved:
             moved[id(value)] = value.detach().cpu()
         return moved[id(value)]
-    if isinstance(value, dict):
+    if isinstance(value, dict) and not isinstance(value, Counter):
         return {key: on_cpu(item, moved) for key, item in value.items()}
     return [on_cpu(item, moved) for item in value] if isinstance(value, list) else value

@@ -1,13 +1,16 @@
 """What makes two launches the same experiment, and the record of the code that ran."""
 
+import ast
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
+import inspect
 import json
 import platform
 import stat
 import subprocess
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,25 +24,54 @@ def script_digest(script: Path) -> str:
     return hashlib.sha256(script.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
+def digest_of_code_around(function: Callable[..., Any]) -> str:
+    """Of the function's file, and of all in `tasks/` and `common/data/` that it imports, directly or not."""
+    waiting = [Path(inspect.getfile(getattr(function, "func", function))).resolve()]  # `func` is a partial's
+    digests = {}
+    while waiting:
+        if (path := waiting.pop()) not in digests:
+            digests[path], imported = _read_module(path, path.stat().st_mtime_ns)
+            waiting += imported
+    return hashlib.sha256(" ".join(sorted(digests.values())).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _read_module(path: Path, changed_at: int) -> tuple[str, list[Path]]:
+    """A digest that comments, docstrings and layout do not change, and the imported files that prepare data."""
+    tree = ast.parse(path.read_bytes())
+    modules = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            modules += [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
+        elif isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    imported = [
+        ROOT / f"{name.replace('.', '/')}.py" for name in modules if name.startswith(("tasks.", "common.data."))
+    ]
+    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), [file for file in imported if file.exists()]
+
+
 def differences(saved: dict[str, Any], now: dict[str, Any], may_change: Collection[str]) -> dict[str, str]:
     """A sentence for each setting or input in which two dicts of `config`, `data` and `script_digest` differ.
 
     A setting that only one side knows came or went with a change of script. `data` has a digest for each input, or
     None for a file that only the start of a run needs, and that is gone.
     """
-    found = {
+    sentences = {
         name: f"{name} was {saved['config'][name]}, is now {value}"
         for name, value in now["config"].items()
         if name not in may_change and paths.hidden(saved["config"].get(name, value)) != paths.hidden(value)
     }
     for name in sorted(saved["data"].keys() | now["data"].keys()):
         if name not in saved["data"] or name not in now["data"]:
-            found[name] = f"the data in {name} is {'new' if name in now['data'] else 'no longer given'}"
+            sentences[name] = f"the data in {name} is {'new' if name in now['data'] else 'no longer given'}"
         elif now["data"][name] not in (None, saved["data"][name]):
-            found[name] = f"the data in {name} has changed"
+            sentences[name] = f"the data in {name} has changed"
     if saved["script_digest"] != now["script_digest"]:
-        found["script"] = f"the script has changed (the one that ran is source/{saved['script']})"
-    return found
+        sentences["script"] = f"the script has changed (the one that ran is source/{saved['script']})"
+    return sentences
 
 
 class CodeFile(NamedTuple):
@@ -81,7 +113,7 @@ def _holds(path: Path, content: bytes) -> bool:
 
 def add_launch(folder: Path, launch: dict[str, Any]) -> None:
     """Add a line to launches.jsonl, with the versions of all that the code runs on."""
-    packages = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
+    packages = {package.name: package.version for package in importlib.metadata.distributions() if package.name}
     versions = {"git_commit": _git_commit(), "python": platform.python_version(), "packages": packages}
     path = folder / "launches.jsonl"
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""

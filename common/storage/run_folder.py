@@ -1,11 +1,14 @@
-"""Taking hold of a run folder, and finding the checkpoint to go on from."""
+"""Taking hold of a run folder, finding the checkpoint to go on from, and status.json."""
 
 import contextlib
 import json
 import os
 import re
+import socket
+import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from common.logs import log
 from common.storage import checkpoints, files
 from common.storage.lock import BusyError, Lock
 
+STATUS_SECONDS = 10
 CHECKPOINTS = "checkpoint.pth", "checkpoint.prev.pth"
 RESTART_COUNTS = "SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT", "PENTATRAIN_RESTART_COUNT"
 OVERWRITTEN = "status.json", "config.yaml", "metrics.jsonl", "source", "curves.png", "best.pth"
@@ -26,6 +30,40 @@ def path_of(args: Namespace, script: str) -> Path:
     folder = Path(args.run_dir or Path("runs", Path(script).stem, Path(args.config or "default").stem))
     task = os.environ.get("PENTATRAIN_SUBFOLDER")  # set for each task of a job array
     return folder / task if task and (args.run_dir or task != folder.name) else folder
+
+
+class Status:
+    """status.json, which wrappers read, since torchrun hides exit statuses."""
+
+    def __init__(self, folder: Path, processes: int) -> None:
+        self.folder = folder
+        self.owned = False  # this launch has written it, and so must say how it ends
+        self.launch = {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "started": _now(),
+            "processes": processes,
+            "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
+        }
+        self._written_at = time.monotonic()
+
+    def write(self, state: str, step: int, reason: str, by_this_launch: bool = True) -> None:
+        self.owned = True
+        self._written_at = time.monotonic()
+        launch = self.launch if by_this_launch else status_of(self.folder).get("launch", self.launch)
+        status = {"state": state, "step": step, "reason": reason, "launch": launch, "last_seen": _now()}
+        if copy := os.environ.get("PENTATRAIN_STATUS_COPY"):  # for a wrapper, which does not know the run folder
+            files.write_text(Path(copy), json.dumps(status | {"run_dir": str(self.folder)}))
+        files.write_text(self.folder / "status.json", json.dumps(status, indent=1) + "\n")
+
+    def show_life(self, step: int) -> None:
+        if self.owned and time.monotonic() - self._written_at > STATUS_SECONDS:
+            with contextlib.suppress(OSError):  # not worth a run; a lasting fault shows at the next save
+                self.write("running", step, "training")
+
+
+def _now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def status_of(folder: Path) -> dict[str, Any]:
@@ -78,7 +116,9 @@ def _lock(folder: Path) -> Lock:
         raise InputError(f"{folder}: cannot be written to: {error.strerror}") from error
 
 
-def last_checkpoint(folder: Path, foreign: Callable[[Any], bool] | None = None) -> tuple[dict[str, Any] | None, bool]:
+def last_checkpoint(
+    folder: Path, task: str, foreign: Callable[[Any], bool] | None
+) -> tuple[dict[str, Any] | None, bool]:
     """The newest sound checkpoint, if there is any, and whether that is checkpoint.pth.
 
     One that `foreign` knows as the original system's counts as none: taking it over is left to the script.
@@ -92,7 +132,8 @@ def last_checkpoint(folder: Path, foreign: Callable[[Any], bool] | None = None) 
             continue
         if foreign and foreign(content):
             return None, False
-        if "state" not in (content := checkpoints.check(content, folder / name)):
+        content = checkpoints.check(content, folder / name, task)
+        if "state" not in content:
             raise InputError(f"{folder / name}: holds weights only; start a new run from it with --init_from")
         if name != CHECKPOINTS[0]:
             log.warning("%s; going on from %s", problems[0] if problems else f"{CHECKPOINTS[0]} is missing", name)

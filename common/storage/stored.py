@@ -1,67 +1,127 @@
-"""Stored models: whose they are, and how their settings meet the user's."""
+"""Stored models: reading one, how its settings meet the user's, and building it."""
 
 import copy
 import os
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from common.cli import config
+import torch
+from torch import Tensor, nn
+
+from common.cli import config, roles
 from common.cli.errors import InputError
+from common.cli.roles import Role
+from common.logs import log
 from common.storage import checkpoints, paths
 
-NEVER_INHERITED = frozenset({"device", "precision", "micro_batch", "compile", "init_from", "encoding"})
+M = TypeVar("M", bound=nn.Module)
+C = TypeVar("C", bound="Checkpoint")
 
 
-def of_task(content: dict[str, Any], path: str | Path, task: str) -> dict[str, Any]:
-    if content.get("task") != task:
-        raise InputError(f"{path}: is no model of train_{task}.py; it was trained by {content['script']}")
-    return content
+@dataclass
+class Checkpoint:
+    """A loaded .pth, or an original system's model that a task has put in the same form."""
+
+    path: str | Path
+    content: dict[str, Any]
+    resumed: bool = False  # it is the run's own
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return self.content["model"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.content["config"]
 
 
-def read(path: str | Path | None, script: str, task: str) -> dict[str, Any]:
-    if not path:
+def read(
+    name: str | Path | None, script: str, task: str, convert: Callable[[Any, Path], Checkpoint | None] | None = None
+) -> Checkpoint:
+    """What `--model` names: a checkpoint, or a run folder, meaning its best one.
+
+    `convert` is given the content and path of a .pth file, and returns None unless that is the original system's.
+    """
+    if not name:
         raise InputError("name a run folder or a .pth checkpoint as --model")
-    return of_task(checkpoints.load_model(path, script), path, task)
+    path = Path(name)
+    if path.is_dir():
+        path = path / "best.pth" if (path / "best.pth").exists() else path / "checkpoint.pth"
+        if not path.exists():
+            raise InputError(f"{name}: this folder holds neither best.pth nor checkpoint.pth")
+    try:
+        content = checkpoints.read(path)
+    except checkpoints.DamagedError as error:
+        latest = path.with_name("checkpoint.pth")
+        if path.name.startswith("best") and latest.exists():
+            raise checkpoints.DamagedError(f"{error}; the run's latest weights are in {latest}") from error
+        raise
+    if convert and (converted := convert(content, path)):
+        return converted
+    content = checkpoints.check(content, path, task)
+    if content["script"] != Path(script).name:
+        log.warning("%s was trained by %s, and is being loaded by %s", path, content["script"], Path(script).name)
+    return Checkpoint(path, content)
 
 
-def settings_under(content: dict[str, Any], args: Namespace, not_inherited: Collection[str]) -> Namespace:
-    """The model's own settings, overridden by those that the user gave."""
-    merged, settings, own = copy.copy(args), content["config"], {*NEVER_INHERITED, *not_inherited}
-    if not os.access(settings["cache_dir"], os.W_OK):  # as on another machine
-        own.add("cache_dir")
-    config.inherit(merged, settings, settings.keys() - own)
+def starting_point(args: Namespace, saved: C | None, read_model: Callable[[str], C]) -> C | None:
+    """The run's own checkpoint, else `--init_from`. A run that the latter began takes the inherited flags from it."""
+    if not args.init_from:
+        return saved
+    start = saved or read_model(args.init_from)
+    if not saved:
+        log.info("starting at step 0 from the weights of %s", args.init_from)
+    config.inherit(args, start.settings, config.settings_of(args, Role.INHERITED))
+    return start
+
+
+def settings_for(checkpoint: Checkpoint, args: Namespace, not_restored: Collection[str] = ()) -> Namespace:
+    """The settings to use a stored model with: its own, under those that the user gave.
+
+    A fixed one stays the model's, whatever a config holds; another value on the command line is refused.
+    """
+    merged = copy.copy(args)
+    trained = checkpoint.settings
+    for name in sorted(trained.keys() - {*not_restored}):
+        if roles.has(args, name, Role.FIXED):
+            if name in args.typed and paths.hidden(getattr(args, name)) != paths.hidden(trained[name]):
+                raise InputError(f"--{name} was {trained[name]} in training, and is a part of the model; leave it out")
+        elif name in args.given or not roles.has(args, name, Role.RESTORED):
+            continue
+        setattr(merged, name, trained[name])
+    if not os.access(merged.cache_dir, os.W_OK):  # as on another machine
+        merged.cache_dir = args.cache_dir
     return merged
 
 
+def build(checkpoint: Checkpoint, make_model: Callable[[], M], device: torch.device) -> M:
+    """The model with the checkpoint's weights, ready to predict. The caller's random numbers are left alone."""
+    with torch.random.fork_rng(devices=[]):
+        model = make_model()
+    checkpoints.load_weights(model, checkpoint.weights, checkpoint.path)
+    return model.to(device).eval()
+
+
 def check_own_validation(
-    content: dict[str, Any], args: Namespace, choosing: Collection[str], digests: dict[str, str | None]
+    checkpoint: Checkpoint, args: Namespace, choosing: Collection[str], digests: dict[str, str | None]
 ) -> None:
     """For `eval` on a run's own validation set: refuse if that is no longer the set which the run held out.
 
     `choosing` are the flags that pick it, and `digests` those of the files that it comes from, as `Run.check` had them.
     """
     for name in sorted(args.given.intersection(choosing)):
-        if paths.hidden(getattr(args, name)) != paths.hidden(trained_with := content["config"].get(name)):
+        trained_with = checkpoint.settings.get(name)
+        if paths.hidden(getattr(args, name)) != paths.hidden(trained_with):
             raise InputError(
                 f"--{name} was {trained_with} in training, and another value would change which data is held out. "
                 "Leave it out, or name the data to score with --input"
             )
     for name, digest in digests.items():
-        if digest != content.get("data", {}).get(name):
+        if digest != checkpoint.content.get("data", {}).get(name):
             raise InputError(
                 f"the data in {name} has changed since this model was trained, so its validation set is not to be "
                 "had; name the data to score with --input"
             )
-
-
-def origin(
-    args: Namespace, saved: dict[str, Any] | None, architecture: Collection[str], script: str, task: str
-) -> dict[str, Any] | None:
-    """What a run goes on from: its own checkpoint, else `init_from`, whose architecture it then inherits."""
-    start = of_task(saved, "the run folder", task) if saved else None
-    if args.init_from:
-        start = start or read(args.init_from, script, task)
-        config.inherit(args, start["config"], architecture)
-    return start

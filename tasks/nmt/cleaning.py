@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from common.batches import chunks
 from common.cli.errors import InputError
 from common.data import limits
-from common.data.lines import windows
 from common.data.skipped import Skipped
 from tasks.nmt import neutron, paragraphs, splits, text
 from tasks.nmt.text import Line, Pair
@@ -79,7 +79,7 @@ class Cleaning:
         self.held.ids.check_rest(self.paths[0])
 
     def _encoded(self, lines: Iterable[Line], vocabularies: Sequence[Vocabulary]) -> Iterator[tuple[int, Pair]]:
-        for window in windows(lines):
+        for window in chunks(lines, text.WINDOW):
             for line in window[:: 1 + len(window) // SAMPLED_LINES]:
                 parts = paragraphs.split(line.source[:SAMPLED_CHARACTERS], self.args.src_lang, vocabularies[0])
                 self.counts["sampled lines"] += 1

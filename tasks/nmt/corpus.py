@@ -17,8 +17,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from common.batches import chunks
 from common.data.cache import Draft
-from common.data.lines import windows
 from common.data.skipped import Skipped
 from tasks.nmt.text import Pair
 
@@ -56,7 +56,7 @@ def write(file: Draft, batches: Iterable[list[Pair]], target_size: int) -> dict[
     """Returns the totals, for `describe`."""
     in_targets = np.zeros(target_size, bool)
     sizes = array("q", [0, 0, 0])
-    for window in windows(batches, 32):
+    for window in chunks(batches, 32):
         pairs = [pair for batch in window for pair in batch]
         file.append("ids", np.array([index for pair in pairs for side in pair for index in side], np.int32), CHUNK)
         file.append("lengths", np.array([(len(pair.source), len(pair.target)) for pair in pairs], np.int32), CHUNK // 8)
@@ -85,7 +85,7 @@ def sort_and_deduplicate(pairs: Iterable[Pair], spool_folder: Path, skipped: Ski
     rng = np.random.default_rng(0)
     duplicates = 0
     with tempfile.TemporaryFile(dir=spool_folder) as spool:
-        for window in windows(pairs, 50_000):
+        for window in chunks(pairs, 50_000):
             groups: dict[tuple[int, int], array] = defaultdict(lambda: array("i"))
             for source, target in window:
                 groups[len(source) + len(target), len(target)].extend(source + target)

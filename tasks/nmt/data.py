@@ -16,9 +16,9 @@ from common.distributed import World
 from common.logs import log, progress
 from common.storage import checkpoints
 from tasks.nmt import corpus, dev, inputs, neutron, splits, text, vocabulary
+from tasks.nmt.checkpoint_io import StoredModel
 from tasks.nmt.cleaning import Cleaning
 from tasks.nmt.dev import DevSet
-from tasks.nmt.models import Stored
 from tasks.nmt.text import Line, Pair
 from tasks.nmt.vocabulary import EOS, Vocabulary
 
@@ -56,7 +56,7 @@ class Data:
     def overlap(self, train: corpus.Corpus) -> dict[str, str]:
         return {OVERLAP: train.facts["overlap"]} if self.enforced else {}
 
-    def prepare(self, world: World, start: Stored | None = None) -> tuple[list[Vocabulary], corpus.Corpus, DevSet]:
+    def prepare(self, world: World, start: StoredModel | None = None) -> tuple[list[Vocabulary], corpus.Corpus, DevSet]:
         """Everything that training reads. `start` is the model that it goes on from."""
         inputs.check_unused(self.args, self.files, self.enforced)
         if self.enforced:
@@ -96,8 +96,7 @@ class Data:
                 for side in sides:
                     file[side] = json.dumps(learned.to_dict() | {"spm": (learned.spm or b"").hex()})
 
-        key = [self._key("tokenizer", "use_unk", "share_emb", *inputs.LEARNING), self._held_out_digests]
-        with cache.cached(self.cache_dir, "nmt-vocabulary", key, build) as file:
+        with cache.cached(args, "nmt-vocabulary", self._inputs(), build, without=inputs.BATCHING) as file:
             states = [json.loads(file[side][()]) for side in ("source", "target")]
         return [Vocabulary.from_dict(state | {"spm": bytes.fromhex(state["spm"]) or None}) for state in states]
 
@@ -119,8 +118,7 @@ class Data:
             corpus.describe(file, totals | cleaning.facts(), cleaning.skipped)
 
         fingerprints = [known.fingerprint for known in vocabularies]
-        key = [self._key("src_lang", *inputs.CLEANING, *inputs.BATCHING), self._held_out_digests, fingerprints]
-        result = corpus.Corpus(cache.cached(self.cache_dir, "nmt-corpus", key, build))
+        result = corpus.Corpus(cache.cached(args, "nmt-corpus", [self._inputs(), fingerprints], build))
         log.info("train: %s", result.summary())
         result.skipped().report()
         return result
@@ -144,7 +142,7 @@ class Data:
         source, target = paths
         return text.drop_empty(text.read_parallel(source, target, self.args.encoding), source, skipped)
 
-    def _check_text(self, start: Stored | None) -> None:
+    def _check_text(self, start: StoredModel | None) -> None:
         if "train_src" not in self.files:
             return
         source, target = self._train_files
@@ -180,10 +178,10 @@ class Data:
     def _digest(self, path: str) -> str:
         return cache.digest(path, self.cache_dir)
 
-    def _key(self, *settings: str) -> list:
-        values = [getattr(self.args, name) for name in ("encoding", *settings)]
-        contents = list(map(self._digest, self._train_files))
-        return [corpus.FORMAT, contents, self.holds_out and self.args.dev_size, values]
+    def _inputs(self) -> list:
+        """What the caches depend on, besides flags and code."""
+        digests = [list(map(self._digest, paths)) for paths in (self._train_files, self._held_out_files)]
+        return [digests, self.holds_out, self.enforced]
 
     @cached_property
     def _held_out_files(self) -> dict[str, str]:
@@ -191,10 +189,6 @@ class Data:
         dev_files = {self.files[name]: "the dev set" for name in ("dev_src", "dev_data") if name in self.files}
         tests = inputs.test_files(self.args, self.files) if self.enforced else []
         return dev_files | {path: Path(path).name for path in tests if path not in dev_files}
-
-    @property
-    def _held_out_digests(self) -> list:
-        return [self.enforced, *map(self._digest, self._held_out_files)]
 
     @cached_property
     def _dev_lines(self) -> list[Line]:
@@ -206,7 +200,7 @@ class Data:
 
         if not self.holds_out:
             return []
-        with cache.cached(self.cache_dir, "nmt-held-out", self._key(), build) as file:
+        with cache.cached(self.args, "nmt-held-out", self._inputs(), build, without=inputs.BATCHING) as file:
             return [Line(*line) for line in json.loads(file["lines"][()])]
 
     def _cleaning(self, source_vocabulary: Vocabulary | None) -> Cleaning:

@@ -7,9 +7,10 @@ from typing import Any
 from common import schedules
 from common.data import limits
 from common.logs import log
+from common.storage.stored import Checkpoint
 from tasks.nmt import scoring
+from tasks.nmt.checkpoint_io import StoredModel
 from tasks.nmt.corpus import Corpus
-from tasks.nmt.models import Stored
 
 NEUTRON_TOKENS, NEUTRON_WARMUP = 25000, 8000  # meant for millions of pairs
 UPDATES_AN_EPOCH = 32  # at least, if there are so many batches
@@ -19,19 +20,19 @@ MARGIN = 1.5  # over the lengths that training had
 LENGTHS = "split_over", "cut_over", "output_ratio"
 
 
-def keep_settled(args: Namespace, saved: dict[str, Any]) -> None:
+def keep_settled(args: Namespace, saved: Checkpoint) -> None:
     """For a run that resumes."""
     for name in ("tokens_optm", "max_len", *LENGTHS):
         limits.settle(args, saved, name, lambda: None)
     if args.warm_step is None:
-        args.warm_step = saved["config"]["warm_step"]
+        args.warm_step = saved.settings["warm_step"]
         limits.settle(args, saved, "lr", lambda: None)
-    if saved["first_format"] == 1 and args.bleu_tokenize in scoring.AUTOMATIC:
-        args.bleu_tokenize = saved["config"]["bleu_tokenize"]  # by which its bests were chosen
+    if saved.content["first_format"] == 1 and args.bleu_tokenize in scoring.AUTOMATIC:
+        args.bleu_tokenize = saved.settings["bleu_tokenize"]  # by which its bests were chosen
     schedules.fix_end(args, saved)
 
 
-def settle(args: Namespace, corpus: Corpus, start: Stored | None) -> None:
+def settle(args: Namespace, corpus: Corpus, start: StoredModel | None) -> None:
     """For a run that begins."""
     _settle_schedule(args, corpus)
     lengths = _lengths(corpus.facts)

@@ -9,15 +9,15 @@ from common.cli.flags import warn_of_idle
 from common.data import cache
 from common.storage import paths, stored
 from tasks.nmt import dev, inputs, streams
+from tasks.nmt.checkpoint_io import StoredModel
 from tasks.nmt.data import Data
 from tasks.nmt.dev import DevSet
-from tasks.nmt.models import Stored
 
 NAMING = *inputs.DEV_FILES, "dev_set"
 WAY_ON = "give --input and --reference"
 
 
-def chosen_set(args: Namespace, ensemble: Sequence[Stored]) -> DevSet:
+def chosen_set(args: Namespace, ensemble: Sequence[StoredModel]) -> DevSet:
     model = ensemble[0]
     if args.reference and not args.input:
         raise InputError("--reference needs --input")
@@ -36,12 +36,12 @@ def chosen_set(args: Namespace, ensemble: Sequence[Stored]) -> DevSet:
     return dev_set
 
 
-def _named(source: str, targets: Sequence[str], args: Namespace, model: Stored) -> DevSet:
+def _named(source: str, targets: Sequence[str], args: Namespace, model: StoredModel) -> DevSet:
     streams.check_pair_files(source, targets, model.vocabularies)
     return dev.read(source, targets, model.vocabularies, args.encoding)
 
 
-def _of_the_run(args: Namespace, model: Stored, others: Sequence[Stored]) -> DevSet:
+def _of_the_run(args: Namespace, model: StoredModel, others: Sequence[StoredModel]) -> DevSet:
     settings = model.settings_under(args)
     if "encoding" not in args.given:
         settings.encoding = model.settings.get("encoding", "utf-8")
@@ -67,18 +67,18 @@ def _of_the_run(args: Namespace, model: Stored, others: Sequence[Stored]) -> Dev
         raise InputError(f"the run's dev set is not to be had ({error}); {WAY_ON}") from error
 
 
-def _split(model: Stored) -> list:
+def _split(model: StoredModel) -> list:
     """What decides which pairs a run held out."""
     return [model.settings.get("dev_size"), *map(model.digests.get, inputs.DATA_FILES)]
 
 
-def _names_another(args: Namespace, settings: Namespace, model: Stored) -> bool:
+def _names_another(args: Namespace, settings: Namespace, model: StoredModel) -> bool:
     finding = args.given.intersection((*NAMING, "data_dir", "src_lang", "tgt_lang") if settings.data_dir else NAMING)
     changed = (paths.hidden(getattr(settings, name)) != paths.hidden(model.settings.get(name)) for name in finding)
     return "dev_set" in args.typed or any(changed)
 
 
-def _check_unchanged(data: Data, args: Namespace, model: Stored) -> None:
+def _check_unchanged(data: Data, args: Namespace, model: StoredModel) -> None:
     warn_of_idle(args, [(not data.holds_out, ["dev_size"], "there is a dev set")])
     digests: dict[str, str | None] = {}
     if model.digests:  # an average made in format 1 has none
@@ -86,4 +86,4 @@ def _check_unchanged(data: Data, args: Namespace, model: Stored) -> None:
     for name in digests.keys() & data.files.keys():
         digests[name] = cache.digest(data.files[name], Path(data.args.cache_dir))
     choosing = ["dev_size", "demo_pairs"] if data.holds_out else []
-    stored.check_own_validation({"config": model.settings, "data": model.digests}, args, choosing, digests)
+    stored.check_own_validation(model, args, choosing, digests)

@@ -9,9 +9,9 @@ import torch
 from common import distributed
 from common.cli.errors import InputError
 from common.cli.flags import Parser, Switch
+from common.cli.roles import LAUNCH
 from common.logs import log
 
-NAMES = "exp_dir", "data_id", "group_id", "run_id", "use_cuda", "gpuid", "use_amp", "train_statesf"
 IGNORED = {
     "--save_train_state": "the training state is always saved",
     "--overwrite_eva": "each metric keeps its own best model",
@@ -22,15 +22,31 @@ IGNORED = {
 
 def add(parser: Parser) -> None:
     flag = parser.group("Neutron's folders", "train prepare predict")
-    flag("--exp_dir", reads=False, help="with any of these four, the run folder is <exp_dir>/<data_id>/... [expm]")
-    flag("--data_id", reads=False, help="also finds train.h5, dev.h5 and test.h5 in <cache_dir>/<data_id> [w14ed32]")
-    flag("--group_id", reads=False, help="the folder in that [std]")
-    flag("--run_id", reads=False, help="and the run's own in that [base]")
-    flag("--train_statesf", reads=True, help="refused: a run resumes from its own folder")
+    flag(
+        "--exp_dir",
+        role=LAUNCH,
+        reads=False,
+        help="with any of these four, the run folder is <exp_dir>/<data_id>/... [expm]",
+    )
+    flag(
+        "--data_id",
+        role=LAUNCH,
+        reads=False,
+        help="also finds train.h5, dev.h5 and test.h5 in <cache_dir>/<data_id> [w14ed32]",
+    )
+    flag("--group_id", role=LAUNCH, reads=False, help="the folder in that [std]")
+    flag("--run_id", role=LAUNCH, reads=False, help="and the run's own in that [base]")
+    flag("--train_statesf", role=LAUNCH, reads=True, help="refused: a run resumes from its own folder")
     flag = parser.group("Neutron's hardware")
-    flag("--use_cuda", action=Switch, default=None, help="false is --device cpu")
-    flag("--gpuid", reads=False, help="one GPU, as cuda:N, if there is any")
-    flag("--use_amp", action=Switch, default=None, help="on a GPU, true is --precision fp16 and false is fp32")
+    flag("--use_cuda", role=LAUNCH, action=Switch, default=None, help="false is --device cpu")
+    flag("--gpuid", role=LAUNCH, reads=False, help="one GPU, as cuda:N, if there is any")
+    flag(
+        "--use_amp",
+        role=LAUNCH,
+        action=Switch,
+        default=None,
+        help="on a GPU, true is --precision fp16 and false is fp32",
+    )
     parser.ignore(IGNORED)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import regex
 
 from common.cli.errors import InputError, require
-from common.storage.metrics import Metric
+from common.evaluation import Metric
 from tasks.nmt import text, vocabulary
 from tasks.nmt.text import Pair
 

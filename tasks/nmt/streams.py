@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from common.batches import chunks
 from common.cli import command
 from common.cli.errors import InputError
-from common.data.lines import WINDOW, read_lines, windows
+from common.data.lines import read_lines
 from common.data.skipped import Skipped
 from tasks.nmt import neutron, paragraphs, text
 from tasks.nmt.paragraphs import Source, Translation
@@ -37,7 +38,7 @@ def _check_words(vocabulary: Vocabulary) -> None:
 def read_sources(path: str, vocabulary: Vocabulary, args: Namespace) -> Iterator[Sequence[Source]]:
     if neutron.is_h5(path):
         batches = neutron.read_batches(path, [vocabulary])
-        yield from windows([pair.source] for batch in batches for pair in batch)
+        yield from chunks(([pair.source] for batch in batches for pair in batch), text.WINDOW)
         return
     command.check_stdin(path)
     text.check_plain(path, args.encoding)
@@ -46,8 +47,8 @@ def read_sources(path: str, vocabulary: Vocabulary, args: Namespace) -> Iterator
             if len(line) > text.LONGEST_SENTENCE // 4:  # a character is at most four byte pieces
                 encode_sources([line], number, vocabulary, args, path, Skipped())
     skipped = Skipped()
-    size = 1 if path == "-" and sys.stdin.isatty() else WINDOW
-    for index, lines in enumerate(windows(read_lines(path, args.encoding, text.LONGEST_PARAGRAPH), size)):
+    size = 1 if path == "-" and sys.stdin.isatty() else text.WINDOW
+    for index, lines in enumerate(chunks(read_lines(path, args.encoding, text.LONGEST_PARAGRAPH), size)):
         yield encode_sources(lines, index * size + 1, vocabulary, args, path, skipped)
     skipped.report()
 
@@ -72,7 +73,7 @@ def read_pairs(args: Namespace, vocabularies: Sequence[Vocabulary]) -> Iterator[
         raise InputError(f"{args.verb} takes one --reference, not {len(targets)}")
     check_pair_files(source, targets, vocabularies)
     if not targets:
-        yield from windows(itertools.chain.from_iterable(neutron.read_batches(source, vocabularies)))
+        yield from chunks(itertools.chain.from_iterable(neutron.read_batches(source, vocabularies)), text.WINDOW)
         return
     paths = source, targets[0]
     for path in paths:
@@ -80,7 +81,7 @@ def read_pairs(args: Namespace, vocabularies: Sequence[Vocabulary]) -> Iterator[
     if all(Path(path).is_file() for path in paths):
         deque(text.read_parallel(*paths, args.encoding), maxlen=0)  # refuses unequal files before any work
     skipped = Skipped()
-    for lines in windows(text.read_parallel(*paths, args.encoding)):
+    for lines in chunks(text.read_parallel(*paths, args.encoding), text.WINDOW):
         yield text.encode_pairs(lines, vocabularies, paths, skipped)
     skipped.report()
 

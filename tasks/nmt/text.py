@@ -11,6 +11,7 @@ from common.data.lines import LONGEST_LINE, read_lines
 from common.data.skipped import Skipped
 from tasks.nmt.vocabulary import Vocabulary, single_spaced
 
+WINDOW = 10_000  # lines held at once
 LONGEST_SENTENCE = 2048  # tokens that the model is given at once
 LONGEST_PARAGRAPH = 200_000  # characters, in a line to translate or score
 EMPTY_SIDE = "pair(s) with an empty side dropped"

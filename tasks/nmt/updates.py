@@ -2,14 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import Packed, to_device
+from common.attention import Packed
 from common.batches import keyed_rng
+from common.devices import to_device
+from common.distributed import World
 from common.logs import log
 from tasks.nmt.text import Pair
 from tasks.nmt.vocabulary import EOS, SOS
@@ -17,10 +19,29 @@ from tasks.nmt.vocabulary import EOS, SOS
 FULL_EPOCHS = 2  # sampling needs two losses of every batch
 
 
+class Example(NamedTuple):
+    """A training pair."""
+
+    source: list[int]
+    target: list[int]
+    batch: int  # the place of its batch in the update
+
+    def length(self) -> int:
+        return Pair(self.source, self.target).length()
+
+
+def examples_of(batches: Sequence[Sequence[Pair]]) -> list[Example]:
+    """Those of one update, by length."""
+    examples = [Example(*pair, place) for place, pairs in enumerate(batches) for pair in pairs]
+    return sorted(examples, key=Example.length)
+
+
 class Batch:
     """Pairs as the model reads them, with no padding. The decoder reads `<sos> y` and predicts `y <eos>`."""
 
-    def __init__(self, pairs: Sequence[Pair], device: torch.device) -> None:
+    token_losses: Tensor  # (N,) noted by `training_loss`, for sentence sampling
+
+    def __init__(self, pairs: Sequence[Pair | Example], device: torch.device) -> None:
         self.source = pack_sources([pair.source for pair in pairs], device)
         self.target = Packed([[SOS, *pair.target] for pair in pairs], device, causal=True)
         self.gold = to_device(np.array([each for pair in pairs for each in (*pair.target, EOS)], np.int64), device)
@@ -67,12 +88,22 @@ class UpdateStream:
             taken += 1
         batches, self._queue = self._queue[:taken], self._queue[taken:]
         self._tokens_left -= tokens
+        self._update = batches
+        if self._sampling:
+            self._update_losses = self._losses.new_zeros(len(batches))
         return batches.tolist()
 
-    def note_losses(self, batches: list[int], summed_losses: Tensor) -> None:
+    def note_losses(self, examples: Sequence[Example], batch: Batch) -> None:
+        """After each micro-batch."""
         if self._sampling:
-            index, tokens = (to_device(x, self._losses.device) for x in (np.array(batches), self.batch_tokens[batches]))
-            self._losses[index] = summed_losses / tokens
+            places = to_device(np.array([example.batch for example in examples]), self._losses.device)
+            self._update_losses.index_add_(0, places, batch.sum_by_pair(batch.token_losses))
+
+    def end_update(self, world: World) -> None:
+        """Collective."""
+        if self._sampling:
+            tokens = to_device(self.batch_tokens[self._update], world.device)
+            self._losses[to_device(self._update, world.device)] = world.sum(self._update_losses) / tokens
 
     def _begin_epoch(self) -> None:
         self.epoch += 1

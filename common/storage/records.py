@@ -1,30 +1,20 @@
 """A run's metric records: metrics.jsonl, curves.png and, on request, TensorBoard and Weights & Biases."""
 
 import contextlib
+import fnmatch
 import json
 import math
 import os
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from common.cli import config
 from common.cli.errors import InputError, require
 from common.storage import files, paths
-
-
-class Metric(NamedTuple):
-    """A key of the records, and which way is up. Whatever computes a metric defines this beside it."""
-
-    name: str
-    higher_is_better: bool
-
-    def gain(self, value: float) -> float:
-        """The value on a scale on which more is better."""
-        return value if self.higher_is_better else -value
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -52,7 +42,9 @@ def as_json(values: dict[str, Any]) -> str:
     return json.dumps(values | lost)
 
 
-class Metrics:
+class Records:
+    """The open records of a run."""
+
     def __init__(self, folder: Path, args: Namespace, run_id: str, step: int, kept_records: int) -> None:
         """Open the records, rolled back to the `kept_records` that the checkpoint at `step` knew."""
         self.path = folder / "metrics.jsonl"
@@ -112,11 +104,18 @@ def _histograms(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def draw_curves(records: list[dict[str, Any]], panels: Sequence[Sequence[str]], path: Path) -> None:
-    """One panel for each group of keys, against the step."""
+def plotted_keys(panel: Sequence[str], records: Sequence[dict[str, Any]]) -> list[str]:
+    """The keys that have numbers, and that one of the panel's names or patterns matches."""
+    keys = dict.fromkeys(key for record in records for key in record if isinstance(record[key], int | float))
+    return list(dict.fromkeys(key for pattern in panel for key in keys if fnmatch.fnmatchcase(key, pattern)))
+
+
+def draw_curves(panels: Sequence[Sequence[str]], path: Path) -> None:
+    """From the metrics.jsonl beside `path`: one panel for each group of keys, against the step."""
     from matplotlib.figure import Figure  # slow to import, and only training needs it
 
-    drawn = [keys for keys in ([key for key in panel if curve(records, key)[0]] for panel in panels) if keys]
+    records = read_records(path.with_name("metrics.jsonl"))
+    drawn = [keys for panel in panels if (keys := plotted_keys(panel, records))]
     if not drawn:
         return
     figure = Figure(figsize=(4 * len(drawn), 3.6), layout="constrained")
