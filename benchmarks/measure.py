@@ -14,9 +14,9 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 MATMUL = """
 import timeit, torch
-from common import cpu
+from common import devices
 x = torch.randn(2048, 2048)
-with cpu.tuned():
+with devices.tuned_cpu():
     print(2 * 2048**3 / min(timeit.repeat(lambda: x @ x, number=1, repeat=15)) / 1e9)
 """
 

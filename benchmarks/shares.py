@@ -17,7 +17,6 @@ import itertools
 import json
 import os
 import random
-import signal
 import sys
 import tempfile
 import timeit
@@ -37,9 +36,9 @@ import nmt_text
 import torch
 from PIL import Image
 
-from common import cpu, stream
-from common.cli import signals
+from common import devices
 from common.data import lines
+from common.logs import Tally
 from tasks.caption import demo as caption_demo
 from tasks.mrp import demo as mrp_demo
 from tasks.mrp import reading
@@ -109,32 +108,33 @@ def training_gflop(script: Any, flags: Sequence[Any], steps: int) -> float:
     """For one item, in the real command's first updates."""
     if script.__name__ == "train_mrp":  # its updates differ too much in length for a few to stand for all
         return mrp.gflop_per_sentence(list(map(str, flags)), steps)
-    total, sizes = 0, list[int]()
-    train_step, add = script.train_step, stream.Tally.add
+    total = 0
+    sizes: list[int] = []
+    train_step = script.train_step
+    add = Tally.add
 
-    def counting(model: Any, gradients: Any, *rest: Any) -> Any:
+    def counting(state: Any, examples: Any, world: Any) -> Any:
         nonlocal total
-        with arithmetic.counted() as counter, mock.patch.object(gradients, "step"):
-            result = train_step(model, gradients, *rest)
+        with arithmetic.counted() as counter, mock.patch.object(state.skipped, "allows", return_value=False):
+            metrics = train_step(state, examples, world)
         total += counter.get_total_flops()
-        return result
+        if script.__name__ == "train_seq2seq":  # whose tally counts words
+            sizes.append(len(examples))
+        return metrics
 
-    def noting(tally: Any, values: dict[str, Any], norm: Any, items: int) -> None:
-        if "epoch_train_loss" not in values:
-            sizes.append(tally.args.batch_size if script.__name__ == "train_seq2seq" else items)
-        add(tally, values, norm, items)
+    def noting(tally: Any, values: dict[str, Any], grad_norm: Any, items: int) -> None:
+        if script.__name__ != "train_seq2seq" and "epoch_train_loss" not in values:
+            sizes.append(items)
+        add(tally, values, grad_norm, items)
 
-    handlers = {number: signal.getsignal(number) for number in (getattr(signal, name) for name in signals.NAMES)}
     counted_steps = COUNTED_STEPS * (8 if script.__name__ == "train_sl" else 1)  # rows of a position vary widely
     with (
         mock.patch.object(script, "train_step", counting),
-        mock.patch.object(stream.Tally, "add", noting),
+        mock.patch.object(Tally, "add", noting),
         contextlib.redirect_stderr(io.StringIO()) as log,
     ):
         if script.main(list(map(str, [*flags, "--micro_batch", 1, "--max_steps", counted_steps]))):
             sys.exit(log.getvalue())
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
     return total / sum(sizes) / 1e9
 
 
@@ -156,7 +156,7 @@ def measure_script(name: str, data: Path | None, cache: Path, threads: int) -> l
             run = folder / "learned"
             measure.run(f"train_{name}.py", [*flags, *case.to_predict.split(), "--run_dir", run], threads, threads)
         model = script.load(run / "checkpoint.pth")
-    with cpu.tuned():
+    with devices.tuned_cpu():
         seconds = min(timeit.repeat(lambda: script.predict(model, case.items), number=1, repeat=2))
     some = case.items[:: max(1, len(case.items) // COUNTED_ITEMS)]
     with arithmetic.counted() as counter:

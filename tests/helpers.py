@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import io
 import json
 import os
@@ -158,3 +159,12 @@ def edited_script(name, *replacements, script=SCRIPT):
         source = source.replace(old, new)
     Path(name).write_text(source)
     return Path(name)
+
+
+def imported(path):
+    """A script as a module, from its present text."""
+    module = importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location(Path(path).stem, Path(path).absolute())
+    )
+    exec(compile(Path(path).read_text(), module.__file__, "exec"), vars(module))
+    return module

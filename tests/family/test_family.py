@@ -1,27 +1,22 @@
 """The five scripts read alike, and each can be copied and edited."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import ROOT, edited_script, launch, records, stored
+from helpers import ROOT, launch, records, stored
 from modes import MODES
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 SECTIONS = "Flags, Model, Loss and optimisers, Search, Evaluation, Training, From a notebook, The other verbs"
 NAMES = (
-    "make_parser complete training_loss make_optimizers evaluate train_step limit_reached validate train show_result "
-    "build load predict run_prepare run_eval run_predict main"
+    "make_parser parse_args finalize_args training_loss loss_counts make_optimizers make_schedulers evaluate "
+    "train_step limit_reached validate train show_result build load predict run_prepare run_eval run_predict main"
 )
-LOSS_EDITS = {
-    "nmt": ("model.smoothing.fused(states,", "model.smoothing.fused(3 * states,"),
-    "seq2seq": ("F.cross_entropy(logits.float(),", "F.cross_entropy(3 * logits.float(),"),
-    "sl": ("(losses * weights).sum()", "(losses.square() * weights).sum()"),
-    "caption": ("return mixed(model, cross_entropy(model, m", "return -mixed(model, cross_entropy(model, m"),
-    "mrp": ("(label_loss(reading.labels,", "(label_loss(reading.labels.square(),"),
-}
+SIGNATURES = {"training_loss": "model batch", "loss_counts": "model examples", "train_step": "state examples world"}
+TORCH_CALLS = ".backward()", "gradients.all_reduce(", "optimizer.step()", "scheduler.step()"
 each_script = pytest.mark.parametrize("name", MODES)
 
 
@@ -41,32 +36,57 @@ def test_same_order_and_names(name):
     assert {"--max_epochs", "--log_every"} <= set(MODES[name].module.make_parser()._option_string_actions)
 
 
-def test_common_holds_only_what_two_scripts_need():
-    users = {path.stem: set() for path in ROOT.glob("common/[a-z]*.py")}
-    for name, mode in MODES.items():
-        waiting = [mode.script, *ROOT.glob(f"tasks/{name}/*.py")]
-        for path in waiting:
-            for package, module in (each.split(".")[:2] for each in imports(path) if "." in each):
-                assert package != "tasks" or (module == name and path.parent.name != "common"), path
-                assert not package.startswith("train_"), path
-                if package == "common" and name not in users[module]:
-                    users[module].add(name)
-                    waiting.append(ROOT / "common" / f"{module}.py")
-    assert [module for module, names in users.items() if len(names) < 2] == ["compare"]  # a command of its own
-
-
-@pytest.mark.slow
 @each_script
-def test_a_copy_with_another_loss_runs_under_torchrun_and_learns_otherwise(name):
-    mode = MODES[name]
-    flags = f"{mode.no_noise} --max_steps 4"
-    copy = edited_script("my_idea.py", LOSS_EDITS[name], script=mode.script)
-    result = launch(mode.flags, flags, "--run_dir mine", script=copy, processes=2)
-    assert result.status == 0, result.err
-    mode.train(flags)
-    mine, plain = stored("mine"), stored()
-    assert mine["script"] == "my_idea.py" and Path("mine/source/my_idea.py").read_text() == copy.read_text()
-    assert not all(torch.allclose(mine["model"][key], each, atol=2e-4) for key, each in plain["model"].items())
+def test_one_shape_for_the_loss_and_the_step(name):
+    module = MODES[name].module
+    for function, parameters in SIGNATURES.items():
+        assert list(inspect.signature(getattr(module, function)).parameters) == parameters.split()
+    step = inspect.getsource(module.train_step)
+    if name == "mrp":
+        step = inspect.getsource(module.sum_gradients) + step
+    assert [call for call in TORCH_CALLS if call in step] == list(TORCH_CALLS)
+
+
+@each_script
+def test_every_flag_has_a_role_and_a_help_text(name):
+    parser = MODES[name].module.make_parser()
+    settings = vars(parser.parse_args([])).keys() - {"verb", "config"}
+    assert settings - parser.roles.keys() == set()
+    assert all(action.help for action in parser._actions)
+
+
+def module_file(name):
+    path = ROOT / f"{name.replace('.', '/')}.py"
+    return path if path.exists() else None
+
+
+def test_common_holds_only_what_two_scripts_need():
+    users = {path: set() for path in ROOT.glob("common/**/[a-z]*.py")}
+    for name, mode in MODES.items():
+        waiting = [mode.script, *ROOT.glob(f"tasks/{name}/**/*.py")]
+        for path in waiting:
+            for imported in imports(path):
+                assert not imported.startswith("train_"), path
+                if imported.startswith("tasks."):
+                    assert imported.split(".")[1] == name and path not in users, path
+                file = module_file(imported) or module_file(imported.rpartition(".")[0])
+                if file in users and name not in users[file]:
+                    users[file].add(name)
+                    waiting.append(file)
+    assert [path.stem for path, names in users.items() if len(names) < 2] == ["compare"]  # a command of its own
+
+
+@pytest.mark.parametrize(
+    "init",
+    sorted([*ROOT.glob("common/**/__init__.py"), *ROOT.glob("tasks/**/__init__.py")]),
+    ids=lambda path: path.parent.name,
+)
+def test_each_package_maps_its_modules(init):
+    modules = {path.stem for path in init.parent.glob("[a-z]*.py")}
+    packages = {path.parent.name for path in init.parent.glob("*/__init__.py")}
+    mapped = set(re.findall(r"^ *(\w+)(?:\.py|/)? {2,}\S", init.read_text(), re.MULTILINE))
+    assert mapped >= modules | packages
+    assert all(list(init.parent.glob(f"{name}*")) for name in mapped)
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import errno
 import os
 import random
 import resource
-import runpy
 import shutil
 import signal
 import socket
@@ -24,7 +23,6 @@ from modes import MODES, SCST, ended, forked, log, on_call, run, stall
 from torch.distributed.run import get_args_parser
 
 from common import batches, dropout, gradients
-from common.gradients import Gradients
 from common.run import Run
 
 slow = pytest.mark.slow
@@ -77,21 +75,21 @@ def test_signals_at_any_moment(mode, number, unbroken, injected):
         os.killpg(0, number)
 
     def at_random(_):
-        on_call(Run, "must_stop", lambda _: timer.start(), 2)
-        on_call(Run, "must_stop", lambda _: timer.join(), 6)  # however fast the machine is, the run has not ended
+        on_call(Run, "must_stop", lambda *_: timer.start(), 2)
+        on_call(Run, "must_stop", lambda *_: timer.join(), 6)  # however fast the machine is, the run has not ended
         timer = threading.Timer(rng.uniform(0, 0.15), send)
 
     def in_preparation(_):
         on_call(*((Run, "check") if mode is MODES["seq2seq"] else (h5py.Group, "create_dataset")), send)
 
     def in_save(_):
-        on_call(Run, "save", lambda _: on_call(Path, "replace", send, rng.randint(1, 2)), 2)
+        on_call(Run, "save", lambda *_: on_call(Path, "replace", send, rng.randint(1, 2)), 2)
 
     for fault in (
         in_preparation,
         lambda _: on_call(torch, "save", send),
         in_save,
-        lambda _: on_call(Run, "until_signal", send),
+        lambda _: on_call(Run, "_stop_requested", send),
         at_random,
     ):
         injected()
@@ -111,7 +109,7 @@ def test_the_number_of_processes_may_change(mode, counts, unbroken, injected):
     injected()
 
     def stop(rank):
-        on_call(Run, "must_stop", lambda _: rank or signal.raise_signal(signal.SIGTERM), 8)
+        on_call(Run, "must_stop", lambda *_: rank or signal.raise_signal(signal.SIGTERM), 8)
 
     assert run(mode, flags, processes=counts[0], fault=stop) == [75] * counts[0], log()
     assert run(mode, flags, processes=counts[1]) == [0] * counts[1], log()
@@ -129,16 +127,14 @@ def test_three_processes_with_shares_that_are_uneven_or_empty(mode, unbroken):
 
 @slow
 def test_the_split_for_64_processes(mode, monkeypatch):
-    updates, share_of = [], batches.share_of
-    for module in [each for each in list(sys.modules.values()) if vars(each).get("share_of") is share_of]:
+    updates, shard = [], batches.shard
+    for module in [each for each in list(sys.modules.values()) if vars(each).get("shard") is shard]:
         if module.__name__.startswith(("train_", "tasks.")):
-            monkeypatch.setattr(
-                module, "share_of", lambda items, *place: updates.append(items) or share_of(items, *place)
-            )
+            monkeypatch.setattr(module, "shard", lambda items, *place: updates.append(items) or shard(items, *place))
     mode.train(mode.no_noise, "--max_steps 3")
     assert len(updates) >= 3
     for items in updates:
-        shares = [share_of(items, rank, 64) for rank in range(64)]
+        shares = [shard(items, rank, 64) for rank in range(64)]
         assert sorted(repr(each) for share in shares for each in share) == sorted(map(repr, items))
         assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
@@ -146,13 +142,13 @@ def test_the_split_for_64_processes(mode, monkeypatch):
 @slow
 def test_each_process_draws_its_own_dropout(mode, unbroken):
     def keep_first_mask(rank):
-        original = dropout.kept_mask
+        original = dropout.scaled_mask
 
         def save(*_):
             with torch.random.fork_rng():
-                torch.save(original(torch.ones(200), 0.5)[0], f"mask{rank}")
+                torch.save(original(torch.Size([200]), 0.5), f"mask{rank}")
 
-        on_call(dropout, "kept_mask", save)
+        on_call(dropout, "scaled_mask", save)
 
     unbroken(mode)
     assert run(mode, "--max_steps 1", processes=2, fault=keep_first_mask) == [0, 0], log()
@@ -162,12 +158,12 @@ def test_each_process_draws_its_own_dropout(mode, unbroken):
 @slow
 @pytest.mark.parametrize("failure", ["killed", "raises"])
 def test_when_one_process_ends_the_rest_do(mode, failure, unbroken, injected):
-    def fail(_):
+    def fail(*_):
         Path("failed").touch()
         signal.raise_signal(signal.SIGKILL) if failure == "killed" else 1 / 0
 
     unbroken(mode), injected()
-    with forked(mode, processes=2, fault=lambda rank: rank and on_call(Gradients, "exchange", fail, 3)) as jobs:
+    with forked(mode, processes=2, fault=lambda rank: rank and on_call(gradients, "all_reduce", fail, 3)) as jobs:
         wait_for(Path("failed").exists)
         assert ended(jobs, seconds=60)[0] == 1  # a collective would wait for half an hour
     assert status()["state"] == "failed" and stored()["step"] < 3
@@ -177,7 +173,7 @@ UNDER_TORCHRUN = """
 import os, pathlib, signal, sys, time, {module}
 from common.run import Run
 
-def must_stop(run, plain=Run.must_stop):
+def must_stop(run, limit, plain=Run.must_stop):
     pathlib.Path(f"worker-{{os.getpid()}}").touch()
     case = os.environ["TORCHELASTIC_RESTART_COUNT"], run.world.rank, run.step
     if case == ("0", 1, 9):
@@ -186,7 +182,7 @@ def must_stop(run, plain=Run.must_stop):
         os.kill(os.getppid(), signal.SIGKILL)
         while not run._signals.received:
             time.sleep(0.05)
-    return plain(run)
+    return plain(run, limit)
 
 if __name__ == "__main__":
     Run.must_stop = must_stop
@@ -211,7 +207,7 @@ def test_torchrun_restarts_after_a_killed_worker_and_leaves_none_behind_when_kil
 
 def stopped_at(mode, step, *flags):
     def stop(_):
-        on_call(Run, "must_stop", lambda run: run.step == step and signal.raise_signal(signal.SIGTERM), last=99)
+        on_call(Run, "must_stop", lambda run, _: run.step == step and signal.raise_signal(signal.SIGTERM), last=99)
 
     assert run(mode, *flags, fault=stop) == [75], log()
 
@@ -247,11 +243,14 @@ def test_a_full_disk_or_quota_and_a_damaged_checkpoint(mode, unbroken, injected)
 
 @slow
 def test_a_gradient_that_is_not_finite_on_one_process(mode, unbroken, injected):
+    def spoil_a_gradient(model):
+        next(param.grad for param in model.parameters() if param.grad is not None).fill_(torch.nan)
+
     def poison(last):
         def fault(rank):
             gradients.MOST_SKIPS_IN_A_ROW = 4
-            on_call(Gradients, "exchange", lambda self: rank and self.params[-1].grad.fill_(torch.nan), 3, last)
-            on_call(Run, "finish", lambda run, _: torch.save(run._model.state_dict(), f"weights{rank}"))
+            on_call(gradients, "all_reduce", lambda model, _: rank and spoil_a_gradient(model), 3, last)
+            on_call(Run, "finish", lambda run: torch.save(run._state.model.state_dict(), f"weights{rank}"))
 
         return fault
 
@@ -270,7 +269,9 @@ def test_out_of_memory(mode, unbroken, injected):
     wanted = unbroken(mode, flags := f"{mode.no_noise} --max_steps 12")
     injected()
     assert run(
-        mode, flags, fault=lambda _: on_call(Gradients, "zero", lambda _: torch.empty(1 << 60, dtype=torch.int8), 9)
+        mode,
+        flags,
+        fault=lambda _: on_call(gradients, "all_reduce", lambda *_: torch.empty(1 << 60, dtype=torch.int8), 9),
     ) == [1]
     assert "lower --micro_batch" in log() and "Traceback" not in log()
     assert "resuming" in mode.train(flags, "--micro_batch 2").err
@@ -284,8 +285,10 @@ def test_a_changed_setting_script_or_data_set_is_refused(mode, monkeypatch):
     assert mode.call(flags, mode.other_setting).refused(
         "different experiment", f"{mode.other_setting.split()[0][2:]} was"
     )
-    copy = helpers.edited_script(mode.script.name, ("run.step += 1\n", "run.step += 2\n"), script=mode.script)
-    assert helpers.call(mode.flags, flags, main=runpy.run_path(str(copy))["main"]).refused("the script has changed")
+    copy = helpers.edited_script(
+        mode.script.name, ("seed_everything(args.seed)", "seed_everything(7)"), script=mode.script
+    )
+    assert helpers.call(mode.flags, flags, main=helpers.imported(copy).main).refused("the script has changed")
     mode.own_data(1)
     assert mode.call(flags).refused("the data in", "has changed")
     assert stored()["step"] == 1

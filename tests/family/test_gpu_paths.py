@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from common import optim, precision
+from common import devices, gradients, optim
 from common.distributed import World
-from common.gradients import Gradients
-from common.stream import Tally
+from common.logs import Tally
 
 META = World(torch.device("meta"))
 aten = torch.ops.aten
@@ -53,26 +52,27 @@ def test_a_training_step_stays_on_the_device(name, monkeypatch):
     step = mode.module.train_step
     monkeypatch.setattr(mode.module, "train_step", lambda *arguments: calls.append(arguments) or step(*arguments))
     mode.train("--max_steps 2 --micro_batch 9999")
-    model, _, *rest, _ = calls[-1]
+    state, examples, _ = calls[-1]
 
     def fetch(tensor):
         waits.extend([tensor.shape] * tensor.is_meta)
         return torch.rand(tensor.shape).to(tensor.dtype) if tensor.is_meta else tensor
 
     monkeypatch.setattr(Tensor, "cpu", fetch)
-    monkeypatch.setattr(precision, "autocast", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(devices, "autocast", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    model.to(META.device).train()
-    matrices = [param for param in model.parameters() if param.ndim == 2 and param.requires_grad]
-    gradients = Gradients([optim.Muon(matrices, 0.0)], META, "fp32")
-    if name == "mrp":
-        rest[1] = mode.module.AutoClip(gradients.params)
-    if name == "caption own words":
-        rest[-1] = 0.5
+    state.model.to(META.device).train()
+    matrices = [param for param in state.model.parameters() if param.ndim == 2 and param.requires_grad]
+    state.optimizers = [optim.Muon(matrices, 0.0)]
+    state.skipped = gradients.SkippedUpdates(META.device)
+    if name == "nmt":
+        state.stream._losses = state.stream._losses.to(META.device)
+        state.stream._update_losses = state.stream._update_losses.to(META.device)
     with OneDevice(waits):
-        logged, norm, *_ = step(model, gradients, *rest, META)
-        Tally(META, "items").add(logged if isinstance(logged, dict) else {"loss": (logged.sum(), 3)}, norm, 3)
+        metrics = step(state, examples, META)
+        norm = next(value for key, value in metrics.items() if key in ("grad_norm", "optim/grad_norm"))
+        Tally("items").add(metrics, norm, 3)
     assert norm.is_meta
     # Hugging Face's look at its mask, the matching and its twins, the losses, and the norms of GradNorm and AutoClip.
     assert len(waits) == (6 if name == "mrp" else 0)

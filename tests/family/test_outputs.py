@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from modes import MODES, on_call, run
 
 import train_nmt
-from common.cli import config
+from common.cli import config, flags
 from common.cli.errors import InputError
 from common.data.lines import read_lines
 from common.storage import files, paths
@@ -41,6 +41,19 @@ def verb_of(name, flag):
     return PARSERS[name].verbs_of.get(flag, ["predict"])[0]
 
 
+def declarations(name, monkeypatch):
+    """The options that each flag was defined with."""
+    options_of, group = {}, flags.Parser.group
+
+    def noting_group(*arguments):
+        add = group(*arguments)
+        return lambda *names, **options: options_of.setdefault(add(*names, **options).dest, options)
+
+    monkeypatch.setattr(flags.Parser, "group", noting_group)
+    MODES[name].module.make_parser()
+    return options_of
+
+
 def reading_flags(name):
     parser = PARSERS[name]
     actions = [action for action in parser._actions if action.dest in parser.reads and takes_a_file_name(action)]
@@ -51,9 +64,11 @@ def reading_flags(name):
 
 
 @each_script
-def test_every_flag_that_takes_text_says_whether_it_reads_or_writes(name):
+def test_every_flag_that_takes_text_says_whether_it_reads_or_writes(name, monkeypatch):
     parser = PARSERS[name]
-    assert {action.dest for action in parser._actions if takes_a_file_name(action)} - parser.declared == set()
+    declared = declarations(name, monkeypatch)
+    undeclared = {flag for flag, options in declared.items() if not options.keys() & {"reads", "writes"}}
+    assert {action.dest for action in parser._actions if takes_a_file_name(action)} & undeclared == set()
     assert "output" in parser.writes and {"input", "model", "init_from"} <= parser.reads.keys()
 
 
