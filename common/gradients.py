@@ -29,6 +29,8 @@ def all_reduce(model: nn.Module, world: World) -> None:
         summed = world.sum(torch.cat([grad.flatten() for grad in grads]))
         for param, grad in zip(params, summed.split([param.numel() for param in params]), strict=True):
             param.grad = grad.view_as(param).to(param.dtype)
+            if not param.is_contiguous():  # as in channels_last; fused optimisers take it that both have one layout
+                param.grad = torch.empty_like(param).copy_(param.grad)
     tensors = model.state_dict(keep_vars=True).values()
     world.broadcast([tensor for tensor in tensors if not isinstance(tensor, nn.Parameter)])
 
@@ -38,6 +40,12 @@ def make_scaler(precision: str, device: torch.device) -> torch.amp.GradScaler:
     scaler = torch.amp.GradScaler(device.type, enabled=dtype_of(precision, device) == torch.float16)
     scaler.scale(torch.zeros((), device=device))  # it starts on first use, which a process with no shard never makes
     return scaler
+
+
+def _skips_by_itself(optimizer: torch.optim.Optimizer) -> bool:
+    if isinstance(optimizer, torch.optim.SGD):  # fused, it leaves its momentum uninitialised if it skips its first step
+        return False
+    return bool(optimizer.defaults.get("fused")) or hasattr(optimizer, "found_inf")
 
 
 class SkippedUpdates:
@@ -57,7 +65,7 @@ class SkippedUpdates:
         self._skips[1] *= skip
         if skip.is_cpu:
             self.total()
-        elif all(optimizer.defaults.get("fused") or hasattr(optimizer, "found_inf") for optimizer in optimizers):
+        elif all(map(_skips_by_itself, optimizers)):
             for optimizer in optimizers:
                 optimizer.found_inf = skip  # type: ignore[attr-defined]
             return True

@@ -26,12 +26,18 @@ class Schedule(LRScheduler):
         self.peak = peak
         self.rate = peak  # the last that `learning_rate` gave
         super().__init__(optimizer)
+        optimizer.register_step_pre_hook(lambda *_: self._take_up_new_groups())  # before their first update
 
-    def get_lr(self) -> list[Any]:
+    def _take_up_new_groups(self) -> None:
         for group in self.optimizer.param_groups:
             if "lr_scale" not in group:
                 group["lr_scale"] = _ratio(group["lr"], self.peak) * group.get("lr_factor", 1.0)
-            elif group["lr"] != group["lr_scale"] * self.rate:
+                group["lr"] = group["lr_scale"] * self.rate
+
+    def get_lr(self) -> list[Any]:
+        self._take_up_new_groups()
+        for group in self.optimizer.param_groups:
+            if group["lr"] != group["lr_scale"] * self.rate:
                 group["lr_scale"] = _ratio(group["lr"], self.rate or self.peak)
         self.rate = self.learning_rate(self.last_epoch + 1)
         return [group["lr_scale"] * self.rate for group in self.optimizer.param_groups]
@@ -41,6 +47,8 @@ class Schedule(LRScheduler):
 
 
 def _ratio(rate: float, reference: float) -> float:
+    if rate and not reference:
+        raise InputError(f"a group's own rate of {rate:g} cannot follow a schedule whose peak is 0; freeze the others")
     return rate / reference if reference else 1.0
 
 

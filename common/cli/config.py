@@ -19,7 +19,7 @@ from common.storage import paths, run_folder
 
 BUNDLED = Path(__file__).resolve().parents[2] / "configs"
 LARGEST_CONFIG = 1 << 20  # characters
-ADDED_BY_PARSE = "argv", "given", "typed", "roles", "paths_read"
+ADDED_BY_PARSE = "argv", "given", "typed", "roles", "paths_read", "not_inputs"
 NOT_SETTINGS = "verb", "config", "model", "input", "reference", "output", *ADDED_BY_PARSE
 
 
@@ -40,6 +40,7 @@ def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = Tr
     args.given = set(from_file | typed)
     args.typed = set(typed)
     args.roles = parser.roles
+    args.not_inputs = parser.not_inputs
     args.argv = list(argv)
     for name in typed:
         if _is_used(parser, name, args.verb):

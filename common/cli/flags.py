@@ -129,6 +129,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--config", action=OneFile, help="flat YAML file of these flags, or a bundled one's name")
         self.reads: dict[str, Callable[[str], list[str]]] = {}  # flag -> the paths in one of its values
         self.writes: set[str] = set()
+        self.not_inputs: set[str] = set()  # flags whose text names no file to read
         self.roles: dict[str, Role] = {}
         self.refused_if_unread: dict[str, str] = {}  # flag -> the way on
         self.verbs_of: dict[str, list[str]] = {}
@@ -165,7 +166,9 @@ class Parser(argparse.ArgumentParser):
                 self.refused_if_unread[action.dest] = if_unread
             if writes:
                 self.writes.add(action.dest)
-            elif reads is not False and not action.choices:
+            if writes or reads is False or action.choices:
+                self.not_inputs.add(action.dest)
+            else:
                 self.reads[action.dest] = reads if callable(reads) else lambda value: [value]
             return action
 

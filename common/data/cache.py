@@ -161,7 +161,8 @@ def digests_of_new_flags(args: Namespace) -> dict[str, str]:
     digests = {}
     for name, value in _new_flags(args).items():
         values = value if isinstance(value, list) else [value]
-        if named_files := [path for path in values if path in args.paths_read and os.path.isfile(path)]:
+        named_files = [path for path in values if isinstance(path, str) and os.path.isfile(path)]
+        if named_files and name not in args.not_inputs:
             digests[name] = key_of([digest(path, Path(args.cache_dir)) for path in named_files])
     return digests
 

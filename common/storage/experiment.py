@@ -26,7 +26,8 @@ def script_digest(script: Path) -> str:
 
 def digest_of_code_around(function: Callable[..., Any]) -> str:
     """Of the function's file, and of all in `tasks/` and `common/data/` that it imports, directly or not."""
-    waiting = [Path(inspect.getfile(getattr(function, "func", function))).resolve()]  # `func` is a partial's
+    function = inspect.unwrap(getattr(function, "func", function))  # from a partial, and from `@torch.no_grad()`
+    waiting = [Path(inspect.getfile(function)).resolve()]
     digests = {}
     while waiting:
         if (path := waiting.pop()) not in digests:

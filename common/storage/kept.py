@@ -51,7 +51,8 @@ class KeptCheckpoints:
         self._weights[file_name] = same[0] if same else copy.deepcopy(weights)
         if limit is not None:
             stem = name.rstrip(string.digits)
-            series = sorted((other for other in self.steps if other.startswith(stem)), key=self.steps.__getitem__)
+            series = [other for other in self.steps if other.removesuffix(".pth").rstrip(string.digits) == stem]
+            series.sort(key=self.steps.__getitem__)
             for oldest in series[: max(0, len(series) - limit)]:
                 del self.steps[oldest]
 
@@ -141,7 +142,7 @@ class KeptCheckpoints:
 
 
 def _equal(weights: Weights, others: Weights) -> bool:
-    return all(torch.equal(tensor, others[name]) for name, tensor in weights.items())
+    return weights.keys() == others.keys() and all(torch.equal(weights[name], others[name]) for name in weights)
 
 
 def _step_of(path: Path, run_id: str) -> int | None:

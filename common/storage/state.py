@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from common.cli.errors import RunError
 from common.logs import log
@@ -77,14 +77,16 @@ class Saver:
         params = {name: param for param, name in self.names().items()}
         for name in saved["requires_grad"].keys() & params.keys():
             params[name].requires_grad_(saved["requires_grad"][name])
+
+        keeps_settings = same_experiment or not self._can_replay(saved)
+        if not keeps_settings:
+            self._replay_schedulers(saved)  # first, since the added groups come with the rates that they had reached
         for optimizer, old in zip(self.state.optimizers, saved["optimizers"], strict=False):
             self._add_groups(optimizer, old, params)
-
-        if same_experiment:
+        if keeps_settings:
             self._restore_optimizers(saved)
         else:
             self._restore_moments(saved["optimizers"])
-            self._replay_schedulers(saved)
 
     def _other_parts(self) -> Iterator[tuple[str, Any]]:
         return (item for item in self.parts().items() if item[0] not in ("model", "step", "optimizers", "schedulers"))
@@ -133,13 +135,17 @@ class Saver:
         if moments:
             log.warning("%d parameters have another optimiser now, or none; their moments are dropped", len(moments))
 
+    def _can_replay(self, saved: dict[str, Any]) -> bool:
+        """Not what ReduceLROnPlateau did, nor a scheduler that is a field of its own, and is stepped elsewhere."""
+        plateaus = [new for new, old in _pairs(self, saved) if isinstance(new, ReduceLROnPlateau) and "best" in old]
+        fields = [part for name, part in self._other_parts() if isinstance(part, LRScheduler) and name in saved]
+        for scheduler in plateaus + fields:
+            log.warning("%s cannot be replayed, so the optimisers keep their saved settings", type(scheduler).__name__)
+        return not (plateaus or fields)
+
     def _replay_schedulers(self, saved: dict[str, Any]) -> None:
         """Step each as often as it had been, so that it is where the new settings would have put it."""
         schedulers = self.state.schedulers
-        if any(isinstance(scheduler, ReduceLROnPlateau) and "best" in old for scheduler, old in _pairs(self, saved)):
-            log.warning("ReduceLROnPlateau cannot be replayed, so the optimisers keep the checkpoint's settings")
-            self._restore_optimizers(saved)
-            return
         steps = dict.fromkeys(schedulers, self.state.step)
         steps |= {scheduler: old.get("last_epoch", self.state.step) for scheduler, old in _pairs(self, saved)}
         with warnings.catch_warnings():
@@ -181,7 +187,10 @@ def _placed_like(old: Any, value: Any) -> Any:
     if isinstance(old, Tensor) and isinstance(value, Tensor):
         return value.to(old.device)
     if isinstance(old, dict) and isinstance(value, dict):
-        return {key: _placed_like(old.get(key), item) for key, item in value.items()}
+        items = {key: _placed_like(old.get(key), item) for key, item in value.items()}
+        old.clear()  # in place, so that a Counter or a defaultdict stays one
+        old.update(items)
+        return old
     if isinstance(old, list) and isinstance(value, list) and len(old) == len(value):
         return list(map(_placed_like, old, value))
     return value
