@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -15,7 +16,6 @@ import pytest
 from helpers import ROOT, assert_same_run, status, stored, wait_for
 from modes import MODES, log, run
 
-STEP = "run.step += 1\n"
 # In its first launch, waits at step 3 for a signal.
 WAITING = (
     "while run.step == 3 and not run.step_at_launch and not run._signals.received: __import__('time').sleep(0.1)\n"
@@ -30,9 +30,9 @@ def in_awkward_folder(in_empty_folder, monkeypatch):
 
 
 def edited(mode, line=WAITING):
-    source = mode.script.read_text()
-    indent = " " * (source.index(STEP) - source.rindex("\n", 0, source.index(STEP)) - 1)
-    return helpers.edited_script("my idea.py", (STEP, STEP + indent + line), script=mode.script)
+    """A copy of the script with this line just before its loop asks whether to stop."""
+    check = re.search(r"^( +).*run\.must_stop\(.*\n", mode.script.read_text(), re.MULTILINE)
+    return helpers.edited_script("my idea.py", (check[0], check[1] + line + check[0]), script=mode.script)
 
 
 def submit(wrapper, options, *arguments, prefix=()):

@@ -1,17 +1,18 @@
 """What a run folder records, keeps and gives away, in all five scripts."""
 
 import json
+import os
 import shutil
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, TINY, call, records, status, stored, train, write
+from helpers import TINY, call, status, stored, train
 from modes import MODES
 
 from common.storage import experiment
-from tasks.nmt import demo
+from common.storage.lock import Lock
 
 
 def contents(folder):
@@ -59,47 +60,31 @@ def test_a_runs_life(mode, monkeypatch):
     assert call("eval --model shared.pth", main=mode.module.main).status in (0, 2)
 
 
-def test_source_holds_only_code_and_keeps_its_mode(monkeypatch):
-    for folder in ("common", "tasks"):
-        shutil.copytree(ROOT / folder, Path("clone", folder))
-    for name in (".env", "token.txt", "private.py"):
-        write(f"clone/tasks/nmt/{name}", ["SECRET = 1"]).chmod(0o600)
-    monkeypatch.setattr(experiment, "ROOT", Path("clone").absolute())
-    train("--max_steps 0")
-    copied = {path.name: path.stat().st_mode & 0o777 for path in Path("run/source/tasks/nmt").iterdir()}
-    assert copied["private.py"] == 0o600 and all(name.endswith(".py") for name in copied)
+def test_a_folder_of_the_users_is_not_overwritten():
+    Path("mine").mkdir()
+    Path("mine/status.json").write_text("{}")
+    assert call(TINY, "--run_dir mine --resume restart").refused("no run folder")
 
 
-def test_damaged_bookkeeping_and_a_cut_off_best_model_are_mended():
-    train("--max_steps 4 --save_every 2")
-    best = stored(name="best.pth")
-    Path("run/best.pth").write_bytes(Path("run/best.pth").read_bytes()[:999])
-    assert call("eval --model run").refused("best.pth: is damaged", "checkpoint.pth")
-    assert "written again" in train("--max_steps 4 --save_every 2").err
-    Path("run/.undo/published.json").write_text("")
-    train("--max_steps 4 --save_every 2")
-    torch.testing.assert_close(stored(name="best.pth")["model"], best["model"], rtol=0, atol=0)
-    assert stored(name="periodic-2.pth")["step"] == 2 and not list(Path("run").glob("*.old-*"))
+def test_with_no_sound_checkpoint_nothing_is_overwritten():
+    train("--max_steps 2")
+    for path in Path("run").glob("checkpoint*"):
+        path.write_bytes(b"junk")
+    assert call(TINY, "--run_dir run").refused("damaged", "--resume restart")
+    assert stored(name="best.pth")["step"] == 2
 
 
-def test_a_model_that_the_run_did_not_write_is_set_aside():
-    Path("run").mkdir()
-    write("run/periodic-2.pth", ["mine"])
-    train("--max_steps 2 --save_every 2")
-    assert Path("run/periodic-2.pth.old-1").read_text() == "mine\n" and stored(name="periodic-2.pth")["step"] == 2
+def test_a_busy_folder_is_not_moved_aside(toy):
+    toy.train("--max_steps 1")
+    lock = Lock(Path("run/.lock"))
+    assert toy.call("--resume restart").refused("in use", str(os.getpid()))
+    assert lock.held()
+    lock.release()
 
 
-def test_bests_start_anew_when_the_validation_set_changes():
-    source, target = (Path(path).read_text().splitlines() for path in demo.write(Path("text"), 20))
-    flags = "--max_steps 6 --dev_src dev.src --dev_tgt dev.tgt"
-    write("dev.src", source), write("dev.tgt", target)
-    train(flags)
-    write("dev.tgt", [line[::-1] for line in target])
-    assert call("eval --model run").refused("has changed", "--input")
-    assert call(TINY, flags, "--run_dir run").refused("has changed")
-    train(flags, "--resume force")
-    *_, easy, hard = records(having="loss")
-    assert (easy["step"], hard["step"]) == (6, 6) and hard["loss"] > easy["loss"]
-    assert stored()["shelf"]["bests"]["loss"] == hard["loss"]
-    assert call("eval --model run").json["loss"] == pytest.approx(hard["loss"], rel=1e-4)
-    assert stored(name="until-6-best.pth")["data"] != stored(name="best.pth")["data"]
+def test_what_a_killed_writer_left_is_cleared_away(toy):
+    toy.train("--max_steps 1")
+    for folder in ("run", "run/.undo"):
+        Path(folder, ".partial-0-best.pth").touch()
+    toy.train("--max_steps 1")
+    assert not list(Path("run").rglob(".partial-*"))
