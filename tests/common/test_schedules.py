@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau, StepLR
+from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau, SequentialLR, StepLR
 
 from common.cli.errors import InputError
 from common.schedules import Schedule, lr_multiplier
@@ -69,6 +69,12 @@ def test_another_scheduler_multiplies_it(make, factors, place):
     loop = Loop({"lr_factor": 2})
     loop.schedulers.insert(place, make(loop.optimizer))
     assert loop.rates(6) == [2 * rate * factor for rate, factor in zip(RATES, factors, strict=True)]
+
+
+def test_it_can_begin_a_sequence_of_schedulers():
+    loop = Loop()
+    loop.schedulers = [SequentialLR(loop.optimizer, [*loop.schedulers, ExponentialLR(loop.optimizer, 0.5)], [3])]
+    assert loop.rates(6) == [0.1, 0.2, 0.4, 0.4, 0.2, 0.1]
 
 
 def test_a_reduction_on_a_plateau_lasts():

@@ -16,17 +16,18 @@ from common.data import cache
 from common.storage import experiment, files
 
 
-def parse(*arguments):
+def parse(*arguments, flags_without_roles=True):
     parser = flags.Parser(None, ["train"])
     flag = parser.group("all")
     flag("--cache_dir", role=roles.FREE, default="cache")
     for name in ("LAUNCH", "FREE", "TRAINING", "VALIDATION", "MODEL", "DATA"):
         flag(f"--{name.lower()}_flag", role=getattr(roles, name))
-    flag("--no_role")
-    flag("--several", nargs="+")
-    flag("--label", reads=False)
-    flag("--dump", writes=True)
-    parser.add_argument("--plain")
+    if flags_without_roles:
+        flag("--no_role")
+        flag("--several", nargs="+")
+        flag("--label", reads=False)
+        flag("--dump", writes=True)
+        parser.add_argument("--plain")
     return config.parse(parser, words(arguments), "toy")
 
 
@@ -37,7 +38,7 @@ def numbers(builds=None, rows=200_000):
         for start in range(0, rows, 10_000):
             draft.append("numbers", np.arange(start, start + 10_000), chunk=1024)
 
-    with cache.cached(parse(), "numbers", [], build) as file:
+    with cache.cached(parse(flags_without_roles=False), "numbers", [], build) as file:
         return file["numbers"][:]
 
 
@@ -116,8 +117,8 @@ def test_the_key_has_the_inputs_the_flags_of_the_data_and_those_without_a_role()
     assert key("--data_flag 1", without=["data_flag"]) == key(without=["data_flag"])
 
 
-@pytest.mark.parametrize("flag", ["--no_role", "--several other", "--plain"])
-def test_the_key_has_the_content_of_a_file_that_a_flag_without_a_role_names(flag):
+@pytest.mark.parametrize("flag", ["--no_role", "--several other", "--plain", "--data_flag"])
+def test_the_key_has_the_content_of_a_file_that_such_a_flag_names(flag):
     keys = [key(flag, write("stop_words", [word])) for word in ("a", "b", "a")]
     assert keys[0] == keys[2] != keys[1]
 
@@ -130,8 +131,8 @@ def test_and_so_when_that_flag_is_inherited():
         assert cache.key_for(args, (), numbers) == key("--no_role stop_words")
 
 
-@pytest.mark.parametrize("flag", ["--label", "--dump"])
-def test_but_not_of_a_file_that_is_no_input(flag):
+@pytest.mark.parametrize("flag", ["--label", "--dump", "--training_flag"])
+def test_but_not_of_a_file_that_is_no_input_of_the_data(flag):
     assert key(flag, write("notes", ["a"])) == key(flag, write("notes", ["b"]))
 
 

@@ -99,7 +99,9 @@ def test_an_average_rolls_back_with_the_checkpoint(toy):
     toy.train("--max_steps 6")
     Path("run/checkpoint.pth").write_bytes(b"")
     toy.train("--max_steps 4")
-    assert_same_run("run", "unbroken")
+    for name in ("best.pth", "raw.pth", "periodic-2.pth", "periodic-4.pth"):
+        torch.testing.assert_close(stored("run", name)["model"], stored("unbroken", name)["model"], rtol=0, atol=0)
+    assert not Path("run/periodic-6.pth").exists()
 
 
 def test_a_cut_off_average_is_never_mended_with_other_weights(toy):
