@@ -108,10 +108,12 @@ def test_a_bias_in_fp32_serves_queries_in_bf16(either_path):
     torch.testing.assert_close(outputs[1], outputs[0].bfloat16(), rtol=0, atol=0.1)
 
 
-def test_numbers_are_refused_as_a_mask():
+def test_numbers_are_refused_as_a_mask_and_booleans_as_a_bias():
     x = torch.zeros(1, 1, 2, 2)
     with pytest.raises(TypeError, match="bias"):
         attend(x, KeyValues(x, x, torch.arange(2)[None], x))
+    with pytest.raises(TypeError, match="mask"):
+        attend(x, KeyValues(x, x, torch.arange(2)[None], causal=True), bias=x.bool())
 
 
 class Decoder:
