@@ -47,6 +47,8 @@ def attend(queries: Tensor, key_values: KeyValues, drop: float = 0.0, bias: Tens
     keys, values, _, mask, causal = key_values
     if mask is not None and mask.dtype != torch.bool:
         raise TypeError("a mask holds booleans; give numbers to `attend` as its `bias`")
+    if bias is not None and bias.dtype == torch.bool:
+        raise TypeError("a bias holds numbers; put booleans in the `mask` of the keys and values")
     plain = queries.is_cpu and keys.size(2) <= LONGEST_PLAIN_ATTENTION
     if not plain and bias is None and not (causal and mask is not None):
         return F.scaled_dot_product_attention(queries, keys, values, mask, drop, is_causal=causal)

@@ -37,7 +37,7 @@ class Schedule(LRScheduler):
     def get_lr(self) -> list[Any]:
         self._take_up_new_groups()
         for group in self.optimizer.param_groups:
-            if group["lr"] != group["lr_scale"] * self.rate:
+            if self.last_epoch and group["lr"] != group["lr_scale"] * self.rate:  # SequentialLR resets it at 0
                 group["lr_scale"] = _ratio(group["lr"], self.rate or self.peak)
         self.rate = self.learning_rate(self.last_epoch + 1)
         return [group["lr_scale"] * self.rate for group in self.optimizer.param_groups]

@@ -149,7 +149,7 @@ def key_for(args: Namespace, inputs: Any, build: Callable[..., Any], without: Co
     `inputs` are JSON values, with the files' digests among them. `without` names flags that only a later stage reads.
     """
     settings = {name: value for name, value in config.settings_of(args, Role.CACHED).items() if name not in without}
-    return key_of([inputs, settings, digests_of_new_flags(args), experiment.digest_of_code_around(build)])
+    return key_of([inputs, settings, _digests_of_files(args, settings), experiment.digest_of_code_around(build)])
 
 
 def _new_flags(args: Namespace) -> dict[str, Any]:
@@ -158,8 +158,12 @@ def _new_flags(args: Namespace) -> dict[str, Any]:
 
 def digests_of_new_flags(args: Namespace) -> dict[str, str]:
     """Of the files that flags without a role name. No task knows of them, so none has looked at their content."""
+    return _digests_of_files(args, _new_flags(args))
+
+
+def _digests_of_files(args: Namespace, settings: dict[str, Any]) -> dict[str, str]:
     digests = {}
-    for name, value in _new_flags(args).items():
+    for name, value in settings.items():
         values = value if isinstance(value, list) else [value]
         named_files = [path for path in values if isinstance(path, str) and os.path.isfile(path)]
         if named_files and name not in args.not_inputs:
