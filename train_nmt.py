@@ -28,7 +28,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from common import devices, distributed, gradients, schedules
 from common.attention import Beams, KeyValues, Packed, attend
-from common.batches import micro_batches, seed_everything, seed_noise, shard
+from common.batches import keyed_rng, micro_batches, seed_everything, seed_noise, shard
 from common.cli import command, config, flags
 from common.cli.errors import InputError
 from common.cli.flags import Switch, amount, fraction, non_negative_int, optional, positive_float, positive_int
@@ -43,7 +43,8 @@ from common.losses import LossTerms
 from common.optim import Muon
 from common.run import Run
 from common.smoothing import LabelSmoothing
-from common.storage import checkpoints, records, stored
+from common.storage import checkpoints, records, stored, test_scores
+from common.storage.test_scores import Scored
 from tasks.nmt import (
     checkpoint_io,
     data,
@@ -316,6 +317,7 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
 # Model ---------------------------------------------------------------------------------------------------------------
 
 FORBIDDEN_LOGIT = -50.0  # no probability in fp32, yet every loss stays finite
+PROBED_IDS = 64
 
 
 class Attention(nn.Module):
@@ -492,6 +494,19 @@ class Transformer(nn.Module):
         """(N, D) -> (N, V)"""
         logits = self.classifier(states)
         return logits.index_fill(1, self.smoothing.forbidden, FORBIDDEN_LOGIT)
+
+    def probe_input(self) -> list[list[list[int]]]:
+        """Made-up pairs of ids, for the checks: two sources, each with two targets of one length."""
+        rng = keyed_rng(0, "probe")
+        source_ids = len(self.vocabularies[0])
+        target_ids = self.smoothing.allowed.tolist()
+        sources = [rng.integers(source_ids, size=length).tolist() for length in (6, 3)]
+        return [[source, rng.choice(target_ids, size=4).tolist()] for source in sources for _ in range(2)]
+
+    def probe(self, pairs: list[list[list[int]]]) -> Tensor:
+        """Some logits under teacher forcing. A stored model holds them, and code that gives others does not load it."""
+        batch = Batch([Pair(*pair) for pair in pairs], self.device)
+        return self.logits(self(batch))[:, self.smoothing.allowed[:PROBED_IDS]]  # (N, PROBED_IDS)
 
 
 # Loss and optimisers -------------------------------------------------------------------------------------------------
@@ -691,18 +706,21 @@ def score_pairs(ensemble: Sequence[Transformer], pairs: Sequence[Pair], world: W
     return map_by_length(score, pairs, Pair.length, budget, world, first.args)
 
 
-def evaluate(ensemble: Sequence[Transformer], dev: DevSet, world: World, width: int) -> dict[str, Any]:
+def evaluate(ensemble: Sequence[Transformer], dev: DevSet, world: World, width: int) -> Scored:
     """Loss and error; with a beam of `width` above 0, also BLEU and chrF."""
     args = ensemble[0].args
     source_vocabulary, target_vocabulary = ensemble[0].vocabularies
-    scores: dict[str, Any] = scoring.per_token(score_pairs(ensemble, dev.pairs, world), dev.pairs)
+    pair_scores = score_pairs(ensemble, dev.pairs, world)
+    scores: dict[str, Any] = scoring.per_token(pair_scores, dev.pairs)
+    texts = None
     if width:
         translations = translate(ensemble, dev.sources(source_vocabulary, args), world, width)
         hypotheses = [nbest[0][0] for nbest in translations]
+        texts = scoring.for_sacrebleu(hypotheses, dev.references, args.bleu_tokenize)
         scores |= scoring.score(hypotheses, dev.references, args.bleu_tokenize)
         if target_vocabulary.kind == "ids":  # not to be compared with a score over words
             scores["bleu_signature"] += "|over:ids"
-    return scores | {"n": len(dev.references)}
+    return Scored(scores | {"n": len(dev.references)}, data=dev.references, ratios={}, sacrebleu=texts)
 
 
 # Training ------------------------------------------------------------------------------------------------------------
@@ -766,10 +784,37 @@ def limit_reached(args: Namespace, state: TrainState) -> str | None:
     return None
 
 
+def self_check(run: Run, model: Transformer) -> None:
+    """Does the code still do what it says? The fused loss must equal the plain one, and search teacher forcing."""
+    pairs = model.probe_input()
+    batch = Batch([Pair(*pair) for pair in pairs], model.device)
+    applies = fused_loss.applies(model.smoothing, model.logits, model.classifier)
+    run.check_fast_path("fused_loss", lambda: training_loss(model, batch), applies)
+
+    def forced() -> Tensor:
+        return model.probe(pairs).unflatten(0, (len(pairs), -1))[:, 1:]  # (B * K, T, PROBED_IDS)
+
+    def stepwise() -> Tensor:
+        """As `beam_search` runs the model, with each source's two targets as its hypotheses."""
+        encoded = model.encode(pack_sources([source for source, _ in pairs[::2]], model.device))
+        targets = torch.tensor([target for _, target in pairs], device=model.device).unflatten(0, (-1, 2))  # (B, K, T)
+        beams = Beams(torch.full_like(targets[:, 0, 0], SOS))
+        model.decode(beams, encoded)
+        parents = torch.zeros_like(targets[..., 0])  # (B, K) both come from <sos>, and then each from itself
+        logits = []
+        for ids in targets.unbind(2):
+            beams.advance(parents, ids, None)
+            logits.append(model.logits(model.decode(beams, encoded)))
+            parents = torch.arange(2, device=model.device).expand_as(parents)
+        return torch.stack(logits, dim=1)[..., model.smoothing.allowed[:PROBED_IDS]]
+
+    run.check_decoding(forced, stepwise)
+
+
 def validate(run: Run, state: TrainState, model: Transformer, dev: DevSet) -> None:
     """Score `model` on the dev set, count patience, and keep its weights wherever they are the best."""
     args = model.args
-    scores = evaluate([model.eval()], dev, run.world, args.dev_beam_size)
+    scores = evaluate([model.eval()], dev, run.world, args.dev_beam_size).metrics
     epoch_means = state.epoch_tally.means()
     run.record("valid", {"epoch": state.stream.epoch} | epoch_means | scores)
 
@@ -859,11 +904,13 @@ def train(args: Namespace, world: World) -> None:
         run.start(state, checkpoint_io.metadata(vocabularies), CURVES, validate_first=True)
         if run.scored_anew:
             state.patience = Patience()
+        self_check(run, model)
 
         while True:
             reporting = args.report_eva and state.step % args.batch_report == 0
             if run.needs_validation(reporting or state.stream.epoch_ended or limit_reached(args, state)):
                 with run.validation(), state.tally.paused():
+                    self_check(run, model)
                     validate(run, state, model, dev)
             if run.must_stop(limit_reached(args, state)):
                 break
@@ -917,6 +964,11 @@ def build(checkpoint: StoredModel, args: Namespace, device: torch.device) -> Tra
     return stored.build(checkpoint, lambda: Transformer(settings, checkpoint.vocabularies), device)
 
 
+def fit(**settings: Any) -> dict[str, Any]:
+    """Train or resume, with flags as keywords, as in `fit(config="demo", lr=1e-3)`. Returns the best dev metrics."""
+    return command.fit(train, parse_args(config.as_argv(settings)), __file__)
+
+
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Transformer:
     """A checkpoint, run folder or Neutron model. `settings` are flags, such as `beam_size=5` or `src_vocab=path`."""
     args = parse_args(["predict", *config.as_argv(settings)], warn_unused=False)
@@ -957,12 +1009,20 @@ def run_prepare(args: Namespace, world: World) -> None:
     log.info("the data is ready in %s", args.cache_dir)
 
 
-def run_eval(args: Namespace, world: World) -> None:
+def score_model(args: Namespace, world: World) -> Scored:
     stored_models = checkpoint_io.read_all(args, __file__)
     ensemble = [build(checkpoint, args, world.device) for checkpoint in stored_models]
     dev = evaluation.chosen_set(args, stored_models)
-    scores = evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
-    command.write(args.output, world, [records.as_json(scores)])
+    return evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
+
+
+def run_eval(args: Namespace, world: World) -> None:
+    command.write(args.output, world, [records.as_json(score_model(args, world).metrics)])
+
+
+def run_test(args: Namespace, world: World) -> None:
+    """As `eval`, for each run that `--model` holds; the scores are kept in its folder, for `compare`."""
+    test_scores.score_runs(args, world, score_model)
 
 
 def run_predict(args: Namespace, world: World) -> None:
@@ -1029,6 +1089,7 @@ VERBS = {
     "train": train,
     "prepare": run_prepare,
     "eval": run_eval,
+    "test": run_test,
     "predict": run_predict,
     "score": run_score,
     "rank": run_rank,
@@ -1046,7 +1107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 
-    return command.exit_status(work, __file__, argv)
+    return command.exit_status(work, __file__, argv, "nmt")
 
 
 if __name__ == "__main__":

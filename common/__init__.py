@@ -11,15 +11,18 @@ What an experiment meets, in the order of a script:
     batches      seeds, shards, micro-batches and the place in an epoch
     gradients    the exchange between processes, loss scaling, and skipping what is not finite
     evaluation   metrics, patience, and batches shared among the processes
+    checks       checks that an edit does what it says
     run          the run: resuming, saving, and stopping in time
     logs         the log, progress bars and running means
     devices      the choice of device, precision and compiling
     distributed  the processes of a launch
-    compare      a command that compares runs
 
 The plumbing:
 
     cli/         flags, configs, signals and exit statuses
     data/        reading users' files, holding data out, and the cache
     storage/     checkpoints and the other files of a run folder
+    compare/     a command that compares runs
 """
+
+__version__ = "0.1.0"

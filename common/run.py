@@ -21,15 +21,15 @@ import shlex
 import time
 import uuid
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
-from torch import nn
+from torch import Tensor, nn
 
-from common import logs
+from common import checks, logs
 from common.cli import config, errors, signals
 from common.cli.errors import InputError, Interrupted, RunError
 from common.cli.roles import Role
@@ -37,7 +37,7 @@ from common.data import cache
 from common.distributed import World
 from common.evaluation import CutShort, Metric
 from common.logs import log
-from common.storage import checkpoints, experiment, files, migration, records, run_folder
+from common.storage import checkpoints, code, experiment, files, migration, records, run_folder
 from common.storage.kept import KeptCheckpoints
 from common.storage.lock import Lock
 from common.storage.state import Saver, TrainState
@@ -62,12 +62,8 @@ class Run:
         self.saved: Checkpoint | None = None  # the checkpoint to resume, until `start`
         self.scored_anew = False  # a forced resume changed the validation, so patience must start anew
         self._foreign = foreign
-        self._source = experiment.read_source(self.script, task) if world.is_main else {}
-        self._header: dict[str, Any] = {
-            "script": self.script.name,
-            "script_digest": experiment.script_digest(self.script),
-            "task": task,
-        }
+        self._source = code.read_source(self.script, task) if world.is_main else {}
+        self._header: dict[str, Any] = {"task": task}
         self._status = run_folder.Status(self.folder, world.size)
         self._state: TrainState | None = None
         self._lock: Lock | None = None
@@ -87,6 +83,7 @@ class Run:
         self.step_at_launch = 0
         try:
             content = self.world.on_main(self._open)
+            self._header |= self.world.on_main(lambda: experiment.identity_of(self.script, self._source))
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -126,7 +123,7 @@ class Run:
     def include(self, path: Path) -> None:
         """Keep a further file of the user's code in `source/`."""
         if self.world.is_main:
-            self._source[f"user/{path.name}"] = experiment.CodeFile.read(path)
+            self._source[f"user/{path.name}"] = code.CodeFile.read(path)
 
     def check(self, digests: dict[str, str | None], scored: Collection[str] = ()) -> None:
         """Refuse to resume another experiment. `digests` has one for each input; see `experiment.differences`.
@@ -220,13 +217,61 @@ class Run:
             return
         self._on_record = True
         self._status.write("running", self.step, "training")
-        # With this file as --config, a launch goes on with this run.
-        settings = self._header["config"] | {"run_dir": str(self.folder), "resume": "auto"}
-        files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-        experiment.write_source(self._source, self.folder / "source", self.step)
+        self._write_config()
+        code.write_source(self._source, self.folder / "source", self.step)
         command = shlex.join([self.script.name, *self.args.argv])
         launch = {"step": self.step, "command": command, "threads": torch.get_num_threads()}
         experiment.add_launch(self.folder / "source", launch | self._status.launch)
+
+    def _write_config(self) -> None:
+        """With this file as --config, a launch goes on with this run."""
+        settings = self._header["config"] | {"run_dir": str(self.folder), "resume": "auto"}
+        files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    # Checks of an edit, at the start and at each validation. All are collective. --------------------------------------
+
+    def check_fast_path(self, flag: str, loss: Callable[[], Mapping[str, Tensor]], applies: bool = True) -> None:
+        """Compare `loss` with the switch `flag` on and off. If they differ before any update, turn it off.
+
+        Unless the fast path `applies` to the model as it now is, it has given way by itself, which is put on record.
+        """
+        if not (self._state and getattr(self.args, flag)):
+            return
+        gap = max(self.world.gather(checks.fast_path_gap(self._state.model, flag, loss) if applies else 0.0))
+        if gap and self.step > self.step_at_launch:
+            self._fail(
+                f"with --{flag}, the loss or its gradient now differs from the plain code's (by {gap:.2g}), so the "
+                f"last updates did not do what the script says. Train again with --{flag} false"
+            )
+        if gap or not applies:
+            log.info("--%s does not compute what the edited code says, so this run takes the plain path", flag)
+            setattr(self.args, flag, False)
+            self._header["config"][flag] = False
+            if self._on_record:
+                self._write_config()
+
+    def check_decoding(self, forced: Callable[[], Tensor], stepwise: Callable[[], Tensor]) -> None:
+        """Stop unless teacher forcing and step-by-step decoding give the same logits."""
+        if self._state and self.args.self_check:
+            with checks.exactly(self._state.model), torch.no_grad():
+                gap = max(self.world.gather(checks.gap(stepwise(), forced())))
+            if gap:
+                self._fail(checks.DECODING_DIFFERS.format(gap=gap))
+
+    def _check_replicas(self) -> None:
+        modules = nn.ModuleDict(self._saver.modules())
+        if self.args.self_check and (names := checks.drifted_weights(modules, self.world)):
+            raise RunError(
+                f"the processes' weights have drifted apart, in {len(names)} tensors such as {names[0]}. After "
+                "`gradients.all_reduce`, something changes weights or gradients by one process's own data or random "
+                "numbers; draw those from `keyed_rng`. If they are meant to differ, give --self_check false"
+            )
+
+    def _fail(self, message: str) -> None:
+        with self.world.main_first():
+            if self.step > self.step_at_launch:
+                self.save()
+        raise RunError(message)
 
     # In the loop ----------------------------------------------------------------------------------------------------
 
@@ -237,6 +282,7 @@ class Run:
     @contextlib.contextmanager
     def validation(self) -> Iterator[None]:
         """If a signal cuts the block short, the next launch validates again."""
+        self._check_replicas()
         with self.interruptible():
             yield
             self.validated_step = self.step
@@ -282,8 +328,11 @@ class Run:
         """
         if self._state and model.state_dict().keys() != self._state.model.state_dict().keys():
             raise RunError(f"{name}.pth could not be loaded: keep a copy of the model, as `averaged_model.module`")
-        self.kept.add(name, self.step, checkpoints.weights_of(model) if self.world.is_main else {}, limit)
+        if self.world.is_main:
+            self.kept.add(name, self.step, model, limit)
         self._save_asked = self._unsaved = True
+        if self._ended:
+            self.save()
 
     def must_stop(self, limit: str | None) -> bool:
         """Whether the loop ends: by the `limit` that it has reached, a signal, or `--max_minutes`. Collective."""
@@ -325,7 +374,7 @@ class Run:
     def _write_checkpoint(self, model: nn.Module, metric_records: records.Records) -> None:
         began = time.monotonic()
         weights = checkpoints.weights_of(model)
-        model_file = self._header | {"step": self.step, "model": weights}
+        model_file = self._header | {"step": self.step, "model": weights, "probe": checks.make_probe(model)}
         checkpoint = model_file | {
             "state": self._saver.state_dict(),
             "shelf": self.kept.state_dict(self.step, weights),

@@ -5,6 +5,7 @@ roles    what a flag means for a stored model, a resumed run and the cache
 shared   the flags that every script has
 config   from the command line and a YAML file to settings
 command  standard streams and the exit status
+copying  the verb `copy`
 errors   what can end a launch
 signals  stop signals
 """

@@ -7,18 +7,22 @@ import shutil
 import signal
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from common import distributed, logs
-from common.cli import errors, signals
+from common.cli import copying, errors, signals
 from common.logs import log
-from common.storage import files, paths
+from common.storage import checkpoints, files, paths, records, run_folder
 
 PATIENCE_SECONDS = 5
 
 
-def exit_status(work: Callable[[Sequence[str]], None], script: str, argv: Sequence[str] | None) -> int:
+def exit_status(
+    work: Callable[[Sequence[str]], None], script: str, argv: Sequence[str] | None, task: str | None = None
+) -> int:
     """Do the work that the arguments ask for, and turn how it ended into one message and an exit status."""
     argv = sys.argv[1:] if argv is None else argv
     if not argv:
@@ -28,7 +32,11 @@ def exit_status(work: Callable[[Sequence[str]], None], script: str, argv: Sequen
     logs.to_stderr(main_process)
     try:
         with paths.guarded(), signals.as_exceptions():
-            work(argv)
+            if task and argv[0] == "copy":
+                copy = copying.copy(Path(script), task, argv[1:])
+                log.info("edit %s, and run it: %s", copy, how_to_run(str(copy), "--config", "demo"))
+            else:
+                work(argv)
         sys.stdout.flush()
     except (errors.Interrupted, KeyboardInterrupt):
         return errors.EXIT_INTERRUPTED
@@ -45,6 +53,27 @@ def exit_status(work: Callable[[Sequence[str]], None], script: str, argv: Sequen
         log.error("%s", message or f"{type(error).__name__}: {error}", exc_info=message is None)
         return errors.EXIT_BAD_INPUT if bad_input else errors.EXIT_FAILED
     return 0
+
+
+def fit(train: Callable[[Namespace, distributed.World], None], args: Namespace, script: str) -> dict[str, Any]:
+    """Train from Python. Returns the validation record of best.pth, with the `run_dir`; faults are exceptions."""
+    logs.to_stderr(distributed.placement()[0] == 0)
+    try:
+        with paths.guarded(), distributed.launch(args.device) as world:
+            train(args, world)
+            folder = run_folder.path_of(args, script)
+            return world.on_main(lambda: _best_record(folder)) | {"run_dir": str(folder)}
+    except errors.Interrupted as error:  # the run is saved; the loop that called this must end too
+        raise KeyboardInterrupt(str(error)) from None
+    finally:
+        logs.to_stderr(distributed.placement()[0] == 0)  # which lets go of train.log
+
+
+def _best_record(folder: Path) -> dict[str, Any]:
+    if not (folder / "best.pth").exists():
+        return {}
+    step = checkpoints.load(folder / "best.pth")["step"]
+    return records.validation_at(records.read_records(folder / "metrics.jsonl"), step)
 
 
 def check_stdin(*paths: str) -> None:

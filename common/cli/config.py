@@ -19,28 +19,37 @@ from common.storage import paths, run_folder
 
 BUNDLED = Path(__file__).resolve().parents[2] / "configs"
 LARGEST_CONFIG = 1 << 20  # characters
-ADDED_BY_PARSE = "argv", "given", "typed", "roles", "paths_read", "not_inputs"
-NOT_SETTINGS = "verb", "config", "model", "input", "reference", "output", *ADDED_BY_PARSE
+ADDED_BY_PARSE = "argv", "given", "typed", "from_bundled", "roles", "paths_read", "not_inputs", "path_types"
+NOT_SETTINGS = "verb", "config", "model", "input", "reference", "output", "test_name", *ADDED_BY_PARSE
 
 
 def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = True) -> argparse.Namespace:
-    """All settings. `typed` names those that the command line set, and `given` adds those of the config file.
+    """All settings. `typed` names those that the command line set, and `given` adds those of the config files.
 
+    `from_bundled` names those whose value is a bundled config's.
     `roles` has those that the flags declared, and `paths_read` the paths that they name for reading.
     """
     args = parser.parse_args([])
     typed = _parse_given(parser, argv)
-    from_file = {}
-    if typed.get("config"):
-        path = find_config(typed["config"], task)
-        from_file = _read_config(parser, path)
+    if typed.get("verb") == "copy":
+        raise InputError("copy comes first, and takes one new folder, as in: copy my_idea")
+    from_file: dict[str, Any] = {}
+    args.from_bundled = set()
+    for path in (find_config(name, task) for name in typed.get("config", ())):
+        layer = _read_config(parser, path)
         if path.name == "config.yaml" and run_folder.is_run(path.parent):  # which may have been moved or copied
-            from_file["run_dir"] = str(path.parent)
+            layer["run_dir"] = str(path.parent)
+        from_file |= layer
+        if path.resolve().is_relative_to(BUNDLED):
+            args.from_bundled |= layer.keys() - typed.keys()
+        else:
+            args.from_bundled -= layer.keys()
     vars(args).update(from_file | typed)
     args.given = set(from_file | typed)
     args.typed = set(typed)
     args.roles = parser.roles
     args.not_inputs = parser.not_inputs
+    args.path_types = {action.dest for action in parser._actions if action.type is Path}
     args.argv = list(argv)
     for name in typed:
         if _is_used(parser, name, args.verb):
@@ -85,20 +94,36 @@ def as_argv(settings: dict[str, Any]) -> list[str]:
     """Python values as flags, so that they are checked like any others."""
     words: list[str] = []
     for name, value in settings.items():
-        words += [f"--{name}", *map(str, value)] if isinstance(value, list | tuple) else [f"--{name}={value}"]
+        if not isinstance(value, list | tuple):
+            words.append(f"--{name}={value}")
+        elif name == "config":
+            words += [f"--config={layer}" for layer in value]
+        else:
+            words += [f"--{name}", *map(str, value)]
     return words
 
 
 def settings_of(args: argparse.Namespace, trait: Role = roles.LAUNCH) -> dict[str, Any]:
     """What is stored with a run, and can be read back as a config; or those of them whose role has this trait."""
-    return {
-        name: value for name, value in vars(args).items() if name not in NOT_SETTINGS and roles.has(args, name, trait)
-    }
+    names = [name for name in vars(args) if name not in NOT_SETTINGS and roles.has(args, name, trait)]
+    return {name: _converted(getattr(args, name), Path, str) for name in names}
+
+
+def restore(args: argparse.Namespace, name: str, stored: Any) -> None:
+    setattr(args, name, _converted(stored, str, Path) if name in args.path_types else stored)
+
+
+def _converted(value: Any, kind: type, convert: type) -> Any:
+    if isinstance(value, list):
+        return [_converted(item, kind, convert) for item in value]
+    return convert(value) if isinstance(value, kind) else value
 
 
 def inherit(args: argparse.Namespace, stored: dict[str, Any], names: Iterable[str]) -> None:
     """Take these settings from a stored model, except those that the user gave."""
-    vars(args).update({name: stored[name] for name in names if name in stored and name not in args.given})
+    for name in names:
+        if name in stored and name not in args.given:
+            restore(args, name, stored[name])
 
 
 def find_config(name: str, task: str) -> Path:
@@ -132,7 +157,7 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
 
 def _read_config(parser: Parser, path: Path) -> dict[str, Any]:
     flags = {flag[2:]: action for flag, action in parser._option_string_actions.items() if flag.startswith("--")}
-    del flags["config"], flags["help"]
+    del flags["config"], flags["help"], flags["version"]
     spellings = {name.lower(): name for name in flags}
     values: dict[str, Any] = {}
     set_on: dict[str, int] = {}

@@ -7,9 +7,11 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
+import common
 from common.cli.errors import InputError
 from common.cli.roles import Role
 from common.logs import log
+from common.storage import code
 
 NONE_WORDS = "none", "null", "~", ""
 _BOOLEANS = {"true": True, "1": True, "on": True, "yes": True, "false": False, "0": False, "off": False, "no": False}
@@ -92,7 +94,7 @@ class OneFile(argparse.Action):
         earlier = getattr(namespace, self.dest)
         if isinstance(earlier, str) and earlier not in (self.default, values):
             read = parser.reads[self.dest](earlier) if self.dest in parser.reads else []
-            if self.dest in parser.writes or any(map(os.path.exists, read)) or self.dest == "config":
+            if self.dest in parser.writes or any(map(os.path.exists, read)):
                 raise InputError(f"{option_string} is given twice, as {earlier} and {values}; give it once")
         setattr(namespace, self.dest, values)
 
@@ -110,6 +112,12 @@ class Ignored(argparse.Action):
             log.warning("%s is ignored: %s", option_string, self.const)
 
 
+class Version(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        print(f"Pentatrain {common.__version__}, commit {code.commit() or 'unknown'}")
+        parser.exit()
+
+
 class _Help(argparse.RawDescriptionHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str | None:
         shown = action.default not in (None, argparse.SUPPRESS)
@@ -125,8 +133,11 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None, verbs: Sequence[str]) -> None:
         usage = "%(prog)s [verb] [--config FILE] [--flag value ...]"
         super().__init__(usage=usage, description=description, formatter_class=_Help, allow_abbrev=False)
-        self.add_argument("verb", nargs="?", choices=verbs, default=verbs[0], help="what to do")
-        self.add_argument("--config", action=OneFile, help="flat YAML file of these flags, or a bundled one's name")
+        verb_help = "what to do; `copy FOLDER` writes this script there with all that it needs"
+        self.add_argument("verb", nargs="?", choices=[*verbs, "copy"], default=verbs[0], help=verb_help)
+        config_help = "flat YAML file of these flags, or a bundled one's name; if repeated, later ones win"
+        self.add_argument("--config", action="append", help=config_help)
+        self.add_argument("--version", action=Version, nargs=0, default=argparse.SUPPRESS, help="print the commit")
         self.reads: dict[str, Callable[[str], list[str]]] = {}  # flag -> the paths in one of its values
         self.writes: set[str] = set()
         self.not_inputs: set[str] = set()  # flags whose text names no file to read
@@ -145,6 +156,7 @@ class Parser(argparse.ArgumentParser):
         other, and text that is not marked counts as an input.
         `if_unread`: another verb refuses the flag, with this advice. Without it, that verb warns.
         """
+        verbs = verbs.replace("eval", "eval test")  # which scores in the same way
         group = self.add_argument_group(f"{title} ({', '.join(verbs.split())})" if verbs else title)
 
         def add_argument(

@@ -38,6 +38,14 @@ def add_run_flags(
     flag("--wandb", role=LAUNCH, action=Switch, help="also log to Weights & Biases, as set up by its WANDB_* variables")
     flag("--wandb_watch", role=LAUNCH, action=Switch, help="as --wandb, with histograms of weights and gradients")
 
+    flag = parser.group("test sets", "test")
+    flag("--test_name", role=LAUNCH, reads=False, if_unread="`test` keeps scores under a name",
+         help="name under which the scores are kept [that of --input]")
+
+    flag = parser.group("checks")
+    flag("--self_check", role=LAUNCH, action=Switch, default=True,
+         help="stop if search and teacher forcing differ, replicas drift, or this code is not a stored model's")
+
     flag = parser.group("text files")
     flag("--encoding", role=Role.CHECKED | Role.SCORED | Role.CACHED, reads=False, type=flags.encoding, default="utf-8",
          help="encoding of the text files that are read, such as cp1252")

@@ -18,7 +18,7 @@ from common.cli import config, signals
 from common.cli.errors import InputError, RunError
 from common.cli.roles import Role
 from common.logs import log
-from common.storage import experiment, files, paths
+from common.storage import code, files, paths
 from common.storage.lock import BusyError, Lock
 
 WAIT_SECONDS = 0.2
@@ -149,7 +149,7 @@ def key_for(args: Namespace, inputs: Any, build: Callable[..., Any], without: Co
     `inputs` are JSON values, with the files' digests among them. `without` names flags that only a later stage reads.
     """
     settings = {name: value for name, value in config.settings_of(args, Role.CACHED).items() if name not in without}
-    return key_of([inputs, settings, _digests_of_files(args, settings), experiment.digest_of_code_around(build)])
+    return key_of([inputs, settings, _digests_of_files(args, settings), code.digest_around(build)])
 
 
 def _new_flags(args: Namespace) -> dict[str, Any]:

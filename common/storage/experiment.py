@@ -1,61 +1,19 @@
-"""What makes two launches the same experiment, and the record of the code that ran."""
+"""What makes two launches the same experiment, and the record of each launch."""
 
-import ast
-import contextlib
-import functools
-import hashlib
 import importlib.metadata
-import inspect
 import json
 import platform
-import stat
-import subprocess
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from common.storage import files, paths
+from common.storage import code, files, paths
 
-ROOT = Path(__file__).resolve().parents[2]
-CODE = ".py", ".html"
-
-
-def script_digest(script: Path) -> str:
-    return hashlib.sha256(script.read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
-
-
-def digest_of_code_around(function: Callable[..., Any]) -> str:
-    """Of the function's file, and of all in `tasks/` and `common/data/` that it imports, directly or not."""
-    function = inspect.unwrap(getattr(function, "func", function))  # from a partial, and from `@torch.no_grad()`
-    waiting = [Path(inspect.getfile(function)).resolve()]
-    digests = {}
-    while waiting:
-        if (path := waiting.pop()) not in digests:
-            digests[path], imported = _read_module(path, path.stat().st_mtime_ns)
-            waiting += imported
-    return hashlib.sha256(" ".join(sorted(digests.values())).encode()).hexdigest()[:16]
-
-
-@functools.cache
-def _read_module(path: Path, changed_at: int) -> tuple[str, list[Path]]:
-    """A digest that comments, docstrings and layout do not change, and the imported files that prepare data."""
-    tree = ast.parse(path.read_bytes())
-    modules = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
-            modules += [f"{node.module}", *(f"{node.module}.{alias.name}" for alias in node.names)]
-        elif isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    imported = [
-        ROOT / f"{name.replace('.', '/')}.py" for name in modules if name.startswith(("tasks.", "common.data."))
-    ]
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest(), [file for file in imported if file.exists()]
+NAMED_FILES = 5
 
 
 def differences(saved: dict[str, Any], now: dict[str, Any], may_change: Collection[str]) -> dict[str, str]:
-    """A sentence for each setting or input in which two dicts of `config`, `data` and `script_digest` differ.
+    """A sentence for each setting or input in which the headers of two checkpoints differ, and one for the code.
 
     A setting that only one side knows came or went with a change of script. `data` has a digest for each input, or
     None for a file that only the start of a run needs, and that is gone.
@@ -71,59 +29,32 @@ def differences(saved: dict[str, Any], now: dict[str, Any], may_change: Collecti
         elif now["data"][name] not in (None, saved["data"][name]):
             sentences[name] = f"the data in {name} has changed"
     if saved["script_digest"] != now["script_digest"]:
-        sentences["script"] = f"the script has changed (the one that ran is source/{saved['script']})"
+        sentences["the code"] = f"the code has changed in {changed_files(saved, now)} (the code that ran is in source/)"
     return sentences
 
 
-class CodeFile(NamedTuple):
-    content: bytes
-    mode: int
-
-    @classmethod
-    def read(cls, path: Path) -> "CodeFile":
-        return cls(path.read_bytes(), path.stat().st_mode)
-
-
-def read_source(script: Path, task: str) -> dict[str, CodeFile]:
-    """The script, `common/` and its `tasks/`, by path under `source/`. Only code: other files may hold secrets."""
-    source = {script.name: CodeFile.read(script)}
-    for path in (*(ROOT / "common").rglob("*"), ROOT / "tasks/__init__.py", *(ROOT / "tasks" / task).rglob("*")):
-        name = path.relative_to(ROOT)
-        if path.suffix in CODE and path.is_file() and not any(part.startswith(".") for part in name.parts):
-            source[str(name)] = CodeFile.read(path)
-    return source
+def identity_of(script: Path, source: dict[str, code.CodeFile]) -> dict[str, Any]:
+    """For a checkpoint's header: `code` has a digest for each file, and `script_digest` one of them all."""
+    digests = code.digests(source)
+    digests["script"] = digests.pop(script.name)  # whatever its name
+    whole = code.digest_of(json.dumps(digests, sort_keys=True))
+    return {"script": script.name, "script_digest": whole, "code": digests}
 
 
-def write_source(source: dict[str, CodeFile], folder: Path, step: int) -> None:
-    """Write `source/`. If earlier updates ran on other code, that is kept as `source-until-<step>/`."""
-    changed = [name for name in source if not _holds(folder / name, source[name].content)]
-    earlier = folder.with_name(f"{folder.name}-until-{step}")
-    if step and changed and folder.exists() and not earlier.exists():
-        folder.rename(earlier)
-        changed = list(source)
-    for name in changed:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with files.atomic(folder / name) as partial:
-            partial.touch(stat.S_IMODE(source[name].mode) | stat.S_IWUSR)
-            partial.write_bytes(source[name].content)
-
-
-def _holds(path: Path, content: bytes) -> bool:
-    return path.exists() and path.read_bytes() == content
+def changed_files(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    if "code" not in saved:  # formats 1 and 2 knew only the script's
+        return now["script"]
+    names = {name for name, _ in saved["code"].items() ^ now["code"].items()}
+    named = [now["script"]] if "script" in names else []
+    named += sorted(names - {"script"})
+    more = f" and {len(named) - NAMED_FILES} more files" if len(named) > NAMED_FILES else ""
+    return ", ".join(named[:NAMED_FILES]) + more
 
 
 def add_launch(folder: Path, launch: dict[str, Any]) -> None:
     """Add a line to launches.jsonl, with the versions of all that the code runs on."""
     packages = {package.name: package.version for package in importlib.metadata.distributions() if package.name}
-    versions = {"git_commit": _git_commit(), "python": platform.python_version(), "packages": packages}
+    versions = {"git_commit": code.commit(), "python": platform.python_version(), "packages": packages}
     path = folder / "launches.jsonl"
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
     files.write_text(path, f"{earlier}{json.dumps(launch | versions)}\n")
-
-
-def _git_commit() -> str | None:
-    if (ROOT / ".git").exists():
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            return subprocess.run(command, cwd=ROOT, capture_output=True, check=True, text=True).stdout.strip()
-    return None

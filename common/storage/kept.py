@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from common import checks
 from common.cli.errors import InputError
 from common.logs import log
 from common.storage import checkpoints, files
@@ -31,7 +32,7 @@ class KeptCheckpoints:
         self.earlier: dict[str, int] = {}  # the same, as the checkpoint before had it
         self.bests: dict[str, float] = {}  # metric -> its best value
         self._checkpointed: dict[str, int] = {}  # `steps`, as the last checkpoint has it
-        self._weights: dict[str, Weights] = {}  # of this step's files, where they may not be those in training
+        self._models: dict[str, dict[str, Any]] = {}  # for the files that the checkpoint's own weights do not give
         self._substituted: set[str] = set()  # the files that have held such other weights
 
     def retire_bests(self, step: int) -> None:
@@ -43,12 +44,15 @@ class KeptCheckpoints:
         others = {name: kept for name, kept in self.steps.items() if not name.startswith("best")}
         files.write_text(self.index, json.dumps(others))
 
-    def add(self, name: str, step: int, weights: Weights, limit: int | None) -> None:
+    def add(self, name: str, step: int, model: nn.Module, limit: int | None) -> None:
         """As `Run.save_as` says. The weights are copied, since the script may swap them back before the next save."""
         file_name = f"{name}{step}.pth" if name.endswith("-") else f"{name}.pth"
         self.steps[file_name] = step
-        same = [other for other in self._weights.values() if _equal(other, weights)]
-        self._weights[file_name] = same[0] if same else copy.deepcopy(weights)
+        weights = checkpoints.weights_of(model)
+        same = [other for other in self._models.values() if other["step"] == step and _equal(other["model"], weights)]
+        if not same:
+            same.append({"step": step, "model": copy.deepcopy(weights), "probe": checks.make_probe(model)})
+        self._models[file_name] = same[0]
         if limit is not None:
             stem = name.rstrip(string.digits)
             series = [other for other in self.steps if other.removesuffix(".pth").rstrip(string.digits) == stem]
@@ -75,7 +79,7 @@ class KeptCheckpoints:
                 files.link(path, self._waiting(name, old_step))
             if new_step is None:
                 path.unlink(missing_ok=True)
-            elif new_step == model_file["step"]:
+            elif new_step == model_file["step"] or name in self._models:
                 self._write(name, model_file)
             elif self._waiting(name, new_step).exists():
                 files.link(self._waiting(name, new_step), path)
@@ -86,8 +90,7 @@ class KeptCheckpoints:
             path.unlink()
 
     def _write(self, name: str, model_file: dict[str, Any]) -> None:
-        weights = self._weights.get(name, model_file["model"])
-        checkpoints.save(self.folder / Path(name).name, model_file | {"model": weights})
+        checkpoints.save(self.folder / Path(name).name, model_file | self._models.get(name, {}))
 
     def _published(self, run_id: str) -> dict[str, int]:
         """What the folder held after the last `publish`. Without the index, the files themselves tell."""
@@ -121,23 +124,25 @@ class KeptCheckpoints:
 
     def state_dict(self, step: int, trained: Weights) -> dict[str, Any]:
         """For a new checkpoint of this step, which holds the weights `trained`."""
+        for name, kept in list(self._models.items()):
+            if kept["step"] == step:
+                is_needed = not _equal(kept["model"], trained)
+            else:  # it was kept after the last save, and an update has come between
+                is_needed = self._checkpointed.get(name) != kept["step"]
+            if name not in self.steps or not is_needed:
+                del self._models[name]
         self.earlier = self._checkpointed
         self._checkpointed = dict(self.steps)
-        self._weights = {
-            name: weights
-            for name, weights in self._weights.items()
-            if self.steps.get(name) == step and not _equal(weights, trained)
-        }
-        self._substituted = (self._substituted | self._weights.keys()) & self.steps.keys()
+        self._substituted = (self._substituted | self._models.keys()) & self.steps.keys()
         lists = {"steps": self._checkpointed, "earlier": self.earlier, "bests": self.bests}
-        return lists | {"weights": self._weights, "substituted": sorted(self._substituted)}
+        return lists | {"models": self._models, "substituted": sorted(self._substituted)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = dict(state["steps"])
         self._checkpointed = dict(state["steps"])
         self.earlier = dict(state["earlier"])
         self.bests = dict(state["bests"])
-        self._weights = dict(state.get("weights", {}))
+        self._models = dict(state.get("models", {}))
         self._substituted = set(state.get("substituted", ()))
 
 

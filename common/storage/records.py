@@ -36,6 +36,11 @@ def curve(records: Sequence[dict[str, Any]], key: str) -> tuple[list[int], list[
     return [record["step"] for record in having], [record[key] for record in having]
 
 
+def validation_at(records: Sequence[dict[str, Any]], step: int) -> dict[str, Any]:
+    """The last validation record of that step; empty if it has none."""
+    return next((record for record in reversed(records) if (record["kind"], record["step"]) == ("valid", step)), {})
+
+
 def as_json(values: dict[str, Any]) -> str:
     """Strict JSON, which has no NaN or infinity: they become null."""
     lost = {name: None for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}

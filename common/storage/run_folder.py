@@ -7,7 +7,7 @@ import re
 import socket
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,8 @@ _OWN_NAME = re.compile(
 
 
 def path_of(args: Namespace, script: str) -> Path:
-    folder = Path(args.run_dir or Path("runs", Path(script).stem, Path(args.config or "default").stem))
+    configs = "-".join(Path(name).stem for name in args.config or ["default"])
+    folder = Path(args.run_dir or Path("runs", Path(script).stem, configs))
     task = os.environ.get("PENTATRAIN_SUBFOLDER")  # set for each task of a job array
     return folder / task if task and (args.run_dir or task != folder.name) else folder
 
@@ -76,6 +77,26 @@ def status_of(folder: Path) -> dict[str, Any]:
 
 def is_run(folder: Path) -> bool:
     return bool(status_of(folder)) or any((folder / name).exists() for name in CHECKPOINTS)
+
+
+def runs_in(paths: Iterable[Path]) -> list[Path]:
+    """The run folders that these are, or hold at any depth."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        if path.is_file():  # as a shell pattern brings them
+            log.warning("%s is a file, and is left out", path)
+            continue
+        inside = [path / "metrics.jsonl"] if (path / "metrics.jsonl").exists() else sorted(path.rglob("metrics.jsonl"))
+        if not inside:
+            raise InputError(f"{path}: is no run folder, and holds none")
+        for folder in (records.parent for records in inside):
+            if re.search(r"\.old-\d+$", folder.resolve().name):
+                log.info("%s was set aside by --resume restart, and is left out", folder)
+            else:
+                folders[folder.resolve()] = folder
+    if not folders:
+        raise InputError("name run folders: not files, nor runs that were set aside as <name>.old-<n>")
+    return list(folders.values())
 
 
 def owns(path: Path) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from common import checks
 from common.cli import config, roles
 from common.cli.errors import InputError
 from common.cli.roles import Role
@@ -62,7 +63,7 @@ def read(
     if convert and (converted := convert(content, path)):
         return converted
     content = checkpoints.check(content, path, task)
-    if content["script"] != Path(script).name:
+    if not content.get("probe") and content["script"] != Path(script).name:  # else `build` can tell what matters
         log.warning("%s was trained by %s, and is being loaded by %s", path, content["script"], Path(script).name)
     return Checkpoint(path, content)
 
@@ -91,18 +92,41 @@ def settings_for(checkpoint: Checkpoint, args: Namespace, not_restored: Collecti
                 raise InputError(f"--{name} was {trained[name]} in training, and is a part of the model; leave it out")
         elif name in args.given or not roles.has(args, name, Role.RESTORED):
             continue
-        setattr(merged, name, trained[name])
+        config.restore(merged, name, trained[name])
     if not os.access(merged.cache_dir, os.W_OK):  # as on another machine
         merged.cache_dir = args.cache_dir
     return merged
 
 
 def build(checkpoint: Checkpoint, make_model: Callable[[], M], device: torch.device) -> M:
-    """The model with the checkpoint's weights, ready to predict. The caller's random numbers are left alone."""
-    with torch.random.fork_rng(devices=[]):
+    """The model with the checkpoint's weights, ready to predict; refused if this code computes something else."""
+    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
         model = make_model()
     checkpoints.load_weights(model, checkpoint.weights, checkpoint.path)
-    return model.to(device).eval()
+    model.to(device).eval()
+    _check_probe(checkpoint, model)
+    return model
+
+
+def _check_probe(checkpoint: Checkpoint, model: Any) -> None:
+    args = model.args
+    probe = checkpoint.content.get("probe")
+    # Whoever gives a flag of their own another value than in training asks for another computation.
+    own_flags = args.typed & checkpoint.settings.keys() - args.roles.keys()
+    if not (probe and args.self_check) or any(getattr(args, name) != checkpoint.settings[name] for name in own_flags):
+        return
+    if gap := checks.probe_gap(model, probe):
+        path = Path(checkpoint.path)
+        script = checkpoint.content["script"]
+        sources = sorted(path.parent.glob("source-until-*"), key=lambda folder: int(folder.name.rpartition("-")[2]))
+        sources = [folder for folder in sources if int(folder.name.rpartition("-")[2]) >= checkpoint.content["step"]]
+        copy_that_ran = (sources[0] if sources else path.with_name("source")) / script
+        place = f"Run {copy_that_ran}" if copy_that_ran.exists() else "Use the script in its run's source/"
+        raise InputError(
+            f"{path}: this code computes something else than the code that trained it, {script} (code "
+            f"{checkpoint.content['script_digest'][:7]}): on a stored input, outputs differ by {gap:.2g}. {place}; "
+            "or, to try these weights in this code, give --self_check false"
+        )
 
 
 def check_own_validation(

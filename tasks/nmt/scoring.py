@@ -61,16 +61,22 @@ def _is_tokenised(references: Sequence[str]) -> bool:
     return sum(line[-2:-1] == " " for line in stops) > len(stops) / 2
 
 
-def score(hypotheses: Sequence[str], references: Sequence[Sequence[str]], setting: str) -> dict[str, Any]:
+def for_sacrebleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], setting: str) -> dict[str, Any]:
     """`references` has those of each hypothesis. A blank one beside others is missing, not a very short one."""
-    sacrebleu = require("sacrebleu", "nmt")
+    present = [[line or None for line in lines] if any(lines) else lines for lines in references]
     tokenize = tokenizer_for([line for lines in references for line in lines], setting)
+    return {"hypotheses": hypotheses, "references": list(zip(*present, strict=True)), "tokenize": tokenize}
+
+
+def score(hypotheses: Sequence[str], references: Sequence[Sequence[str]], setting: str) -> dict[str, Any]:
+    sacrebleu = require("sacrebleu", "nmt")
+    texts = for_sacrebleu(hypotheses, references, setting)
+    tokenize = texts["tokenize"]
     try:
         bleu, chrf = sacrebleu.BLEU(tokenize=tokenize, force=True), sacrebleu.CHRF()
     except RuntimeError as error:  # it says which package to install
         raise InputError(f"--bleu_tokenize {tokenize}: {' '.join(str(error).split())}") from error
-    present = [[line or None for line in lines] if any(lines) else lines for lines in references]
-    by_file = list(zip(*present, strict=True))
+    by_file = texts["references"]
     return {
         BLEU.name: bleu.corpus_score(hypotheses, by_file).score,
         CHRF.name: chrf.corpus_score(hypotheses, by_file).score,

@@ -1,0 +1,5 @@
+import sys
+
+from common.compare.command import main
+
+sys.exit(main())
