@@ -4,9 +4,11 @@ The job's folder has `code/`, `job.json` (what to run), the logs, and for each t
 """
 
 import argparse
+import hashlib
 import importlib.util
 import itertools
 import json
+import math
 import os
 import shlex
 import shutil
@@ -14,10 +16,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.parse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
+LONGEST_NAME = 200  # of a folder
+MOST_POINTS = 10_000
 OWN_CODE = ".py", ".yaml", ".yml"
 # cron starts with almost no environment. Nothing that may hold a secret is stored.
 KEPT_FOR_CRON = (
@@ -26,18 +31,33 @@ KEPT_FOR_CRON = (
 )  # fmt: skip
 
 
+def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    grid_help = "a flag of the script's and its values, as in `--grid lr 0.001 0.01`; repeat it for each flag"
+    parser.add_argument("--grid", nargs="+", action="append", default=[], metavar=("FLAG", "VALUE"), help=grid_help)
+    parser.add_argument("--seeds", default="", help="seeds to run each point with, with commas between")
+    parser.add_argument("--configs", default="", help="configs to run each point with, with commas between")
+    parser.add_argument("--jobs_dir", type=Path, default="jobs", help="where snapshots and logs go [jobs]")
+
+
 def make_parser(wrapper: Path) -> argparse.ArgumentParser:
     options = "options" if wrapper.stem == "cron" else "options, and those of sbatch"
     parser = argparse.ArgumentParser(wrapper.name, f"%(prog)s [{options}] -- SCRIPT [its flags]", allow_abbrev=False)
-    parser.add_argument("--jobs_dir", type=Path, default="jobs", help="where snapshots and logs go [jobs]")
     if wrapper.stem == "cron":
         parser.add_argument("--minutes", type=float, required=True, help="budget of each launch")
         parser.add_argument("--processes", type=int, default=1, help="more than 1 start under torchrun [1]")
         parser.add_argument("--at", default="0 22 * * *", help="when, in crontab's five fields [0 22 * * *]")
+        parser.add_argument("--jobs_dir", type=Path, default="jobs", help="where snapshots and logs go [jobs]")
+        parser.set_defaults(grid=[], seeds="", configs="")
     else:
-        parser.add_argument("--seeds", default="", help="makes an array: seeds, with commas between")
-        parser.add_argument("--configs", default="", help="makes an array: configs, with commas between")
+        add_sweep_flags(parser)
     return parser
+
+
+def split_command(words: list[str]) -> tuple[list[str], list[str]]:
+    """The wrapper's options, and the script with its flags."""
+    if "--" in words:
+        return words[: words.index("--")], words[words.index("--") + 1 :]
+    return (words, []) if words and words[0].startswith("-") else ([], words)
 
 
 def snapshot(script: Path, job: Path) -> Path:
@@ -47,90 +67,135 @@ def snapshot(script: Path, job: Path) -> Path:
         shutil.copytree(source, job / "code" / source.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for module in {script, *script.parent.glob("*.py")} - {script.with_name("__init__.py")}:
         shutil.copy(module, job / "code")
+    if (root / "commit.txt").exists():
+        shutil.copy(root / "commit.txt", job / "code")
+    elif (root / ".git").exists() and shutil.which("git"):
+        describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        (job / "code/commit.txt").write_bytes(subprocess.run(describe, cwd=root, capture_output=True).stdout)
     return job / "code" / script.name
 
 
 def frozen(arguments: list[str], folder: Path) -> list[str]:
     """With each config or Python file that they name replaced by a copy of the same name."""
-    found: list[str] = []
+    words: list[str] = []
     for number, (before, word) in enumerate(itertools.pairwise(["", *arguments])):
         flag, sign, value = word.partition("=") if word.startswith("--") else ("", "", word)
         if os.path.isfile(value) and ("--config" in (before, flag) or value.lower().endswith(OWN_CODE)):
             if Path(value).name == "config.yaml" and Path(value).with_name("status.json").exists():
-                found[:0] = ["--run_dir", str(Path(value).parent)]  # the copy would not know where its run now is
+                words[:0] = ["--run_dir", str(Path(value).parent)]  # the copy would not know where its run now is
             (folder / str(number)).mkdir(parents=True)
             value = str(shutil.copy(value, folder / str(number)))
-        found.append(flag + sign + value)
-    return found
+        words.append(flag + sign + value)
+    return words
 
 
-def tasks_of(seeds: str, configs: str) -> list[tuple[str, list[str]]]:
-    """For each task of an array, the name of its run folder and its own flags."""
-    each_config = [(Path(each).stem, ["--config", each]) for each in configs.split(",") if each]
-    each_seed = [(f"seed-{each.strip()}", ["--seed", each.strip()]) for each in seeds.split(",") if each]
-    chosen = itertools.product(*filter(None, (each_config, each_seed)))
-    return [("-".join(name for name, _ in own), [word for _, flags in own for word in flags]) for own in chosen]
+class Choice(NamedTuple):
+    """One value of one axis of a grid, or one point of it."""
+
+    name: str
+    words: list[str]  # for the script
 
 
-def main() -> int:
-    wrapper, words = Path(sys.argv[1]).absolute(), sys.argv[2:]
-    parser = make_parser(wrapper)
-    cut = words.index("--") if "--" in words else len(words) if words and words[0].startswith("-") else 0
-    args, for_sbatch = parser.parse_known_args(words[:cut])
-    name, *arguments = words[cut + ("--" in words) :] or [""]
-    script, is_cron = next((x for x in (Path(name).absolute(), ROOT / name) if x.is_file()), None), "minutes" in args
-    tasks = [("", [])] if is_cron else tasks_of(args.seeds, args.configs)
-    for broken, message in [
-        (not script, f"no such script: {name!r}; name it after `--`"),
-        (
-            not importlib.util.find_spec("torch"),
-            f"{sys.executable} has no torch; activate its environment, or set PYTHON",
-        ),
-        (is_cron and for_sbatch, f"unknown option {' '.join(for_sbatch)}"),
-        (is_cron and not (args.minutes > 0 and args.processes > 0), "--minutes and --processes must be above 0"),
-        (not is_cron and not shutil.which("sbatch"), "there is no sbatch on this machine"),
-        (wrapper.stem == "array" and not tasks[0][0], "give --seeds, --configs or both"),
-        (any(each.startswith(("-a", "--array")) for each in for_sbatch), "make an array with --seeds or --configs"),
-        (
-            not is_cron and args.configs and any(word.partition("=")[0] == "--config" for word in arguments),
-            "a run has one config: give --configs, or the script's --config",
-        ),
-        (len(dict(tasks)) < len(tasks), "two tasks would share a run folder; give each config a name of its own"),
-    ]:
-        if broken:
-            parser.error(message)
-    assert script
+def grid_choice(flag: str, value: str) -> Choice:
+    """A value with spaces is several, as `--nlayer` takes, unless it is a path."""
+    words = [f"--{flag}", *value.split()] if " " in value and not os.path.exists(value) else [f"--{flag}={value}"]
+    shown = Path(value).stem if flag == "config" else value
+    return Choice(f"{quoted(flag)}={quoted(shown)}", words)
+
+
+def quoted(text: str) -> str:
+    return urllib.parse.quote(text, safe="+")
+
+
+def points_of(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Choice]:
+    """For each point, the name of its run folder and its own flags. Without a grid there is one, with neither."""
+    configs = [Choice(Path(name).stem, ["--config", name]) for name in args.configs.split(",") if name]
+    seeds = [Choice(f"seed-{seed.strip()}", ["--seed", seed.strip()]) for seed in args.seeds.split(",") if seed]
+    swept = [flag for flag, *_ in args.grid] + (["seed"] if seeds else [])
+    for flag, *values in args.grid:
+        if not values or flag == "run_dir" or (flag != "config" and swept.count(flag) > 1):
+            parser.error(
+                f"--grid {flag}: name each flag once, with its values, as in --grid lr 0.001 0.01; not run_dir"
+            )
+    axes = [[grid_choice(flag, value) for value in values] for flag, *values in args.grid]
+    axes += [axis for axis in (configs, seeds) if axis]
+    if math.prod(map(len, axes)) > MOST_POINTS:
+        parser.error(f"this grid has {math.prod(map(len, axes)):,} points, and the limit is {MOST_POINTS:,}")
+    points = []
+    for choices in itertools.product(*axes):
+        name = ("," if args.grid else "-").join(choice.name for choice in choices)
+        if len(name) > LONGEST_NAME:
+            name = f"{name[: LONGEST_NAME - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        points.append(Choice(name, [word for choice in choices for word in choice.words]))
+    if len({point.name.lower() for point in points}) < len(points):
+        parser.error("two tasks would share a run folder; give each value once, and each config a name of its own")
+    return points
+
+
+def make_job(parser: argparse.ArgumentParser, args: argparse.Namespace, command: list[str]) -> Path:
+    """The job's folder, with the snapshot and job.json."""
+    name, *arguments = command or [""]
+    bundled = ROOT / f"{name.replace('-', '_').removesuffix('.py')}.py"  # also as the installed `train-nmt`
+    script = next((path for path in (Path(name).absolute(), bundled) if path.is_file()), None)
+    if not script:
+        parser.error(f"no such script: {name!r}; name it after `--`")
+    if not importlib.util.find_spec("torch"):
+        parser.error(f"{sys.executable} has no torch; activate its environment, or set PYTHON")
+    points = points_of(parser, args)
 
     args.jobs_dir.mkdir(parents=True, exist_ok=True)
-    job = Path(
-        tempfile.mkdtemp(prefix=f"{time.strftime('%Y%m%d-%H%M%S')}-{script.stem}-", dir=args.jobs_dir)
-    ).absolute()
-    copy, arguments = snapshot(script, job), frozen(arguments, job / "given")
-    described: dict[str, Any] = {
-        "folder": os.getcwd(),
-        "tasks": [
-            {"name": own, "command": [str(copy), *arguments, *frozen(flags, job / f"given-{number}")]}
-            for number, (own, flags) in enumerate(tasks)
-        ],
-    }
-    if is_cron:
-        described["cron"] = {
-            "minutes": args.minutes,
-            "env": {x: os.environ[x] for x in KEPT_FOR_CRON if x in os.environ},
-        }
+    prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{script.stem}-"
+    job = Path(tempfile.mkdtemp(prefix=prefix, dir=args.jobs_dir)).absolute()
+    shared_words = [str(snapshot(script, job)), *frozen(arguments, job / "given")]
+    tasks = [
+        {"name": point.name, "command": [*shared_words, *frozen(point.words, job / f"given-{number}")]}
+        for number, point in enumerate(points)
+    ]
+    described: dict[str, Any] = {"folder": os.getcwd(), "tasks": tasks}
+    if "minutes" in args:
+        environment = {name: os.environ[name] for name in KEPT_FOR_CRON if name in os.environ}
+        described["cron"] = {"minutes": args.minutes, "env": environment}
     (job / "job.json").write_text(json.dumps(described, indent=1))
     print(f"snapshot and logs: {job}", file=sys.stderr)
-    if is_cron:
+    return job
+
+
+def cron_line(job: Path, args: argparse.Namespace) -> str:
+    launcher = [sys.executable]
+    if args.processes > 1:
         torchrun = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node {args.processes}"
-        launcher = [sys.executable, *(torchrun.split() if args.processes > 1 else [])]
-        line = shlex.join([sys.executable, str(job / "code/configs/launch/watch.py"), str(job), *launcher])
-        print(args.at, line.replace("%", "\\%"))  # cron ends a command at a bare %, and drops this backslash
+        launcher += torchrun.split()
+    line = shlex.join([sys.executable, str(job / "code/configs/launch/watch.py"), str(job), *launcher])
+    return f"{args.at} " + line.replace("%", "\\%")  # cron ends a command at a bare %, and drops this backslash
+
+
+def main(wrapper: Path, words: list[str]) -> int:
+    parser = make_parser(wrapper)
+    options, command = split_command(words)
+    args, for_sbatch = parser.parse_known_args(options)
+    if wrapper.stem == "cron":
+        if for_sbatch:
+            parser.error(f"unknown option {' '.join(for_sbatch)}")
+        if not (args.minutes > 0 and args.processes > 0):
+            parser.error("--minutes and --processes must be above 0")
+        print(cron_line(make_job(parser, args, command), args))
         return 0
-    is_array = bool(tasks[0][0])
+
+    points = points_of(parser, args)
+    is_array = bool(points[0].name)
+    if not shutil.which("sbatch"):
+        parser.error("there is no sbatch on this machine")
+    if wrapper.stem == "array" and not is_array:
+        parser.error("give --seeds, --configs or --grid")
+    if any(option.startswith(("-a", "--array")) for option in for_sbatch):
+        parser.error("make an array with --seeds, --configs or --grid")
+    job = make_job(parser, args, command)
     log = f"{str(job).replace('%', '%%')}/slurm-{'%A_%a' if is_array else '%j'}.log"
-    options = [f"--job-name={script.stem}", f"--output={log}", *[f"--array=0-{len(tasks) - 1}"] * is_array]
-    return subprocess.call(["sbatch", *options, *for_sbatch, str(wrapper), "--queued", sys.executable, str(job)])
+    sbatch = ["sbatch", f"--job-name={Path(command[0]).stem}", f"--output={log}"]
+    if is_array:
+        sbatch.append(f"--array=0-{len(points) - 1}")
+    return subprocess.call([*sbatch, *for_sbatch, str(wrapper), "--queued", sys.executable, str(job)])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(Path(sys.argv[1]).absolute(), sys.argv[2:]))

@@ -1,13 +1,18 @@
 """The installed package: the scripts, `common/`, `tasks/` and `configs/` lie unchanged beside this file.
 
-Importing it puts this folder on `sys.path`, where a script finds `common` and `tasks` as it does in a clone.
+After `pip install -e` they lie in the clone instead. Importing this puts their folder on `sys.path`, where a script
+finds `common` and `tasks` as it does in a clone.
 """
 
 import importlib
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent))
+TREE = Path(__file__).resolve().parent
+if not (TREE / "common").is_dir():
+    TREE = TREE.parents[1]
+    __path__.append(str(TREE))
+sys.path.insert(0, str(TREE))
 
 
 def run_seq2seq() -> int:
@@ -31,4 +36,8 @@ def run_mrp() -> int:
 
 
 def run_compare() -> int:
-    return importlib.import_module("common.compare").main()
+    return importlib.import_module("common.compare.command").main()
+
+
+def run_sweep() -> int:
+    return importlib.import_module("pentatrain.configs.launch.sweep").main()
