@@ -5,266 +5,357 @@
     torchrun --standalone --nproc_per_node 2 train_seq2seq.py --config gcd_fast
     echo 12 18 | python train_seq2seq.py predict --model runs/train_seq2seq/gcd_fast
 
-Shapes: N tokens of a batch, packed with no padding; B examples; T positions; D width; H heads; E head size;
-V ids; K hypotheses of an example. Modules have the names that Int2Int's checkpoints give them.
+Shapes: N tokens of a batch, packed with no padding; B examples; T positions; D width; H heads; E head size; V ids;
+K hypotheses of an example; S its keys; Q its queries, which are its tokens in training and its K newest ones in search.
+Modules have the names that Int2Int's checkpoints give them.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import sys
 import time
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from common import compiling, distributed, logs, precision, schedules
-from common.attention import Beams, Memory, Packed, attend
-from common.batches import micro_batches, seed_noise
+from common import devices, distributed, gradients, logs, schedules
+from common.attention import Beams, KeyValues, Packed, attend
+from common.batches import chunks, keyed_rng, micro_batches, seed_everything, seed_noise
 from common.cli import command, config, flags
 from common.cli.errors import InputError
-from common.cli.flags import Switch, amount, count, optional, share, signed, unset_if_negative, whole
+from common.cli.flags import (
+    Switch,
+    amount,
+    fraction,
+    non_negative_int,
+    optional,
+    positive_int,
+    signed_int,
+    unset_if_negative,
+)
+from common.cli.roles import DATA, FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
+from common.cli.shared import add_run_flags
 from common.data import limits
-from common.data.lines import windows
 from common.distributed import World
 from common.dropout import dropout
-from common.gradients import Gradients
-from common.logs import log, progress
+from common.evaluation import Patience, map_batches
+from common.logs import Tally, log
+from common.losses import LossTerms
+from common.optim import Muon
 from common.run import Run
-from common.storage import files, metrics, run_folder
+from common.storage import checkpoints, files, records, run_folder, stored, test_scores
+from common.storage.state import NOT_SAVED
+from common.storage.stored import Checkpoint
+from common.storage.test_scores import Scored
 from tasks.seq2seq import (
+    checkpoint_io,
     data,
     export,
-    int2int_flags,
-    int2int_folder,
-    models,
-    optimizers,
+    inspection,
+    optimizer_spec,
     pictures,
-    probe,
+    predict_io,
     problem,
-    scoring,
-    streams,
+    starting,
     user_code,
 )
-from tasks.seq2seq.batch import Batch, Padded, Prompts, count_tokens, pad, unpad
-from tasks.seq2seq.encoding import EOS, LAYOUTS, LONGEST_SEQUENCE, MOST_SYMBOLS, PAD, SEP, Encoding, Example, Value
+from tasks.seq2seq.batch import Batch, Padded, Prompts, pad, unpad
+from tasks.seq2seq.encoding import (
+    EOS,
+    LAYOUTS,
+    LONGEST_SEQUENCE,
+    MOST_SYMBOLS,
+    PAD,
+    SEP,
+    SPECIALS,
+    Encoding,
+    Example,
+    Value,
+)
+from tasks.seq2seq.int2int import flags as int2int_flags
+from tasks.seq2seq.int2int import folder as int2int_folder
+from tasks.seq2seq.int2int import log_lines
+from tasks.seq2seq.int2int.checkpoint import is_int2int
+from tasks.seq2seq.metrics import TASK, VALID_LOSS, Selection, scored_inputs
 from tasks.seq2seq.operations import BUILT_IN, OUTCOME_POWERS
-from tasks.seq2seq.optimizers import Recipe
+from tasks.seq2seq.optimizer_spec import OptimizerSpec
 from tasks.seq2seq.scoring import NOT_RUN, Hypothesis, Outcome, Scorer
-from tasks.seq2seq.tally import Tally
 
 # Flags ---------------------------------------------------------------------------------------------------------------
+# A new flag needs no `role`. Giving it one (common/cli/roles.py) lets runs that differ in it share their cache.
 
-PER_STACK = "{}_emb_dim n_{}_layers n_{}_heads n_{}_hidden_layers {}_has_pos_emb {}_loop_idx {}_loops {}_gated {}_act"
-# A stored model brings these with it.
-ARCHITECTURE = (
-    *(name.format(side) for name in PER_STACK.split() for side in ("enc", "dec")),
-    "architecture", "gelu_activation", "norm_attention", "share_inout_emb", "sinusoidal_embeddings", "n_positions",
-    "max_src_len", "gated", "scalar_gate", "act_threshold", "lstm", "GRU", "bidirectional", "lstm_hidden_dim",
-    "legacy_model",
-)  # fmt: skip
-# These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
-MAY_CHANGE = (
-    "max_epoch", "stopping_criterion", "validation_metrics", "save_periodic", "keep_periodic", "report_loss_every",
-    "eval_verbose", "eval_verbose_print", "pca_plot", "pca_id", "pca_labels", "pca_initial", "pca_layer", "pca_legend",
-    "interactive", "store_outputs", "output_tokens", "to", "num_workers", "batch_size_eval", "train_data", "eval_data",
-    "init_from", "reload_checkpoint", *int2int_flags.NAMES,
-)  # fmt: skip
+ADJUSTABLE = TRAINING | Role.INHERITED  # a part of the model that may be changed to use it, such as its loops
 
 
 def operand(value: str) -> int:
     """Exact, also when written as 1e30."""
     with contextlib.suppress(InvalidOperation):
-        if (number := Decimal(value)).adjusted() < 600 and number.is_finite() and number == number.to_integral():
+        number = Decimal(value)
+        if number.adjusted() < 600 and number.is_finite() and number == number.to_integral():
             return int(number)
     raise ArgumentTypeError(f"{value[:40]!r} is not an integer of at most 600 digits")
 
 
 def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
-    training, scored, with_model = "train prepare", "train prepare eval", "train prepare eval predict"
-    text, real = optional(str), flags.number(float, "a number", math.isfinite)
+    training = "train prepare"
+    scored = "train prepare eval"
+    with_model = "train prepare eval predict"
+    text = optional(str)
+    real = flags.number(float, "a number", math.isfinite)
     exponent = flags.number(float, "a number from -10 to 10", lambda value: abs(value) <= 10)
+    operands = "uniform", "log_uniform", "mixed"
+    outcomes = "natural", *OUTCOME_POWERS
     # fmt: off
     flag = parser.group("models", "eval predict")
-    flag("--model", reads=True, help="checkpoint or run folder, ours or Int2Int's")
+    flag("--model", role=LAUNCH, reads=True, help="checkpoint or run folder, ours or Int2Int's")
     flag = parser.group("input and output", "eval predict convert")
-    flag("--input", reads=True,
+    flag("--input", role=LAUNCH, reads=True,
          help="examples, or for predict inputs, as tokens or plain integers; - is standard input")
-    flag("--output", writes=True, default="-", help="file to write; - is standard output")
+    flag("--output", role=LAUNCH, writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("prediction", "predict")
-    flag("--output_tokens", action=Switch, help="answer in tokens, not in plain integers")
+    flag("--output_tokens", role=LAUNCH, action=Switch, help="answer in tokens, not in plain integers")
     flag = parser.group("conversion", "convert")
-    flag("--to", type=str.lower, choices=streams.FORMS, help="form to write [by the ending of --output, else tokens]")
+    flag("--to", role=LAUNCH, type=str.lower, choices=predict_io.FORMS,
+         help="form to write [by the ending of --output, else tokens]")
 
     flag = parser.group("problem", f"{with_model} convert")
-    flag("--operation", reads=user_code.paths_in, default="data",
-         help=f"{', '.join(BUILT_IN)}, data, or your own as my_ops.py:function")
-    flag("--data_types", reads=False, type=text,
-         help="IN:OUT, each of int, int[n], int[n][m], int[], range(n), range(a,b), any")
-    flag("--base", type=count, default=1000, help="base of the digits")
-    flag("--input_layout", type=optional(str.lower), choices=LAYOUTS,
+    flag("--operation", role=VALIDATION | ADJUSTABLE, reads=user_code.paths_in, default="data",
+         help=f"problem to generate: {', '.join(BUILT_IN)}, or your own as my_ops.py:function; data for files alone")
+    flag("--data_types", role=ADJUSTABLE, reads=False, type=text,
+         help="types of input and output, as IN:OUT, each of int, int[n], int[n][m], int[], range(n), range(a,b), any")
+    flag("--base", role=DATA | ADJUSTABLE, type=positive_int, default=1000, help="base of the digits")
+    flag("--input_layout", role=ADJUSTABLE, type=optional(str.lower), choices=LAYOUTS,
          help="plain inputs become V2 + 1 + 2, or + 1 + 2, or 1 2 [as in the training file]")
-    flag("--output_layout", type=optional(str.lower), choices=LAYOUTS, help="the same for any, and fixed arrays")
-    flag("--fixed_vocabulary", action=Switch, help="signs, digits, V1 and V2 whatever the types, as Int2Int of 2025")
-    flag("--minint", type=operand, default=1, help="smallest operand")
-    flag("--maxint", type=operand, default=1000000, help="largest operand")
-    flag("--modulus", "--modulo", type=operand, default=67, help="of modular_add and modular_mul")
-    flag("--dim1", type=count, default=10, help="rows of matrix_rank")
-    flag("--dim2", type=count, default=10, help="its columns")
-    flag("--max_len", type=optional(signed), help="do not generate or train on a side of so many tokens [no limit]")
-    flag("--max_outcome", type=count, default=100, help="largest gcd, where gcds are drawn first")
+    flag("--output_layout", role=ADJUSTABLE, type=optional(str.lower), choices=LAYOUTS,
+         help="as --input_layout, for outputs of the type any and arrays of a fixed size")
+    flag("--fixed_vocabulary", role=DATA | ADJUSTABLE, action=Switch,
+         help="the vocabulary is signs, digits, V1 and V2 whatever the types, as in Int2Int of 2025")
+    flag("--minint", role=VALIDATION, type=operand, default=1, help="smallest operand")
+    flag("--maxint", role=VALIDATION, type=operand, default=1000000, help="largest operand")
+    flag("--modulus", "--modulo", role=VALIDATION, type=operand, default=67,
+         help="modulus of modular_add and modular_mul")
+    flag("--dim1", role=VALIDATION, type=positive_int, default=10, help="rows of matrix_rank's matrices")
+    flag("--dim2", role=VALIDATION, type=positive_int, default=10, help="columns of matrix_rank's matrices")
+    flag("--max_len", role=DATA | VALIDATION, type=optional(signed_int),
+         help="do not generate or train on an input or output of so many tokens [no limit]")
+    flag("--max_outcome", role=VALIDATION, type=positive_int, default=100,
+         help="largest gcd, where gcds are drawn first")
 
     flag = parser.group("tables", f"{with_model} convert")
-    flag("--input_columns", reads=False, nargs="+", help="their names in the header [as in the training file]")
-    flag("--output_columns", reads=False, nargs="+", help="the same [else output, target, ..., or the last]")
-    flag("--n_inputs", type=optional(whole), help="plain integers of an input; 0 is any [as in the training table]")
-    flag("--numbered_header", action=Switch, default=None, help="a first row of 0,1,2,... is a header, not an example")
+    flag("--input_columns", role=DATA | VALIDATION, reads=False, nargs="+",
+         help="names of the input columns in a header [as in the training file]")
+    flag("--output_columns", role=DATA | VALIDATION, reads=False, nargs="+",
+         help="names of the output columns [as in the training file; else output, target, ..., or the last]")
+    flag("--n_inputs", role=DATA, type=optional(non_negative_int),
+         help="plain integers of an input; 0 is any number [as in the training table]")
+    flag("--numbered_header", role=DATA, action=Switch, default=None,
+         help="a first row of 0,1,2,... is a header, not an example")
 
     flag = parser.group("training data", training)
-    operands, outcomes = ("uniform", "log_uniform", "mixed"), ("natural", *OUTCOME_POWERS)
-    flag("--operand_distribution", choices=operands, default="uniform", help="of training operands")
-    flag("--outcome_distribution", choices=outcomes, default="natural", help="of the training examples' gcds")
-    flag("--outcome_max_prime", type=optional(count), help="train only on drawn gcds with no larger prime factor")
-    flag("--switch_after", type=optional(count), help="training examples after which the next two flags take over")
-    flag("--later_operand_distribution", choices=operands, help="of later operands [operand_distribution]")
-    flag("--later_outcome_distribution", choices=outcomes, help="of later gcds [outcome_distribution]")
-    flag("--num_workers", type=optional(whole), help="processes that generate examples [CPU 0, GPU 4]")
-    flag("--train_data", reads=True, type=text,
+    flag("--operand_distribution", role=TRAINING, choices=operands, default="uniform",
+         help="distribution of the training examples' operands")
+    flag("--outcome_distribution", role=TRAINING, choices=outcomes, default="natural",
+         help="distribution of the training examples' gcds")
+    flag("--outcome_max_prime", role=TRAINING, type=optional(positive_int),
+         help="train only on drawn gcds with no larger prime factor")
+    flag("--switch_after", role=TRAINING, type=optional(positive_int),
+         help="training examples after which the --later_ distributions take over")
+    flag("--later_operand_distribution", role=TRAINING, choices=operands,
+         help="distribution of operands after --switch_after [operand_distribution]")
+    flag("--later_outcome_distribution", role=TRAINING, choices=outcomes,
+         help="distribution of gcds after --switch_after [outcome_distribution]")
+    flag("--num_workers", role=LAUNCH, type=optional(non_negative_int),
+         help="processes that generate examples [CPU 0, GPU 4]")
+    flag("--train_data", role=FREE, reads=True, type=text,
          help="file to train on: token lines, CSV or JSON lines; may be compressed")
-    flag("--reload_size", type=unset_if_negative, help="use only its first so many examples [all]")
-    flag("--batch_load", action=Switch, help="go through the whole file in order, not drawing at random")
-    flag("--two_classes", action=Switch, help="draw its first examples more often than the rest")
-    flag("--first_class_size", type=count, default=1000000, help="how many those are")
-    flag("--first_class_prob", type=amount, default=0.25, help="their share of the draws")
-    flag("--export_data", action=Switch, help="do not train; append generated examples to data.prefix")
+    flag("--reload_size", role=TRAINING, type=unset_if_negative,
+         help="use only the first so many examples of --train_data [all]")
+    flag("--batch_load", role=TRAINING, action=Switch, help="go through --train_data in order, not drawing at random")
+    flag("--two_classes", role=TRAINING, action=Switch,
+         help="draw the first examples of --train_data more often than the rest")
+    flag("--first_class_size", role=TRAINING, type=positive_int, default=1000000,
+         help="how many examples --two_classes draws more often")
+    flag("--first_class_prob", role=TRAINING, type=amount, default=0.25,
+         help="share of the draws that --two_classes takes from the first examples")
+    flag("--export_data", role=Role.CHECKED, action=Switch,
+         help="do not train; append generated examples to data.prefix")
 
     flag = parser.group("model", with_model)
-    flag("--architecture", choices=("encoder_decoder", "encoder_only", "decoder_only"), default="encoder_decoder",
-         help="which stacks a transformer has")
+    flag("--architecture", role=DATA | MODEL, choices=("encoder_decoder", "encoder_only", "decoder_only"),
+         default="encoder_decoder", help="which stacks a transformer has")
     for side, stack in (("enc", "encoder"), ("dec", "decoder")):
-        flag(f"--{side}_emb_dim", type=count, default=256, help=f"width of the {stack}")
-        flag(f"--n_{side}_layers", type=count, default=4, help="its layers")
-        flag(f"--n_{side}_heads", type=count, default=8, help="its attention heads")
-        flag(f"--n_{side}_hidden_layers", type=count, default=1, help="hidden layers, 4 * width, of its FFNs")
-        flag(f"--{side}_has_pos_emb", action=Switch, default=True, help="it has position embeddings")
-        flag(f"--{side}_loop_idx", type=signed, default=-1, help="its layer to loop, from 0; -1 none, -2 each")
-        flag(f"--{side}_loops", type=count, default=1, help="times that layer runs in a row")
-        flag(f"--{side}_gated", action=Switch, help="a copy gate on all its layers")
-        flag(f"--{side}_act", action=Switch, help="adaptive halting on its looped layer")
-    flag("--gated", action=Switch, help="a copy gate on looped layers")
-    flag("--scalar_gate", action=Switch, help="one gate value for a token, not for each channel")
-    flag("--act_threshold", type=share, default=0.01, help="a token halts once its probabilities pass 1 less this")
-    flag("--gelu_activation", action=Switch, help="GELU in the place of ReLU")
-    flag("--norm_attention", action=Switch, help="cosine attention scores, with a learned scale")
-    flag("--share_inout_emb", action=Switch, default=True, help="tie the output matrix to the token embedding")
-    flag("--sinusoidal_embeddings", action=Switch, help="fixed positions, not learned ones")
-    flag("--n_positions", type=count, default=LONGEST_SEQUENCE, help="longest sequence; fewer speed small models up")
-    flag("--max_src_len", type=whole, default=0, help="cross-attention sees only so many input tokens; 0 is all")
-    flag("--lstm", action=Switch, help="a recurrent model")
-    flag("--GRU", action=Switch, help="its cell is a GRU")
-    flag("--bidirectional", action=Switch, help="its encoder reads both ways")
-    flag("--lstm_hidden_dim", type=count, default=2048, help="size of its state")
-    flag("--legacy_model", action=Switch, help="set by Int2Int's checkpoints, whose LSTM and ACT count padding")
+        flag(f"--{side}_emb_dim", role=MODEL, type=positive_int, default=256, help=f"width of the {stack}")
+        flag(f"--n_{side}_layers", role=MODEL, type=positive_int, default=4, help=f"layers of the {stack}")
+        flag(f"--n_{side}_heads", role=MODEL, type=positive_int, default=8, help=f"attention heads of the {stack}")
+        flag(f"--n_{side}_hidden_layers", role=MODEL, type=positive_int, default=1,
+             help=f"hidden layers, each 4 times its width, in a feed-forward block of the {stack}")
+        flag(f"--{side}_has_pos_emb", role=MODEL, action=Switch, default=True,
+             help=f"the {stack} has position embeddings")
+        flag(f"--{side}_loop_idx", role=ADJUSTABLE, type=signed_int, default=-1,
+             help=f"layer of the {stack} to loop, from 0; -1 is none, and -2 each")
+        flag(f"--{side}_loops", role=ADJUSTABLE, type=positive_int, default=1,
+             help=f"times that a looped layer of the {stack} runs in a row")
+        flag(f"--{side}_gated", role=MODEL, action=Switch, help=f"a copy gate on all layers of the {stack}")
+        flag(f"--{side}_act", role=MODEL, action=Switch, help=f"adaptive halting on the looped layer of the {stack}")
+    flag("--gated", role=MODEL, action=Switch, help="a copy gate on looped layers")
+    flag("--scalar_gate", role=MODEL, action=Switch, help="one gate value for a token, not for each channel")
+    flag("--act_threshold", role=ADJUSTABLE, type=fraction, default=0.01,
+         help="a token halts once its halting probabilities pass 1 less this")
+    flag("--gelu_activation", role=MODEL, action=Switch, help="GELU in the place of ReLU")
+    flag("--norm_attention", role=MODEL, action=Switch, help="cosine attention scores, with a learned scale")
+    flag("--share_inout_emb", role=MODEL, action=Switch, default=True,
+         help="tie the output matrix to the token embedding")
+    flag("--sinusoidal_embeddings", role=MODEL, action=Switch, help="fixed position embeddings, not learned ones")
+    flag("--n_positions", role=DATA | ADJUSTABLE, type=positive_int, default=LONGEST_SEQUENCE,
+         help="longest sequence; fewer positions speed small models up")
+    flag("--max_src_len", role=ADJUSTABLE, type=non_negative_int, default=0,
+         help="cross-attention sees only so many input tokens; 0 is all")
+    flag("--lstm", role=MODEL, action=Switch, help="a recurrent model in the place of the transformer")
+    flag("--GRU", role=MODEL, action=Switch, help="the recurrent model has GRU cells")
+    flag("--bidirectional", role=MODEL, action=Switch, help="the recurrent encoder reads both ways")
+    flag("--lstm_hidden_dim", role=MODEL, type=positive_int, default=2048, help="size of the recurrent model's state")
+    flag("--legacy_model", role=ADJUSTABLE, action=Switch,
+         help="set by Int2Int's checkpoints, whose LSTM and adaptive halting count padding")
 
     flag = parser.group("initial weights and dropout", training)
-    flag("--xav_init", action=Switch, help="Xavier initialisation of all linear layers")
-    flag("--biased_gates", action=Switch, help="start the gates' bias at --gate_bias")
-    flag("--gate_bias", type=real, default=0.0, help="that bias")
-    flag("--act_biased", action=Switch, help="start the halting bias at --act_bias")
-    flag("--act_bias", type=real, default=0.0, help="that bias")
-    flag("--dropout", type=share, default=0.0, help="on embeddings, attention outputs and hidden layers")
-    flag("--attention_dropout", type=share, default=0.0, help="on attention weights")
+    flag("--xav_init", role=TRAINING, action=Switch, help="Xavier initialisation of all linear layers")
+    flag("--biased_gates", role=TRAINING, action=Switch, help="start the gates' bias at --gate_bias")
+    flag("--gate_bias", role=TRAINING, type=real, default=0.0, help="initial bias of the gates, with --biased_gates")
+    flag("--act_biased", role=TRAINING, action=Switch, help="start the halting bias at --act_bias")
+    flag("--act_bias", role=TRAINING, type=real, default=0.0, help="initial bias of halting, with --act_biased")
+    flag("--dropout", role=TRAINING, type=fraction, default=0.0,
+         help="dropout on embeddings, attention outputs and hidden layers")
+    flag("--attention_dropout", role=TRAINING, type=fraction, default=0.0, help="dropout on attention weights")
 
     flag = parser.group("optimisation", training)
-    flag("--optimizer", reads=False, default="adam,lr=0.0001", help="name,key=number,...; see docs/seq2seq.md")
-    flag("--batch_size", type=count, default=32, help="examples of a batch, over all processes")
-    flag("--accumulate_gradients", type=count, default=1, help="batches of an update")
-    flag("--clip_grad_norm", type=amount, default=5.0, help="largest gradient norm; 0 is off")
-    flag("--act_ponder_coupling", type=amount, default=0.01, help="weight of adaptive halting's penalty")
+    flag("--optimizer", role=TRAINING, reads=False, default="adam,lr=0.0001",
+         help="optimiser and schedule, as name,key=number,...; see docs/seq2seq.md")
+    flag("--batch_size", role=TRAINING, type=positive_int, default=32, help="examples of a batch, over all processes")
+    flag("--accumulate_gradients", role=TRAINING, type=positive_int, default=1, help="batches of an update")
+    flag("--clip_grad_norm", role=TRAINING, type=amount, default=5.0, help="largest gradient norm; 0 is off")
+    flag("--act_ponder_coupling", role=TRAINING, type=amount, default=0.01, help="weight of adaptive halting's penalty")
 
     flag = parser.group("limits and kept models", training)
-    flag("--epoch_size", type=unset_if_negative, default=300000, help="examples between evaluations; -1 is the file's")
-    flag("--max_epoch", "--max_epochs", type=whole, default=100000, help="epochs in the whole run")
-    flag("--stopping_criterion", reads=False, type=text, help="metric,N: stop after N + 1 epochs with no gain")
-    flag("--validation_metrics", reads=False, type=text,
-         help="keys that keep a best-<key>.pth; the first also chooses best.pth")
-    flag("--save_periodic", type=whole, default=0, help="epochs between periodic-<epoch>.pth; 0 is none")
-    flag("--keep_periodic", type=optional(count), help="how many of those stay [all]")
-    flag("--report_loss_every", "--log_every", type=count, default=200, help="batches between progress lines")
-    flag("--reload_checkpoint", reads=True, type=text, help="start from its weights, optimiser, epoch and bests")
-    flag("--eval_only", action=Switch, help="do not train; evaluate once, into the log")
-    flag("--eval_from_exp", reads=True, type=text, help="do so with the best model and the flags of this run folder")
+    flag("--epoch_size", role=TRAINING, type=unset_if_negative, default=300000,
+         help="examples between evaluations; -1 is all of --train_data")
+    flag("--max_epoch", "--max_epochs", role=FREE, type=non_negative_int, default=100000,
+         help="most epochs in the whole run")
+    flag("--stopping_criterion", role=FREE, reads=False, type=text,
+         help="metric,N: stop after N + 1 epochs with no gain")
+    flag("--validation_metrics", role=FREE, reads=False, type=text,
+         help="metrics, between commas, that keep a best-<key>.pth; the first also chooses best.pth")
+    flag("--save_periodic", role=FREE, type=non_negative_int, default=0,
+         help="epochs between periodic-<epoch>.pth; 0 is none")
+    flag("--keep_periodic", role=FREE, type=optional(positive_int),
+         help="how many of the periodic-<epoch>.pth stay [all]")
+    flag("--report_loss_every", "--log_every", role=FREE, type=positive_int, default=200,
+         help="batches between progress lines")
+    flag("--reload_checkpoint", role=LAUNCH, reads=True, type=text,
+         help="checkpoint whose weights, optimiser, epoch and bests start a new run")
+    flag("--eval_only", role=Role.CHECKED, action=Switch, help="do not train; evaluate once, into the log")
+    flag("--eval_from_exp", role=Role.CHECKED, reads=True, type=text,
+         help="as --eval_only, with the best model and the flags of this run folder")
 
     flag = parser.group("evaluation", scored)
-    flag("--eval_data", reads=data.paths_in, type=text,
+    flag("--eval_data", role=FREE, reads=data.paths_in, type=text,
          help="files between commas, named valid, test, test2, ...; never trained on [generated anew]")
-    flag("--eval_size", "--eval_data_size", type=unset_if_negative,
-         help=f"examples of each [all of a file; {data.GENERATED_EVAL_SIZE} generated]")
-    flag("--stratified_size", type=whole, default=0, help="examples of a further set that holds all gcds evenly")
-    flag("--checker", reads=user_code.paths_in, type=text,
+    flag("--eval_size", "--eval_data_size", role=VALIDATION, type=unset_if_negative,
+         help=f"examples of each evaluation set [all of a file; {data.GENERATED_EVAL_SIZE} generated]")
+    flag("--stratified_size", role=VALIDATION, type=non_negative_int, default=0,
+         help="examples of a further set that holds all gcds evenly")
+    flag("--checker", role=VALIDATION, reads=user_code.paths_in, type=text,
          help="my_ops.py:function that also accepts other answers than the given one")
-    flag("--n_eval_metrics", type=whole, default=0, help="further scores that the checker returns")
-    flag("--n_error_metrics", type=whole, default=0, help="and kinds of error")
-    flag("--max_class", type=count, default=101, help="answers are classed up to this, or modulo this")
-    flag("--class_by_length", action=Switch, help="also class gcd and modular examples by the size of their operands")
-    flag("--export_pred", action=Switch, help="log the frequent pairs of true and predicted answers")
-    flag("--eval_verbose", type=whole, choices=(0, 1, 2), default=0, help="1 writes predictions; 2 also right ones")
-    flag("--eval_verbose_print", action=Switch, help="copy them to the log")
+    flag("--n_eval_metrics", role=TRAINING, type=non_negative_int, default=0,
+         help="further scores that --checker returns")
+    flag("--n_error_metrics", role=TRAINING, type=non_negative_int, default=0,
+         help="kinds of error that --checker returns")
+    flag("--max_class", role=VALIDATION, type=positive_int, default=101,
+         help="answers are classed up to this, or modulo this")
+    flag("--class_by_length", role=VALIDATION, action=Switch,
+         help="also class gcd and modular examples by the size of their operands")
+    flag("--export_pred", role=VALIDATION, action=Switch, help="log the frequent pairs of true and predicted answers")
+    flag("--eval_verbose", role=LAUNCH, type=non_negative_int, choices=(0, 1, 2), default=0,
+         help="1 writes the predictions of wrong examples to a file, and 2 those of all")
+    flag("--eval_verbose_print", role=LAUNCH, action=Switch, help="copy what --eval_verbose writes to the log")
 
     flag = parser.group("search", with_model)
-    flag("--batch_size_eval", type=count, default=128, help="examples evaluated at once")
-    flag("--max_output_len", type=optional(count), help="most tokens of a generated answer [512, or as the data needs]")
-    flag("--beam_eval", "--beam_search", action=Switch, help="beam search; an example is right if any hypothesis is")
-    flag("--beam_size", type=count, default=1, help="its hypotheses; more than 1 turns it on")
-    flag("--beam_length_penalty", type=exponent, default=1.0, help="rank by log p / length ^ this")
-    flag("--beam_early_stopping", action=Switch, default=True, help="stop once beam_size hypotheses are finished")
+    flag("--batch_size_eval", role=FREE, type=positive_int, default=128, help="examples evaluated at once")
+    flag("--max_output_len", role=VALIDATION, type=optional(positive_int),
+         help="most tokens of a generated answer [512, or as the data needs]")
+    flag("--beam_eval", "--beam_search", role=VALIDATION, action=Switch,
+         help="beam search; an example is right if any hypothesis is")
+    flag("--beam_size", role=VALIDATION, type=positive_int, default=1,
+         help="hypotheses of beam search; more than 1 turns it on")
+    flag("--beam_length_penalty", role=VALIDATION, type=exponent, default=1.0,
+         help="rank hypotheses by log p / length ^ this")
+    flag("--beam_early_stopping", role=VALIDATION, action=Switch, default=True,
+         help="stop searching once beam_size hypotheses are finished")
 
     flag = parser.group("looking inside, at each evaluation's first batch", scored)
-    flag("--pca_plot", action=Switch, help="draw a PCA of embeddings or states")
-    flag("--interactive", action=Switch, help="--pca_plot, also as an HTML page")
-    flag("--pca_initial", action=Switch, default=True, help="of token embeddings; if false, of each example's state")
-    flag("--pca_layer", type=signed, default=-1, help="that state's layer: 0 is the embedding, -1 the last")
-    flag("--pca_labels", reads=True, type=text,
-         help='JSON file of colour groups, {"0": [tokens or example indices], ...}')
-    flag("--pca_legend", action=Switch, help="add a legend")
-    flag("--pca_id", reads=False, type=text, help="words for the title")
-    flag("--store_outputs", action=Switch, help="write all states and attention weights to outputs_<epoch>.npz")
+    flag("--pca_plot", role=LAUNCH, action=Switch, help="draw a PCA of embeddings or states")
+    flag("--interactive", role=LAUNCH, action=Switch, help="as --pca_plot, also as an HTML page")
+    flag("--pca_initial", role=FREE, action=Switch, default=True,
+         help="the PCA is of token embeddings; if false, of each example's state")
+    flag("--pca_layer", role=FREE, type=signed_int, default=-1,
+         help="layer whose states the PCA shows: 0 is the embedding, -1 the last")
+    flag("--pca_labels", role=FREE, reads=True, type=text,
+         help='JSON file of the PCA\'s colour groups, {"0": [tokens or example indices], ...}')
+    flag("--pca_legend", role=FREE, action=Switch, help="add a legend to the PCA")
+    flag("--pca_id", role=FREE, reads=False, type=text, help="words for the PCA's title")
+    flag("--store_outputs", role=LAUNCH, action=Switch,
+         help="write all states and attention weights to outputs_<epoch>.npz")
     # fmt: on
     aliases = {"--seed": "--env_base_seed --base_env_seed", "--init_from": "--reload_model"}
-    flags.add_run_flags(parser, None, None, "input plus output tokens [CPU 8192, GPU 65536]", aliases)
+    micro_batch_unit = "input plus output tokens [CPU 8192, GPU 65536]"
+    add_run_flags(parser, seed=None, max_steps=None, micro_batch_unit=micro_batch_unit, aliases=aliases)
+    parser.roles["init_from"] = LAUNCH  # Int2Int's users drop --reload_model once a run has begun
     for name in ("seed", "run_dir"):  # of generated examples; for verbose files and pictures
         parser.verbs_of[name].append("eval")
     int2int_flags.add(parser)
     return parser
 
 
+def parse_args(argv: Sequence[str], warn_unused: bool = True) -> Namespace:
+    parser = make_parser()
+    args = config.parse(parser, int2int_flags.expand_prefixes(argv, parser), "seq2seq", warn_unused)
+    int2int_flags.apply(args)
+    if args.export_data:  # each worker has a random stream of its own there
+        args.roles["num_workers"] = Role.CHECKED
+    return args
+
+
 def stack_settings(args: Namespace, side: str) -> Namespace:
     """The flags, with those of one stack (`enc` or `dec`) also under names without it: emb_dim, n_layers, ..."""
-    own = {name.replace("{}_", ""): getattr(args, name.format(side)) for name in PER_STACK.split()}
-    own["all_gated"] = own.pop("gated")
-    return Namespace(**vars(args) | own)
+    of_stack = {name.replace(f"{side}_", ""): value for name, value in vars(args).items() if f"{side}_" in name}
+    of_stack["all_gated"] = of_stack.pop("gated")  # there is a --gated too
+    return Namespace(**vars(args) | of_stack)
 
 
-def complete(args: Namespace, device: torch.device, stored: dict[str, Any] | None = None) -> Namespace:
+def finalize_args(args: Namespace, device: torch.device, stored_settings: dict[str, Any] | None = None) -> Namespace:
     """Fill in the settings whose defaults follow from others, and refuse those that contradict each other.
 
-    `stored` has the settings of the run that goes on, or of the model that is scored.
+    `stored_settings` are those of the run that goes on, or of the model that is scored.
     """
-    args.micro_batch = args.micro_batch or (8192 if device.type == "cpu" else 65536)
+    if args.micro_batch is None:
+        args.micro_batch = 8192 if device.type == "cpu" else 65536
     asks_for_beam = any("beam_size" in names and "beam_eval" not in names for names in (args.typed, args.given))
     if asks_for_beam and args.beam_size > 1:
         args.beam_eval = True
     if args.eval_data and "eval_size" in args.given and not data.is_chosen(args, "eval_size"):
         args.eval_size = None
     sides = [side for side in ("enc", "dec") if side in args.architecture]
-    stacks = {side: stack_settings(args, side) for side in sides}
     faults = [
         (not 2 <= args.base <= MOST_SYMBOLS, f"--base is from 2 to {MOST_SYMBOLS:,}"),
         (args.modulus < 1, "--modulus is from 1 up"),
@@ -278,16 +369,18 @@ def complete(args: Namespace, device: torch.device, stored: dict[str, Any] | Non
         (args.first_class_prob > 1, "--first_class_prob is from 0 to 1"),
         (args.eval_verbose_print and not args.eval_verbose, "--eval_verbose_print needs --eval_verbose 1 or 2"),
     ]
-    for side, stack in () if args.lstm else stacks.items():
+    transformer_sides = [] if args.lstm else sides
+    for side in transformer_sides:
+        stack = stack_settings(args, side)
         faults += [
             (stack.emb_dim % stack.n_heads, f"--n_{side}_heads {stack.n_heads} does not divide {stack.emb_dim}"),
             (not -2 <= stack.loop_idx < stack.n_layers, f"--{side}_loop_idx is from -2 to {stack.n_layers - 1}"),
             (stack.act and stack.loop_idx < 0, f"--{side}_act needs a --{side}_loop_idx from 0 up"),
         ]
-    for wrong, message in faults:
-        if wrong:
+    for is_wrong, message in faults:
+        if is_wrong:
             raise InputError(message)
-    int2int_flags.check_idle(args, make_parser(), stored or {})
+    int2int_flags.check_idle(args, make_parser(), stored_settings or {})
     return args
 
 
@@ -296,45 +389,65 @@ def complete(args: Namespace, device: torch.device, stored: dict[str, Any] | Non
 Tokens = Packed | Padded | Beams
 # A search's view of a model: it yields the next token's logits (B * K, V), and is sent `Beams.advance`'s arguments.
 Steps = Generator[Tensor, tuple[Tensor, Tensor, Tensor | None], None]
+PROBED_IDS = 64
 
 
 class Attention(nn.Module):
+    """Multi-head attention (Vaswani et al. 2017), (N, D) -> (N, D).
+
+    For rotary or relative positions, use `tokens.query_positions` (B, Q) and `key_values.positions` (B, S). They hold
+    in search too. `attend` takes an additive `bias`.
+    """
+
     def __init__(self, args: Namespace, source_width: int) -> None:
         super().__init__()
-        self.heads, self.drop, width = args.n_heads, args.attention_dropout, args.emb_dim
-        self.q_lin, self.k_lin, self.v_lin = (nn.Linear(size, width) for size in (width, source_width, source_width))
-        self.out_lin = nn.Linear(width, width)
-        self.attention_scale = (
-            nn.Parameter(torch.tensor((width // self.heads) ** -0.5)) if args.norm_attention else None
-        )
+        self.heads = args.n_heads
+        self.drop = args.attention_dropout
+        self.q_lin = nn.Linear(args.emb_dim, args.emb_dim)
+        self.k_lin = nn.Linear(source_width, args.emb_dim)
+        self.v_lin = nn.Linear(source_width, args.emb_dim)
+        self.out_lin = nn.Linear(args.emb_dim, args.emb_dim)
+        self.attention_scale = None
+        if args.norm_attention:  # scores are cosines times this (Henry et al. 2020)
+            self.attention_scale = nn.Parameter(torch.tensor((args.emb_dim // self.heads) ** -0.5))
 
-    def remember(self, x: Tensor, tokens: Tokens) -> Memory:
-        (keys,), (values,) = (tokens.split_heads(each(x), self.heads) for each in (self.k_lin, self.v_lin))
-        return tokens.memory(keys if self.attention_scale is None else F.normalize(keys, dim=3), values)
+    def project_kv(self, x: Tensor, tokens: Tokens) -> KeyValues:
+        """The keys and values of these tokens; in search, after those of the tokens before them."""
+        (keys,) = tokens.split_heads(self.k_lin(x), self.heads)  # (B, H, Q, E)
+        (values,) = tokens.split_heads(self.v_lin(x), self.heads)
+        if self.attention_scale is not None:
+            keys = F.normalize(keys, dim=3)
+        return tokens.key_values(keys, values)  # (B, H, S, E)
 
     def queries(self, x: Tensor, tokens: Tokens) -> Tensor:
-        (queries,) = tokens.split_heads(self.q_lin(x), self.heads)  # (B, H, T, E)
+        (queries,) = tokens.split_heads(self.q_lin(x), self.heads)  # (B, H, Q, E)
         if self.attention_scale is None:
             return queries
         return F.normalize(queries, dim=3) * (self.attention_scale * queries.size(3) ** 0.5)  # `attend` divides again
 
-    def forward(self, x: Tensor, tokens: Tokens, memory: Memory | None = None) -> Tensor:
-        """(N, D) -> (N, D). Without a memory, x attends to itself."""
-        memory = self.remember(x, tokens) if memory is None else memory
-        mixed = attend(self.queries(x, tokens), memory, self.drop if self.training else 0.0)
-        return self.out_lin(tokens.merge_heads(mixed))
+    def forward(self, x: Tensor, tokens: Tokens, key_values: KeyValues | None = None) -> Tensor:
+        """Without `key_values`, this is self-attention."""
+        if key_values is None:
+            key_values = self.project_kv(x, tokens)
+        attended = attend(self.queries(x, tokens), key_values, self.drop if self.training else 0.0)  # (B, H, Q, E)
+        return self.out_lin(tokens.merge_heads(attended))
 
-    def weights(self, x: Tensor, tokens: Tokens, memory: Memory | None = None) -> Tensor:
-        """What `forward` attends to, (B, H, queries, keys), for `--store_outputs`."""
-        keys, _, mask = self.remember(x, tokens) if memory is None else memory
-        one_hot = torch.eye(keys.size(2), device=x.device).expand(*keys.shape[:2], -1, -1)
-        return attend(self.queries(x, tokens), Memory(keys, one_hot, mask))
+    def weights(self, x: Tensor, tokens: Tokens, key_values: KeyValues | None = None) -> Tensor:
+        """What `forward` attends to, (B, H, Q, S), for `--store_outputs`."""
+        if key_values is None:
+            key_values = self.project_kv(x, tokens)
+        examples, heads, keys, _ = key_values.keys.shape
+        one_hot = torch.eye(keys, device=x.device).expand(examples, heads, -1, -1)
+        return attend(self.queries(x, tokens), key_values._replace(values=one_hot))
 
 
 class FeedForward(nn.Module):
+    """(N, D) -> (N, D), through one or more hidden layers of 4 * D."""
+
     def __init__(self, args: Namespace) -> None:
         super().__init__()
-        self.drop, self.activation = args.dropout, F.gelu if args.gelu_activation else F.relu_
+        self.drop = args.dropout
+        self.activation: Any = F.gelu if args.gelu_activation else F.relu
         hidden = 4 * args.emb_dim
         self.lin1 = nn.Linear(args.emb_dim, hidden)
         self.midlin = nn.ModuleList(nn.Linear(hidden, hidden) for _ in range(args.n_hidden_layers - 1))
@@ -347,7 +460,7 @@ class FeedForward(nn.Module):
 
 
 class Gate(nn.Module):
-    """The copy gate of Csordas et al. (2022): how much of a layer's result replaces its input."""
+    """The copy gate of Csordas et al. 2022: how much of a layer's result replaces its input. (N, D) -> (N, D or 1)"""
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
@@ -356,11 +469,12 @@ class Gate(nn.Module):
         self.gate2 = nn.Linear(4 * args.emb_dim, 1 if args.scalar_gate else args.emb_dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.gate2(dropout(self.gate1(x).relu_(), self.drop, self.training)).sigmoid()
+        hidden = dropout(F.relu(self.gate1(x)), self.drop, self.training)
+        return self.gate2(hidden).sigmoid()
 
 
 class Layer(nn.Module):
-    """Post-norm. With a `source_width` it also attends to the encoder."""
+    """A post-norm layer, (N, D) -> (N, D). With a `source_width` it also attends to the encoder."""
 
     def __init__(self, args: Namespace, source_width: int | None, gated: bool) -> None:
         super().__init__()
@@ -374,41 +488,52 @@ class Layer(nn.Module):
         self.layer_norm2 = nn.LayerNorm(args.emb_dim, eps=1e-12)
         self.gate = Gate(args) if gated else None
 
-    def forward(self, x: Tensor, tokens: Tokens, memory: Memory | None) -> Tensor:
-        y = self.layer_norm1(dropout(self.self_attention(x, tokens), self.drop, self.training, add_to=x))
+    def forward(self, x: Tensor, tokens: Tokens, encoded: KeyValues | None) -> Tensor:
+        attended = self.self_attention(x, tokens)
+        y = self.layer_norm1(x + dropout(attended, self.drop, self.training))
         gate = self.gate(y) if self.gate else None
-        if memory is not None:  # as in Int2Int, the queries come from the layer's input
-            y = self.layer_norm15(dropout(self.cross_attention(x, tokens, memory), self.drop, self.training, add_to=y))
+        if encoded is not None:
+            attended = self.cross_attention(x, tokens, encoded)  # as in Int2Int, the queries come from x, not y
+            y = self.layer_norm15(y + dropout(attended, self.drop, self.training))
         y = self.layer_norm2(y + self.ffn(y))
         return y if gate is None else x + gate * (y - x)
 
 
 class Halting(nn.Module):
-    """Adaptive computation time (Graves 2016). As in Int2Int, each of up to `loops` rounds runs `loops` passes."""
+    """Adaptive computation time (Graves 2016) around a layer, (N, D) -> (N, D).
+
+    As in Int2Int, each of up to `loops` rounds runs `loops` passes.
+    """
 
     ponder: Tensor  # the last call's remainders, summed over its tokens
 
     def __init__(self, args: Namespace, layer: Layer) -> None:
         super().__init__()
-        self.loops, self.threshold, self.legacy = args.loops, 1 - args.act_threshold, args.legacy_model
+        self.loops = args.loops
+        self.threshold = 1 - args.act_threshold
+        self.counts_padding = args.legacy_model
         self.halt_prob = nn.Linear(args.emb_dim, 1)
         self.layer = layer
 
-    def forward(self, x: Tensor, tokens: Any, memory: Memory | None) -> Tensor:
-        if self.legacy and self.training and type(tokens) is Packed:  # padding changes only the penalty
-            result = self(pad(x, tokens).flatten(0, 1), Padded(tokens), memory)
-            self.ponder = self.ponder * len(x) / len(result)
-            return unpad(result.view(*tokens.real.shape, -1), tokens)
-        result, spent, remainder = torch.zeros_like(x), x.new_zeros(len(x), 1), x.new_zeros(len(x), 1)
-        running = torch.ones_like(spent, dtype=torch.bool)  # (N, 1)
+    def forward(self, x: Tensor, tokens: Any, encoded: KeyValues | None) -> Tensor:
+        if self.counts_padding and self.training and type(tokens) is Packed:  # that changes only the penalty
+            padded = self(pad(x, tokens).flatten(0, 1), Padded(tokens), encoded)  # (B * T, D)
+            self.ponder = self.ponder * len(x) / len(padded)
+            return unpad(padded.view(*tokens.real.shape, -1), tokens)
+
+        result = torch.zeros_like(x)
+        spent = x.new_zeros(len(x), 1)  # (N, 1) the sum of the halting probabilities so far
+        remainder = torch.zeros_like(spent)
+        running = torch.ones_like(spent, dtype=torch.bool)
         for _ in range(self.loops):
             probability = self.halt_prob(x).float().sigmoid()
             halts = running & (spent + probability > self.threshold)
             running = running & ~halts
             weight = halts * (1 - spent) + running * probability
-            remainder, spent = remainder + halts * (1 - spent), spent + running * probability
+            remainder = remainder + halts * (1 - spent)
+            spent = spent + running * probability
             for _ in range(self.loops):
-                x = self.layer(x, tokens, memory)
+                x = self.layer(x, tokens, encoded)
             result = result + weight * (x - result)
             # Further rounds would change nothing; but a search caches every pass, and a GPU would have to wait.
             if type(tokens) is Packed and x.is_cpu and not running.any():
@@ -429,111 +554,48 @@ def sinusoids(rows: int, width: int) -> nn.Embedding:
 
 
 class Stack(nn.Module):
-    """A transformer encoder or decoder. Training and search run the same `forward`."""
+    """A transformer encoder or decoder: tokens -> states (N, D). Training and search run the same `forward`."""
 
-    proj: nn.Linear  # added to the stack that gives the output
+    proj: nn.Linear  # (N, D) -> (N, V), added to the stack that gives the output
 
     def __init__(self, args: Namespace, ids: int, source_width: int | None = None) -> None:
         super().__init__()
         self.drop = args.dropout
-        table = sinusoids if args.sinusoidal_embeddings else embedding
-        self.position_embeddings = table(args.n_positions, args.emb_dim) if args.has_pos_emb else None
+        position_table = sinusoids if args.sinusoidal_embeddings else embedding
+        self.position_embeddings = position_table(args.n_positions, args.emb_dim) if args.has_pos_emb else None
         self.embeddings = embedding(ids, args.emb_dim)
         self.layer_norm_emb = nn.LayerNorm(args.emb_dim, eps=1e-12)
         self.layers: Any = nn.ModuleList()
-        self.passes = []
+        self.passes = []  # of each layer
         for index in range(args.n_layers):
-            chosen, looped = index == args.loop_idx, args.loop_idx in (index, -2)
-            gated = args.all_gated or (args.gated and (chosen if args.legacy_model else looped))
-            layer = Layer(args, source_width, gated)
-            self.layers.append(Halting(args, layer) if args.act and chosen else layer)
-            self.passes.append(args.loops if looped and not args.act else 1)
+            is_named = args.loop_idx == index
+            is_looped = is_named or args.loop_idx == -2
+            takes_gate = is_named if args.legacy_model else is_looped  # Int2Int's --gated misses a loop_idx of -2
+            layer = Layer(args, source_width, gated=args.all_gated or (args.gated and takes_gate))
+            self.layers.append(Halting(args, layer) if args.act and is_named else layer)
+            self.passes.append(args.loops if is_looped and not args.act else 1)
 
-    def forward(self, tokens: Packed | Beams, memories: Sequence[Memory | None] = ()) -> Tensor:
+    def forward(self, tokens: Packed | Beams, encoded: Sequence[KeyValues] = ()) -> Tensor:
+        """`encoded` is what each layer reads from the encoder, if there is one."""
         x = self.embeddings(tokens.ids)  # (N, D)
         if self.position_embeddings:
             x = x + self.position_embeddings(tokens.positions)
         x = dropout(self.layer_norm_emb(x), self.drop, self.training)
-        for layer, passes, memory in itertools.zip_longest(self.layers, self.passes, memories):
-            for _ in range(passes):
-                x = layer(x, tokens, memory)
+        for index, layer in enumerate(self.layers):
+            for _ in range(self.passes[index]):
+                x = layer(x, tokens, encoded[index] if encoded else None)
         return x
-
-    def steps(self, beams: Beams, memories: Sequence[Memory] = ()) -> Steps:
-        while True:
-            parents, ids, kept = yield self.proj(self(beams, memories))
-            beams.advance(parents, ids, kept)
-            memories = memories if kept is None else [memory.select(kept) for memory in memories]
-
-
-# Each model has `encode` (whatever the input alone decides), `decode` (the logits of `batch.gold`), and `steps`.
-
-
-class EncoderDecoder(nn.Module):
-    def __init__(self, args: Namespace, encoding: Encoding) -> None:
-        super().__init__()
-        self.args, self.encoding = args, encoding
-        self.encoder = Stack(stack_settings(args, "enc"), len(encoding))
-        self.decoder = Stack(stack_settings(args, "dec"), len(encoding), source_width=args.enc_emb_dim)
-
-    def encode(self, batch: Batch) -> list[Memory]:
-        x, seen = self.encoder(batch.source), slice(self.args.max_src_len or None)
-        readers = (getattr(layer, "layer", layer).cross_attention for layer in self.decoder.layers)
-        memories: Any = (reader.remember(x, batch.source) for reader in readers)
-        return [Memory(keys[:, :, seen], values[:, :, seen], mask[..., seen]) for keys, values, mask in memories]
-
-    def decode(self, batch: Batch, memories: list[Memory]) -> Tensor:
-        return self.decoder.proj(self.decoder(batch.target, memories))
-
-    def steps(self, batch: Batch, memories: list[Memory], rows: Tensor) -> Steps:
-        return self.decoder.steps(Beams(torch.full_like(rows, EOS)), [memory.select(rows) for memory in memories])
-
-
-class EncoderOnly(nn.Module):
-    def __init__(self, args: Namespace, encoding: Encoding) -> None:
-        super().__init__()
-        self.args, self.encoding = args, encoding
-        self.encoder = Stack(stack_settings(args, "enc"), len(encoding))
-
-    def encode(self, batch: Batch) -> Tensor:
-        return self.encoder(batch.source)
-
-    def decode(self, batch: Batch, states: Tensor) -> Tensor:
-        return self.encoder.proj(states.index_select(0, batch.answering))
-
-    def steps(self, batch: Batch, states: Tensor, rows: Tensor) -> Steps:
-        states, width = pad(states, batch.source), 1
-        for position in itertools.count():
-            _, ids, kept = yield self.encoder.proj(states[rows, position]).repeat_interleave(width, dim=0)
-            rows, width = rows if kept is None else rows[kept], ids.size(1)
-
-
-class DecoderOnly(nn.Module):
-    def __init__(self, args: Namespace, encoding: Encoding) -> None:
-        super().__init__()
-        self.args, self.encoding = args, encoding
-        self.decoder = Stack(stack_settings(args, "dec"), len(encoding))
-
-    def encode(self, batch: Batch) -> None:
-        return None
-
-    def decode(self, batch: Batch, _: None) -> Tensor:
-        return self.decoder.proj(self.decoder(batch.target))
-
-    def steps(self, batch: Batch, _: None, rows: Tensor) -> Steps:
-        prompts = Prompts([batch.examples[row].source for row in rows.tolist()], rows.device)
-        self.decoder(prompts)
-        return self.decoder.steps(Beams(torch.full_like(rows, SEP), prompts, prompts.cache))
 
 
 class RecurrentStack(nn.Module):
-    """A state is one tensor (1 or 2, layers, B, hidden): a GRU's h, or an LSTM's h and c."""
+    """An LSTM or a GRU. Its state is one tensor (1 or 2, layers, B, hidden): a GRU's h, or an LSTM's h and c."""
 
     proj: nn.Linear
 
     def __init__(self, args: Namespace, ids: int, is_encoder: bool) -> None:
         super().__init__()
-        self.drop, self.skips_padding = args.dropout, is_encoder and not args.legacy_model
+        self.drop = args.dropout
+        self.skips_padding = is_encoder and not args.legacy_model
         self.embeddings = embedding(ids, args.emb_dim)
         self.layer_norm_emb = nn.LayerNorm(args.emb_dim, eps=1e-12)
         self.layers = (nn.GRU if args.GRU else nn.LSTM)(
@@ -546,25 +608,179 @@ class RecurrentStack(nn.Module):
         )
         self.gru_out = nn.Identity() if is_encoder else nn.Linear(args.lstm_hidden_dim, args.emb_dim)
 
-    def forward(self, tokens: Packed | Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Whole sequences, or one id for each. Returns the outputs (N, D) and the final state."""
-        ids = tokens.ids if isinstance(tokens, Packed) else tokens
-        x: Any = dropout(self.layer_norm_emb(self.embeddings(ids)), self.drop, self.training)
-        x = pad(x, tokens) if isinstance(tokens, Packed) else x[:, None]  # (B, T, D)
-        if x.is_cpu and torch.is_autocast_enabled("cpu"):  # so that torch picks a kernel which this CPU has for it
-            x = x.to(torch.get_autocast_dtype("cpu"))
-        if isinstance(tokens, Packed) and self.skips_padding:
+    def embed(self, ids: Tensor) -> Tensor:
+        return dropout(self.layer_norm_emb(self.embeddings(ids)), self.drop, self.training)
+
+    def recur(self, x: Any, state: Tensor | None) -> tuple[Any, Tensor]:
+        """(B, T, D) -> (B, T, hidden), and the final state.
+
+        Always in fp32: on a GPU, autocast would run it in fp16 even under bf16, where no loss scale protects it.
+        """
+        with torch.autocast(x.data.device.type, enabled=False):
+            if isinstance(self.layers, nn.GRU):
+                x, h = self.layers(x.float(), None if state is None else state[0])
+                return x, h[None]
+            x, (h, c) = self.layers(x.float(), None if state is None else (state[0], state[1]))
+            return x, torch.stack([h, c])
+
+    def forward(self, tokens: Packed, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Whole sequences -> their outputs (N, D), and the final state."""
+        x: Any = pad(self.embed(tokens.ids), tokens)  # (B, T, D)
+        if self.skips_padding:
             x = nn.utils.rnn.pack_padded_sequence(x, tokens.lengths, batch_first=True, enforce_sorted=False)
-        x, final = self.layers(x, state if state is None else state[0] if len(state) == 1 else state.unbind())
-        x = nn.utils.rnn.pad_packed_sequence(x, batch_first=True)[0] if self.skips_padding else x
-        x = unpad(x, tokens) if isinstance(tokens, Packed) else x[:, 0]
-        return self.gru_out(x), torch.stack(final) if isinstance(final, tuple) else final[None]
+        x, state = self.recur(x, state)
+        if self.skips_padding:
+            x, _ = nn.utils.rnn.pad_packed_sequence(x, batch_first=True)
+        return self.gru_out(unpad(x, tokens)), state
+
+    def step(self, ids: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One token of each hypothesis (N,) -> its output (N, D), and the next state."""
+        x, state = self.recur(self.embed(ids)[:, None], state)
+        return self.gru_out(x[:, 0]), state
 
 
-class Recurrent(nn.Module):
+class Model(nn.Module):
+    """A batch -> the logits of `batch.gold`, (N, V). The four architectures below fill in its three methods."""
+
+    encoder: Any
+    decoder: Any
+
     def __init__(self, args: Namespace, encoding: Encoding) -> None:
         super().__init__()
-        self.args, self.encoding = args, encoding
+        self.args = args
+        self.encoding = encoding
+
+    def encode(self, batch: Batch) -> Any:
+        """Whatever the inputs alone decide."""
+        raise NotImplementedError
+
+    def decode(self, batch: Batch, encoded: Any) -> Tensor:
+        """The logits under teacher forcing."""
+        raise NotImplementedError
+
+    def steps(self, batch: Batch, encoded: Any, rows: Tensor) -> Steps:
+        """The logits step by step, for a search of these rows (B,) of the batch."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.decode(batch, self.encode(batch))
+
+    def logits(self, states: Tensor) -> Tensor:
+        """(N, D) -> (N, V), in training and in search."""
+        *_, last_stack = self.stacks.values()
+        return last_stack.proj(states)
+
+    def decoder_steps(self, beams: Beams, encoded: Sequence[KeyValues] = ()) -> Steps:
+        """`steps` for a transformer decoder."""
+        while True:
+            parents, ids, kept = yield self.logits(self.decoder(beams, encoded))
+            beams.advance(parents, ids, kept)
+            if kept is not None:
+                encoded = [key_values.select(kept) for key_values in encoded]
+
+    @property
+    def stacks(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("encoder", "decoder") if hasattr(self, name)}
+
+    @property
+    def halting_layers(self) -> dict[str, Halting]:
+        """By the name of their stack."""
+        layers = [(name, layer) for name, stack in self.stacks.items() for layer in stack.layers.children()]
+        return {name: layer for name, layer in layers if isinstance(layer, Halting)}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def probe_input(self) -> list[list[list[int]]]:
+        """Made-up examples, for the checks: two inputs, each with two outputs of one length."""
+        rng = keyed_rng(0, "probe")
+
+        def draw(length: int) -> list[int]:
+            return rng.integers(len(SPECIALS), len(self.encoding), size=length).tolist()
+
+        length = max(0, min(4, self.args.n_positions // 2 - 2))  # so that every architecture has room
+        sources = draw(length + 1), draw(max(1, length))
+        return [[source, draw(length)] for source in sources for _ in range(2)]
+
+    def probe(self, examples: list[list[list[int]]]) -> Tensor:
+        """Some logits under teacher forcing. A stored model holds them, and code that gives others does not load it."""
+        batch = Batch([Example(*example) for example in examples], self.args, self.device)
+        return self(batch)[batch.answer, :PROBED_IDS]
+
+
+class EncoderDecoder(Model):
+    def __init__(self, args: Namespace, encoding: Encoding) -> None:
+        super().__init__(args, encoding)
+        self.encoder = Stack(stack_settings(args, "enc"), len(encoding))
+        self.decoder = Stack(stack_settings(args, "dec"), len(encoding), source_width=args.enc_emb_dim)
+
+    def encode(self, batch: Batch) -> list[KeyValues]:
+        """The keys and values that each decoder layer reads from the input. Search projects them only once."""
+        states = self.encoder(batch.source)
+        seen = slice(self.args.max_src_len or None)
+        encoded = []
+        for layer in self.decoder.layers:
+            attention: Any = layer.layer.cross_attention if isinstance(layer, Halting) else layer.cross_attention
+            keys, values, positions, mask, _ = attention.project_kv(states, batch.source)
+            encoded.append(KeyValues(keys[:, :, seen], values[:, :, seen], positions[:, seen], mask[..., seen]))
+        return encoded
+
+    def decode(self, batch: Batch, encoded: list[KeyValues]) -> Tensor:
+        return self.logits(self.decoder(batch.target, encoded))
+
+    def steps(self, batch: Batch, encoded: list[KeyValues], rows: Tensor) -> Steps:
+        beams = Beams(torch.full_like(rows, EOS))
+        return self.decoder_steps(beams, [key_values.select(rows) for key_values in encoded])
+
+
+class EncoderOnly(Model):
+    """Output token i is read from the state of input token i."""
+
+    def __init__(self, args: Namespace, encoding: Encoding) -> None:
+        super().__init__(args, encoding)
+        self.encoder = Stack(stack_settings(args, "enc"), len(encoding))
+
+    def encode(self, batch: Batch) -> Tensor:
+        return self.encoder(batch.source)  # (N, D)
+
+    def decode(self, batch: Batch, encoded: Tensor) -> Tensor:
+        return self.logits(encoded.index_select(0, batch.answering))
+
+    def steps(self, batch: Batch, encoded: Tensor, rows: Tensor) -> Steps:
+        states = pad(encoded, batch.source)  # (B, T, D)
+        hypotheses = 1
+        for position in itertools.count():
+            _, ids, kept = yield self.logits(states[rows, position]).repeat_interleave(hypotheses, dim=0)
+            hypotheses = ids.size(1)
+            if kept is not None:
+                rows = rows[kept]
+
+
+class DecoderOnly(Model):
+    """One causal stack over the input, a separator and the output."""
+
+    def __init__(self, args: Namespace, encoding: Encoding) -> None:
+        super().__init__(args, encoding)
+        self.decoder = Stack(stack_settings(args, "dec"), len(encoding))
+
+    def encode(self, batch: Batch) -> None:
+        return None
+
+    def decode(self, batch: Batch, encoded: None) -> Tensor:
+        return self.logits(self.decoder(batch.target))
+
+    def steps(self, batch: Batch, encoded: None, rows: Tensor) -> Steps:
+        prompts = Prompts([batch.examples[row].source for row in rows.tolist()], rows.device)
+        self.decoder(prompts)  # which fills their cache
+        return self.decoder_steps(Beams(torch.full_like(rows, SEP), prompts, prompts.cache))
+
+
+class Recurrent(Model):
+    """The decoder starts from the encoder's final state, and has no attention."""
+
+    def __init__(self, args: Namespace, encoding: Encoding) -> None:
+        super().__init__(args, encoding)
         self.encoder = RecurrentStack(stack_settings(args, "enc"), len(encoding), is_encoder=True)
         self.decoder = RecurrentStack(stack_settings(args, "dec"), len(encoding), is_encoder=False)
 
@@ -572,216 +788,320 @@ class Recurrent(nn.Module):
         _, state = self.encoder(batch.source)
         return state.unflatten(1, (self.args.n_enc_layers, -1)).sum(2)  # over the directions
 
-    def decode(self, batch: Batch, state: Tensor) -> Tensor:
-        return self.decoder.proj(self.decoder(batch.target, state)[0])
+    def decode(self, batch: Batch, encoded: Tensor) -> Tensor:
+        outputs, _ = self.decoder(batch.target, encoded)
+        return self.logits(outputs)
 
-    def steps(self, batch: Batch, state: Tensor, rows: Tensor) -> Steps:
+    def steps(self, batch: Batch, encoded: Tensor, rows: Tensor) -> Steps:
+        state = encoded
         ids = torch.full_like(rows, EOS)[:, None]  # (B, K)
         while True:
-            x, state = self.decoder(ids.flatten(), state.index_select(2, rows.flatten()))
-            first_rows = torch.arange(0, ids.numel(), ids.size(1), device=ids.device)
-            parents, ids, kept = yield self.decoder.proj(x)
-            rows = first_rows[:, None] + parents
-            rows, ids = (rows, ids) if kept is None else (rows[kept], ids[kept])
+            outputs, state = self.decoder.step(ids.flatten(), state.index_select(2, rows.flatten()))
+            first_rows = torch.arange(0, ids.numel(), ids.size(1), device=ids.device)  # (B,) in `state`
+            parents, ids, kept = yield self.logits(outputs)
+            rows = first_rows[:, None] + parents  # (B, K)
+            if kept is not None:
+                rows = rows[kept]
+                ids = ids[kept]
 
 
-Model = EncoderDecoder | EncoderOnly | DecoderOnly | Recurrent
+TRANSFORMERS = {"encoder_decoder": EncoderDecoder, "encoder_only": EncoderOnly, "decoder_only": DecoderOnly}
 
 
 @torch.no_grad()
 def make_model(args: Namespace, encoding: Encoding) -> Model:
-    transformers: Any = {"encoder_decoder": EncoderDecoder, "encoder_only": EncoderOnly, "decoder_only": DecoderOnly}
-    model = (Recurrent if args.lstm else transformers[args.architecture])(args, encoding)
-    stacks: list[Any] = list(model.children())
-    last = stacks[-1]
-    last.proj = nn.Linear(last.embeddings.embedding_dim, len(encoding))
-    for name, module in model.named_modules():
+    """With its output layer and its initial weights."""
+    model = Recurrent(args, encoding) if args.lstm else TRANSFORMERS[args.architecture](args, encoding)
+    *_, last_stack = model.stacks.values()
+    last_stack.proj = nn.Linear(last_stack.embeddings.embedding_dim, len(encoding))
+    for module in model.modules():
         if isinstance(module, nn.Linear) and args.xav_init:
             nn.init.xavier_uniform_(module.weight)
             module.bias.zero_()
-        if name.endswith(".gate2") and args.biased_gates:
-            module.bias.fill_(args.gate_bias)
-        if name.endswith(".halt_prob") and args.act_biased:
-            module.bias.fill_(args.act_bias)
-    for stack in stacks:
+    for module in model.modules():
+        if isinstance(module, Gate) and args.biased_gates:
+            module.gate2.bias.fill_(args.gate_bias)
+        if isinstance(module, Halting) and args.act_biased:
+            module.halt_prob.bias.fill_(args.act_bias)
+    for stack in model.stacks.values():
         stack.embeddings.weight[PAD] = 0
     if args.share_inout_emb:
-        last.proj.weight = last.embeddings.weight
+        last_stack.proj.weight = last_stack.embeddings.weight
     return model
-
-
-def device_of(model: Model) -> torch.device:
-    return next(model.parameters()).device
 
 
 # Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
-def training_loss(model: Any, batch: Batch, read: int, predicted: int) -> Tensor:
-    """This batch's part of the update's loss. The update's encoder reads `read` tokens, and `predicted` are scored."""
-    logits = model.decode(batch, model.encode(batch))  # (N, V)
-    loss = F.cross_entropy(logits.float(), batch.gold, reduction="sum") / predicted
-    for name, stack in model.named_children():
-        for layer in stack.layers.children():
-            if isinstance(layer, Halting):
-                loss = loss + model.args.act_ponder_coupling * layer.ponder / (read if name == "encoder" else predicted)
-    return loss
+def training_loss(model: Model, batch: Batch) -> dict[str, Tensor]:
+    """Each term's sum over a micro-batch. Every term is trained, logged and plotted; its count is in `loss_counts`."""
+    logits = model(batch)  # (N, V)
+    losses = {"token": F.cross_entropy(logits.float(), batch.gold, reduction="sum")}
+    for stack, layer in model.halting_layers.items():
+        losses[f"{stack}_ponder"] = model.args.act_ponder_coupling * layer.ponder
+    return losses
 
 
-def make_optimizers(model: Model, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """The loop sets their learning rates."""
-    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    hidden = [param for name, param in trained.items() if ".layers." in name and param.ndim == 2 and len(param) > 1]
-    return recipe.build(list(trained.values()), hidden)
+def loss_counts(model: Model, examples: Sequence[Example]) -> dict[str, float]:
+    """What each term is a mean over, in this process's examples."""
+    read = sum(len(example.source) + 1 for example in examples)  # with <eos>
+    predicted = sum(len(example.target) + 1 for example in examples)
+    if model.args.architecture == "decoder_only":  # it predicts the input too
+        predicted += read
+    counts: dict[str, float] = {"token": predicted}
+    for stack in model.halting_layers:
+        counts[f"{stack}_ponder"] = read if stack == "encoder" else predicted
+    return counts
+
+
+def learning_rate(spec: OptimizerSpec, update: int) -> float:
+    """Of update 1, 2, ..., by Int2Int's schedules."""
+    options = spec.options
+    done = update - 1
+    peak = options["lr"]
+    warmup = options.get("warmup_updates", 0)
+    if done < warmup:
+        return options["warmup_init_lr"] + done * (peak - options["warmup_init_lr"]) / warmup
+    if spec.name == "adam_inverse_sqrt":
+        return peak * (max(1, warmup) / max(1, done)) ** options["exp_factor"]
+    if spec.end < math.inf:  # constant, then linear to 0
+        return peak * min(1, max(0, spec.end - done) / (spec.end - max(warmup, options["decay_start"])))
+    if "cosine" in spec.name:
+        return cosine_rate(spec, done - warmup)
+    return peak
+
+
+def cosine_rate(spec: OptimizerSpec, elapsed: float) -> float:
+    """Cycles that shrink in height and may grow in length (Loshchilov and Hutter 2017)."""
+    options = spec.options
+    period = options["init_period"]
+    growth = options["period_mult"]
+    if spec.name == "adam_smooth_cosine":  # down and up again; it starts in cycle -1, above lr, as Int2Int's does
+        cycle = math.floor(elapsed / period - 0.5)
+        phase = 2 * elapsed / period
+    elif growth == 1:
+        cycle = int(elapsed // period)
+        phase = elapsed % period / period
+    else:
+        cycle = math.floor(math.log(1 + elapsed * (growth - 1) / period, growth) + 1e-12)
+        cycle_began = period * (growth**cycle - 1) / (growth - 1)
+        phase = (elapsed - cycle_began) / (period * growth**cycle)
+    low = options["min_lr"] * options["lr_shrink_min"] ** cycle
+    high = max(low, options["lr"] * options["lr_shrink"] ** cycle)
+    return low + (high - low) * (1 + math.cos(math.pi * phase)) / 2
+
+
+def scale_eps(adam: Optimizer, *_: Any) -> None:
+    """Int2Int's Adam adds eps before the bias correction. With this as a hook before each step, torch's does too."""
+    for group in adam.param_groups:
+        if "updates" not in group:
+            steps = [adam.state[param]["step"] for param in group["params"] if adam.state.get(param)]
+            group["updates"] = int(max(steps, default=0))
+            group["initial_eps"] = group["eps"]
+        group["updates"] += 1
+        group["eps"] = group["initial_eps"] / math.sqrt(1 - group["betas"][1] ** group["updates"])
+
+
+def make_optimizers(model: Model, args: Namespace) -> list[Optimizer]:
+    """They hold frozen parameters too, which have no gradient and so stay as they are until they thaw."""
+    spec = optimizer_spec.parse(args.optimizer)
+    if spec.name in optimizer_spec.TORCH:
+        return [optimizer_spec.TORCH[spec.name](model.parameters(), **spec.keywords)]
+    if spec.name != "muon":
+        adam = torch.optim.AdamW(model.parameters(), **spec.keywords)
+        adam.register_step_pre_hook(scale_eps)
+        return [adam]
+
+    layer_params = [param for stack in model.stacks.values() for param in stack.layers.parameters()]
+    hidden_matrices = [param for param in layer_params if param.ndim == 2 and len(param) > 1]
+    for_muon = set(hidden_matrices)
+    rest = [param for param in model.parameters() if param not in for_muon]
+    groups: list[dict[str, Any]] = [
+        {"params": [param for param in rest if param.ndim >= 2]},
+        {"params": [param for param in rest if param.ndim < 2], "weight_decay": 0.0},  # biases and norms
+    ]
+    muon = Muon(hidden_matrices, spec.options["lr"], spec.options["momentum"], spec.options["weight_decay"])
+    return [torch.optim.AdamW(groups, **spec.keywords), muon]
+
+
+def make_schedulers(optimizers: Sequence[Optimizer], args: Namespace) -> list[LRScheduler]:
+    """Each is stepped after every update. Any of `torch.optim.lr_scheduler` can take their place, or be added."""
+    spec = optimizer_spec.parse(args.optimizer)
+    rate = functools.partial(learning_rate, spec)
+    return [schedules.Schedule(optimizer, rate, spec.options["lr"]) for optimizer in optimizers]
 
 
 # Search --------------------------------------------------------------------------------------------------------------
 
 
-def search(model: Any, batch: Batch, encoded: Any, rows: Sequence[int], width: int) -> list[list[Hypothesis]]:
+class Extension(NamedTuple):
+    parent: int  # the hypothesis that it extends
+    token: int
+    log_p: float  # of the whole sequence
+
+
+def split_extensions(ranked: Iterable[Extension], width: int) -> tuple[list[Extension], list[Extension]]:
+    """Walk down the ranking until `width` are unfinished. Returns those, and the ones met that end in <eos>."""
+    unfinished: list[Extension] = []
+    finished: list[Extension] = []
+    for extension in ranked:
+        if len(unfinished) == width:
+            break
+        if extension.token == EOS:
+            finished.append(extension)
+        else:
+            unfinished.append(extension)
+    return unfinished, finished
+
+
+def search(model: Model, batch: Batch, encoded: Any, rows: Sequence[int], width: int) -> list[list[Hypothesis]]:
     """Int2Int's beam search for these rows of the batch; with a width of 1 and early stopping it is greedy.
 
-    Each step walks down the 2 * width best extensions until `width` are unfinished. Those met that end in <eos> join
-    a pool of the `width` best.
+    Each row has a beam of live hypotheses, scored by log p, and a pool of the `width` best finished ones, scored by
+    log p / length ^ penalty. K starts as 1, and B falls as rows end.
     """
-    args, device, size = model.args, batch.gold.device, len(model.encoding)
-    patient, penalty = (args.beam_eval or width > 1) and not args.beam_early_stopping, args.beam_length_penalty
-    live = {row: [Hypothesis([], 0.0)] for row in rows}  # scored by their sum of log p
+    args = model.args
+    device = model.device
+    penalty = args.beam_length_penalty
+    stops_early = args.beam_early_stopping or not (args.beam_eval or width > 1)
+    beams = {row: [Hypothesis([], 0.0)] for row in rows}
     pools: dict[int, list[Hypothesis]] = {row: [] for row in rows}
     steps = model.steps(batch, encoded, torch.tensor(rows, device=device))
-    logits = next(steps)
+    logits = next(steps)  # (B * K, V)
+
     for length in itertools.count():
-        sums = torch.tensor([[each.score for each in beam] for beam in live.values()], device=device)  # (B, K)
+        log_p = torch.tensor([[hypothesis.score for hypothesis in beam] for beam in beams.values()], device=device)
         log_probs = logits.float().log_softmax(-1).nan_to_num(-1e30)
-        extended = sums[..., None] + log_probs.view(*sums.shape, size)  # (B, K, V)
-        best, places = extended.flatten(1).topk(min(2 * width, extended[0].numel()))
-        candidates = zip(list(live), best.tolist(), places.tolist(), extended[..., EOS].tolist(), strict=True)
-        choices, kept = [], []
-        for index, (row, totals, options, endings) in enumerate(candidates):
-            beam, pool = live.pop(row), pools[row]
-            chosen: list[tuple[int, int, float]] = []
-            ended: list[tuple[int, int, float]] = []
-            for total, (parent, token) in zip(totals, (divmod(place, size) for place in options), strict=True):
-                if len(chosen) < width:
-                    (ended if token == EOS else chosen).append((parent, token, total))
-            choices.append([(parent, token) for parent, token, _ in chosen])
-            if len(pool) == width and pool[-1].score >= totals[0] / (args.max_output_len + 1) ** penalty:
-                continue  # even a patient search has no more to hope for
-            if at_limit := length >= min(args.max_output_len, batch.room[row]):
-                ended = [(parent, EOS, total) for parent, total in enumerate(endings)]
-            pool += [Hypothesis(beam[parent].ids, total / (length + 1) ** penalty) for parent, _, total in ended]
-            pool[:] = sorted(pool, key=lambda each: -each.score)[:width]
-            if not at_limit and (patient or len(pool) < width):
-                live[row] = [Hypothesis([*beam[parent].ids, token], total) for parent, token, total in chosen]
-                kept.append(index)
-        if not live:
+        extended = log_p[..., None] + log_probs.unflatten(0, log_p.shape)  # (B, K, V)
+        best = extended.flatten(1).topk(min(2 * width, extended[0].numel()))  # at most `width` of them are <eos>
+        best_log_p = best.values.tolist()
+        best_parents = (best.indices // extended.size(2)).tolist()
+        best_tokens = (best.indices % extended.size(2)).tolist()
+        eos_log_p = extended[..., EOS].tolist()  # (B, K)
+
+        choices = []
+        kept = []
+        for index, row in enumerate(list(beams)):
+            beam = beams.pop(row)
+            pool = pools[row]
+            ranked = map(Extension, best_parents[index], best_tokens[index], best_log_p[index])
+            unfinished, finished = split_extensions(ranked, width)
+            choices.append([(parent, token) for parent, token, _ in unfinished])
+            best_in_reach = best_log_p[index][0] / (args.max_output_len + 1) ** penalty
+            if len(pool) == width and pool[-1].score >= best_in_reach:
+                continue
+            at_limit = length >= min(args.max_output_len, batch.room[row])
+            if at_limit:
+                finished = [Extension(parent, EOS, score) for parent, score in enumerate(eos_log_p[index])]
+            pool += [Hypothesis(beam[parent].ids, score / (length + 1) ** penalty) for parent, _, score in finished]
+            pool.sort(key=lambda hypothesis: -hypothesis.score)
+            del pool[width:]
+            if at_limit or (stops_early and len(pool) == width):
+                continue
+            beams[row] = [Hypothesis([*beam[parent].ids, token], score) for parent, token, score in unfinished]
+            kept.append(index)
+        if not beams:
             break
         parents, ids = torch.tensor(choices, device=device).unbind(2)  # (B, K)
-        logits = steps.send((parents, ids, torch.tensor(kept, device=device) if len(kept) < len(choices) else None))
+        kept_rows = torch.tensor(kept, device=device) if len(kept) < len(choices) else None
+        logits = steps.send((parents, ids, kept_rows))
     return [pools[row] for row in rows]
 
 
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
 
-@contextlib.contextmanager
-def evaluating(model: Model) -> Iterator[None]:
-    """Never compiled. In fp32, unless a command that does not train is given a --precision."""
+def in_batches(
+    work: Callable[[Batch], list[Any]], examples: Sequence[Example], model: Model, world: World
+) -> list[Any]:
+    """`work` on batches in the examples' order, shared among the processes. One result an example.
+
+    As in Int2Int it runs in fp32, unless a command that does not train is given a --precision.
+    """
     args = model.args
     is_training = args.verb == "train" and not (args.eval_only or args.eval_from_exp)
-    number_format = "fp32" if is_training or args.precision == "auto" else args.precision
-    with compiling.eager(args.compile), torch.inference_mode(), precision.autocast(number_format, device_of(model)):
-        model.eval()
-        yield
+    precision = "fp32" if is_training or args.precision == "auto" else args.precision
+    batches = [
+        micro_batch
+        for chunk in chunks(examples, args.batch_size_eval)
+        for micro_batch in micro_batches(chunk, Example.length, args.micro_batch)
+    ]
+    model.eval()
+    settings = Namespace(precision=precision, compile=args.compile)
+    results = map_batches(lambda batch: work(Batch(batch, args, model.device)), batches, world, settings)
+    return list(itertools.chain.from_iterable(results))
 
 
-def in_batches(
-    work: Callable[[Batch], list[Any]], examples: Sequence[Example], model: Model, world: World, watch: Callable
-) -> list[Any]:
-    """`work` on batches in the examples' order, shared among the processes. One result an example."""
-
-    def do_share(mine: Sequence[Sequence[Example]]) -> list[list[Any]]:
-        with evaluating(model):
-            return [work(Batch(some, model.args, device_of(model))) for some in watch(mine)]
-
-    runs = windows(examples, model.args.batch_size_eval)
-    batches = [some for run in runs for some in micro_batches(run, Example.length, model.args.micro_batch)]
-    return [result for results in world.map(do_share, batches) for result in results or ()]
-
-
-def with_bar(batches: Iterable[Any]) -> Iterable[Any]:
-    return progress(batches, "running", "batches")
-
-
-def judge(model: Any, batch: Batch) -> list[Outcome]:
+def judge(model: Model, batch: Batch) -> list[Outcome]:
     """Teacher forcing first; only the examples that it does not find perfect need a search."""
-    args, encoded = model.args, model.encode(batch)
-    logits = model.decode(batch, encoded).float()
-    losses, wrong = F.cross_entropy(logits, batch.gold, reduction="none"), logits.argmax(1) != batch.gold
-    sums = batch.sum_by_example(torch.stack([losses * batch.answer, losses, wrong * batch.answer], dim=1)).tolist()
-    # An answer that the search would cut off is not perfect, since `predict` could not give it.
-    too_long = [len(example.target) > args.max_output_len for example in batch.examples]
-    perfect = [not errors and not is_cut for (*_, errors), is_cut in zip(sums, too_long, strict=True)]
-    rows = [row for row in range(len(sums)) if not perfect[row] or args.eval_verbose == 2]
-    found = search(model, batch, encoded, rows, args.beam_size if args.beam_eval else 1) if rows else []
-    hypotheses = dict(zip(rows, found, strict=True))
-    return [Outcome(loss, full, perfect[row], hypotheses.get(row, [])) for row, (loss, full, _) in enumerate(sums)]
+    args = model.args
+    encoded = model.encode(batch)
+    logits = model.decode(batch, encoded).float()  # (N, V)
+    losses = F.cross_entropy(logits, batch.gold, reduction="none")  # (N,)
+    errors = logits.argmax(1) != batch.gold
+    sums = batch.sum_by_example(torch.stack([losses * batch.answer, losses, errors * batch.answer], dim=1))  # (B, 3)
+
+    outcomes = []
+    for example, (loss, sequence_loss, wrong_tokens) in zip(batch.examples, sums.tolist(), strict=True):
+        # An answer that the search would cut off is not perfect, since `predict` could not give it.
+        is_perfect = not wrong_tokens and len(example.target) <= args.max_output_len
+        outcomes.append(Outcome(loss, sequence_loss, is_perfect, hypotheses=[]))
+    if rows := [row for row, outcome in enumerate(outcomes) if not outcome.perfect or args.eval_verbose == 2]:
+        pools = search(model, batch, encoded, rows, args.beam_size if args.beam_eval else 1)
+        for row, pool in zip(rows, pools, strict=True):
+            outcomes[row].hypotheses.extend(pool)
+    return outcomes
 
 
-def judge_all(model: Model, examples: list[Example], world: World, watch: Callable) -> list[Outcome]:
+def judge_all(model: Model, examples: list[Example], world: World) -> list[Outcome]:
     """An outcome for every example. One that the model cannot hold is wrong."""
     fits = [not problem.beyond_model(example, model.args) for example in examples]
     fitting = list(itertools.compress(examples, fits))
-    outcomes = iter(in_batches(lambda batch: judge(model, batch), fitting, model, world, watch))
-    return [next(outcomes, NOT_RUN) if fit else NOT_RUN for fit in fits]
+    outcomes = iter(in_batches(functools.partial(judge, model), fitting, model, world))
+    return [next(outcomes) if it_fits else NOT_RUN for it_fits in fits]
 
 
 def evaluate(
-    model: Any,
-    sets: dict[str, list[Example]],
-    scorer: Scorer,
-    world: World,
-    folder: Path,
-    epoch: int,
-    run: Run | None = None,
-) -> dict[str, float] | None:
-    """The scores of all sets, with verbose files and pictures in `folder`. None if a signal to the run cut it short."""
-    args, watch = model.args, run.until_signal if run else with_bar
-    scores: dict[str, float] = {}
+    model: Model, sets: dict[str, list[Example]], scorer: Scorer, world: World, folder: Path, epoch: int
+) -> Scored:
+    """The scores of all sets, with verbose files and pictures in `folder`."""
+    args = model.args
     log.info("Evaluating %s", ", ".join(f"{len(examples)} examples of {name}" for name, examples in sets.items()))
-    outcomes = {name: judge_all(model, examples, world, watch) for name, examples in sets.items()}
-    if run and run.signalled():
-        return None
-    looking = args.pca_plot or args.interactive or args.store_outputs
-    if world.is_main and (args.eval_verbose or looking):
+    outcomes = {name: judge_all(model, examples, world) for name, examples in sets.items()}
+    inspects = world.is_main and (args.pca_plot or args.interactive or args.store_outputs)
+    is_verbose = world.is_main and args.eval_verbose
+    if inspects or is_verbose:
         files.make_folder(folder)
+
+    metrics: dict[str, float] = {}
+    ratios = {}
     for name, examples in sets.items():
-        verbose_file = folder / f"eval.{'beam.' * args.beam_eval}{name}.{scoring.TASK}.{epoch}"
-        wanted = args.eval_verbose and world.is_main
-        scores |= scorer.score(name, examples, outcomes[name], verbose_file if wanted else None)
-    shown = [example for example in sets["valid"] if looking and not problem.beyond_model(example, args)]
-    if world.is_main and shown:
-        batch = Batch(shown[: args.batch_size_eval], args, world.device)
-        with evaluating(model):
-            probe.look(model, batch, args, folder, epoch)
-    return scores | {"n": sum(map(len, sets.values()))}
+        verbose_file = folder / f"eval.{'beam.' if args.beam_eval else ''}{name}.{TASK}.{epoch}"
+        scores = scorer.score(name, examples, outcomes[name], verbose_file if is_verbose else None)
+        metrics |= scores.metrics
+        ratios[f"{name}_{TASK}_acc"] = [(100.0 * is_right, 1.0) for is_right in scores.right]
+    if inspects and (shown := [example for example in sets["valid"] if not problem.beyond_model(example, args)]):
+        with torch.inference_mode(), devices.eager(args.compile):
+            inspection.look(model, Batch(shown[: args.batch_size_eval], args, world.device), args, folder, epoch)
+    return Scored(metrics | {"n": sum(map(len, sets.values()))}, data=sets, ratios=ratios)
 
 
-def answer(model: Any, sources: Sequence[list[int]], world: World) -> list[list[int]]:
+def answer(model: Model, sources: Sequence[list[int]], world: World) -> list[list[int]]:
     """The ids of the best hypothesis for each input."""
     args = model.args
     width = args.beam_size if args.beam_eval or "beam_size" in args.given else 1
 
-    def best(batch: Batch) -> list[list[int]]:
-        return [pool[0].ids for pool in search(model, batch, model.encode(batch), range(len(batch.examples)), width)]
+    def best_ids(batch: Batch) -> list[list[int]]:
+        pools = search(model, batch, model.encode(batch), range(len(batch.examples)), width)
+        return [pool[0].ids for pool in pools]
 
-    return in_batches(best, [Example(source, []) for source in sources], model, world, with_bar)
+    return in_batches(best_ids, [Example(source, []) for source in sources], model, world)
 
 
 # Training ------------------------------------------------------------------------------------------------------------
 
-CURVES = (
-    ("train_loss",),
+CURVES = (  # the panels of curves.png
+    ("train_loss", "train_*_loss"),
     tuple(f"{name}_arithmetic_xe_loss" for name in ("valid", "test", "stratified")),
     tuple(f"{name}_arithmetic_acc" for name in ("valid", "test", "stratified")),
     ("lr",),
@@ -789,163 +1109,278 @@ CURVES = (
 PICTURE_SECONDS = 120
 
 
-def train_step(
-    model: Model, gradients: Gradients, examples: list[Example], lr: float, world: World
-) -> tuple[Tensor, Tensor, int]:
-    """One update, given this process's share of it. Returns its loss, gradient norm and words, all global."""
+@dataclass
+class TrainState:
+    """All that changes in training. Every field is saved with the run, and restored when it resumes."""
+
+    model: Model
+    optimizers: list[Optimizer]
+    schedulers: list[LRScheduler]
+    scaler: torch.amp.GradScaler
+    skipped: gradients.SkippedUpdates
+    tally: Tally  # means since the last record
+    patience: Patience
+    selection: Selection = field(metadata=NOT_SAVED)
+    criterion: str = ""  # the metric that `patience` has counted
+    epoch: int = 0
+    epoch_began: int = 0  # at this step
+    last_line: str = ""  # the `__log__:` line of the last whole epoch
+    step: int = 0  # updates made so far
+
+
+def train_step(state: TrainState, examples: Sequence[Example], world: World) -> dict[str, Any]:
+    """One update, given this process's shard of it. Returns the metrics of the whole update."""
+    model = state.model
     args = model.args
-    read, predicted, words = world.sum(count_tokens(examples, args)).tolist()
-    total = torch.zeros((), device=world.device)
+    terms = LossTerms(loss_counts(model, examples), world)
 
-    gradients.zero()
-    for some in micro_batches(sorted(examples, key=Example.length), Example.length, args.micro_batch):
-        with precision.autocast(args.precision, world.device):
-            loss = training_loss(model, Batch(some, args, world.device), read, predicted)
-        gradients.scale(loss).backward()
-        total += loss.detach()
+    model.zero_grad()
+    for micro_batch in micro_batches(sorted(examples, key=Example.length), Example.length, args.micro_batch):
+        batch = Batch(micro_batch, args, world.device)
+        with devices.autocast(args.precision, world.device):
+            losses = training_loss(model, batch)
+        loss = terms.add(losses)  # the sum of each term over its count in the whole update
+        state.scaler.scale(loss).backward()
+    gradients.all_reduce(model, world)
 
-    gradients.exchange()
-    norm = gradients.clip(args.clip_grad_norm)
-    gradients.step(norm, lr)
-    return world.sum(total), norm, words
+    for optimizer in state.optimizers:
+        state.scaler.unscale_(optimizer)
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip_grad_norm or math.inf)
+    if state.skipped.allows(state.optimizers, grad_norm):  # unless it is not finite
+        for optimizer in state.optimizers:
+            optimizer.step()
+    state.scaler.update()
+    for scheduler in state.schedulers:
+        scheduler.step()
+    state.step += 1
+    return terms.metrics() | {"grad_norm": grad_norm}
 
 
-def limit_reached(args: Namespace, step: int, tally: Tally, recipe: Recipe) -> str | None:
-    if tally.out_of_patience:
-        return f"Stopping criterion has been below its best value for more than {tally.allowed_epochs} epochs"
-    if tally.epoch >= args.max_epoch:
+def limit_reached(args: Namespace, state: TrainState) -> str | None:
+    """Why training is over, if it is."""
+    allowed_epochs = state.selection.allowed_epochs
+    if state.selection.criterion and state.patience.epochs_without_gain > allowed_epochs:
+        return f"Stopping criterion has been below its best value for more than {allowed_epochs} epochs"
+    if state.epoch >= args.max_epoch:
         return f"max_epoch {args.max_epoch}"
-    if limit := schedules.step_limit(step, args.max_steps):
+    if limit := schedules.step_limit(state.step, args.max_steps):
         return limit
-    if step >= recipe.end:
-        return f"decay_end {recipe.end:.0f}: the rate is 0; --resume force with a larger one goes on"
+    if state.step >= (end := optimizer_spec.parse(args.optimizer).end):
+        return f"decay_end {end:.0f}: the rate is 0; --resume force with a larger one goes on"
     return None
 
 
-def validate(run: Run, model: Model, sources: data.Data, scorer: Scorer, tally: Tally, epoch_ended: bool) -> None:
-    """Record the scores, keep the model wherever it is the best, and at the end of an epoch count patience."""
-    args, began, epoch = model.args, time.perf_counter(), tally.epoch
-    int2int_folder.log_memory(run.world.device)
+@contextlib.contextmanager
+def without_halting(model: Model) -> Iterator[None]:
+    """Rounding can tip a token over the threshold on one path alone, which would look like a fault."""
+    thresholds = {layer: layer.threshold for layer in model.halting_layers.values()}
+    for layer in thresholds:
+        layer.threshold = math.inf
+    try:
+        yield
+    finally:
+        for layer, threshold in thresholds.items():
+            layer.threshold = threshold
+
+
+def self_check(run: Run, model: Model) -> None:
+    """Does the code still do what it says? Search must give the logits of teacher forcing."""
+    examples = model.probe_input()
+
+    def forced() -> Tensor:
+        return model.probe(examples).unflatten(0, (len(examples), -1))  # (B * K, T, PROBED_IDS)
+
+    def stepwise() -> Tensor:
+        """As `search` runs the model, with each input's two outputs as its hypotheses."""
+        batch = Batch([Example(source, []) for source, _ in examples], model.args, model.device)
+        targets = torch.tensor([target for _, target in examples], device=model.device).unflatten(0, (-1, 2))
+        steps = model.steps(batch, model.encode(batch), torch.arange(0, len(examples), 2, device=model.device))
+        logits = [next(steps).repeat_interleave(2, dim=0)]
+        parents = torch.zeros(len(targets), 2, dtype=torch.long, device=model.device)  # both come from the start,
+        for ids in targets.unbind(2):
+            logits.append(steps.send((parents, ids, None)))
+            parents = torch.arange(2, device=model.device).expand_as(parents)  # and then each from itself
+        return torch.stack(logits, dim=1)[..., :PROBED_IDS]
+
+    with without_halting(model):
+        run.check_decoding(forced, stepwise)
+
+
+def validate(run: Run, state: TrainState, model: Model, sources: data.Data, scorer: Scorer, epoch_ended: bool) -> None:
+    """Score `model`, and keep its weights wherever they are the best. At the end of an epoch, count patience."""
+    args = model.args
+    selection = state.selection
+    log_lines.log_memory(run.world.device)
     if epoch_ended:
-        log.info("============ End of epoch %d ============", epoch)
-    scores = evaluate(model, sources.evaluation_sets(run.step), scorer, run.world, run.folder, epoch, run)
-    if scores is None:
+        log_lines.log_epoch_end(state.epoch)
+    scores = evaluate(model, sources.evaluation_sets(state.step), scorer, run.world, run.folder, state.epoch).metrics
+    log_lines.log_memory(run.world.device)
+    run.record("valid", {"epoch": state.epoch} | scores, logged=False)
+
+    for metric in selection.kept:
+        if metric.name not in scores:
+            log.warning("Metric %s not found in scores: the set has no example of that class", metric.name)
+        elif run.improves(metric, scores[metric.name]):
+            log.info("New best score for %s: %.6f", metric.name, scores[metric.name])
+            run.save_as(f"best-{metric.name}", model)
+    gain = selection.headline.gain(scores.get(selection.headline.name, math.nan))
+    if run.improves(selection.choosing_best, gain - 1e-9 * scores[VALID_LOSS]):  # the loss breaks ties
+        run.save_as("best", model)
+    if not epoch_ended:
         return
-    int2int_folder.log_memory(run.world.device)
-    run.record("valid", {"epoch": epoch} | scores, logged=False)
-    tally.note_validation(run.step, time.perf_counter() - began)
-    tally.keep_bests(run, scores)
-    if epoch_ended:
-        if args.save_periodic and epoch % args.save_periodic == 0:
-            run.keep(f"periodic-{epoch}", limit=args.keep_periodic)
-        tally.end_epoch(run.step, scores)
-        run.save()
-        log.info("%s", tally.last_line)
+
+    if args.save_periodic and state.epoch % args.save_periodic == 0:
+        run.save_as(f"periodic-{state.epoch}", model, limit=args.keep_periodic)
+    if criterion := selection.criterion:
+        value = scores.get(criterion.name, math.nan)
+        if state.patience.observe(criterion.gain(value)):
+            log.info("New best validation score: %f", value)
+        else:
+            waited = state.patience.epochs_without_gain
+            log.info("Not a better validation score (%d / %d).", waited, selection.allowed_epochs)
+        state.patience.end_epoch()
+    state.last_line = log_lines.scores_line({"epoch": state.epoch} | scores)
+    state.epoch += 1
+    state.epoch_began = state.step
+
+
+def prepare(run: Run, start: starting.Start) -> data.Data:
+    """The data, and the settings that follow from it. Refuses to resume another experiment."""
+    args = run.args
+    sources = data.Data(args, stored_format=run.first_format if run.saved else None)
+    if not args.export_data:
+        limits.settle(args, run.saved, "max_output_len", lambda: sources.output_limit(run.world))
+    if not (args.export_data or run.saved or start.whole):
+        sources.prepare(run.world)
+        args.optimizer = optimizer_spec.fit_warmup(
+            args.optimizer,
+            planned_updates=args.max_epoch * sources.updates_per_epoch,
+            is_users=data.is_chosen(args, "optimizer"),
+            is_trial=args.max_steps is not None,
+        )
+    optimizer_spec.parse(args.optimizer)
+    for path in data.own_code(args).values():
+        run.include(path)
+    run.check(run.world.on_main(lambda: data.digests(args)), scored=scored_inputs(args, run.saved))
+    if run.saved and run.saved.content["format_version"] == 1 and sources.has_long_examples:
+        run.scored_anew = True  # its scores so far left those out
+    sources.prepare(run.world)
+    return sources
 
 
 def train(args: Namespace, world: World) -> None:
+    log_lines.restyle()
     int2int_flags.name_folder(args, world)
     if args.eval_only or args.eval_from_exp:
-        return run_eval_only(args, world)
-    run = Run(args, world, __file__, "seq2seq", foreign=models.is_int2int)
-    with int2int_folder.requeueing(world), run:
-        int2int_folder.log_other_ranks(run.folder, world)
-        start, whole, inherited = models.starting_point(run, ARCHITECTURE, make_parser())
-        is_new = not (run.saved or whole)
-        earlier = start.settings if start else (run.saved or {}).get("config")
-        tally = Tally(complete(args, world.device, earlier), world)
-        sources = data.Data(args, stored_format=run.first_format if run.saved else None)
-        if not args.export_data:
-            limits.settle(args, run.saved, "max_output_len", lambda: sources.output_limit(world))
-        if is_new and not args.export_data:
-            sources.prepare(world)
-            planned_updates = args.max_epoch * sources.updates_per_epoch
-            is_users, is_trial = data.is_chosen(args, "optimizer"), args.max_steps is not None
-            args.optimizer = optimizers.fit_warmup(args.optimizer, planned_updates, is_users, is_trial)
-        recipe = Recipe(args.optimizer)
-        for path in data.own_code(args).values():
-            run.include(path)
-        may_change = {*MAY_CHANGE} - {"num_workers"} if args.export_data else MAY_CHANGE
-        run.check(world.on_main(lambda: data.digests(args)), may_change, scoring.validation_keys(args, run.saved))
+        run_eval_only(args, world)
+        return
+    with int2int_folder.requeueing(world), Run(args, world, __file__, "seq2seq", foreign=is_int2int) as run:
+        log_lines.log_other_ranks(run.folder, world)
+        start = starting.starting_point(run, make_parser())
+        earlier = start.reloaded or run.saved
+        finalize_args(args, world.device, earlier.settings if earlier else None)
+        selection = Selection(args)
+        sources = prepare(run, start)
         if args.export_data and sources.generator:
-            return export.export(run, sources.generator)
-        if run.saved and run.saved["format_version"] == 1 and sources.has_long_examples:
-            run.scored_anew = True  # its scores so far left those out
+            export.export(run, sources.generator)
+            return
         scorer = Scorer(args, sources.encoding, run.first_format)
-        sources.prepare(world)
-        scorer.try_checker(sources.share(0, World(world.device))[0])
-        scorer.check_classes([*tally.metrics, *filter(None, [tally.criterion])], sources.files)
-        probe.read_labels(args.pca_labels, args.encoding)
+        scorer.try_checker(sources.update(0, World(world.device))[0])
+        scorer.check_classes(selection.all_metrics, sources.files)
+        inspection.read_labels(args.pca_labels, args.encoding)
 
-        torch.manual_seed(args.seed)
+        seed_everything(args.seed)
         model = make_model(args, sources.encoding)
-        if start or run.saved:
-            (start or models.of_checkpoint(run.saved or {}, run.folder)).load_into(model, sources.encoding)
+        if earlier:
+            checkpoint_io.check_vocabulary(checkpoint_io.with_model(earlier), sources.encoding)
+        if start.reloaded:
+            checkpoints.load_weights(model, start.reloaded.weights, start.reloaded.path)
         model.to(world.device)
         if args.compile:
-            compiling.compile_each(layer for layer in model.modules() if isinstance(layer, Layer))
-        gradients = Gradients(make_optimizers(model, recipe), world, precision.resolve(args.precision, world.device))
-        if start and whole:
-            models.take_over(start, run, model, gradients, tally)
-        del start
-        carried = {"vocabulary": sources.encoding.tokens, "inherited": inherited, "n_inputs": sources.n_inputs}
+            devices.compile_each(layer for layer in model.modules() if isinstance(layer, Layer))
+        optimizers = make_optimizers(model, args)
+        state = TrainState(
+            model=model,
+            optimizers=optimizers,
+            schedulers=make_schedulers(optimizers, args),
+            scaler=gradients.make_scaler(args.precision, world.device),
+            skipped=gradients.SkippedUpdates(world.device),
+            tally=Tally("examples"),
+            patience=Patience(),
+            selection=selection,
+        )
+        is_scored_alike = True
+        if start.reloaded and start.whole:
+            is_scored_alike = starting.take_over(start.reloaded, run, state)
+        metadata = {"vocabulary": sources.encoding.tokens, "inherited": start.inherited, "n_inputs": sources.n_inputs}
         resuming = bool(run.saved)
-        run.start(model, carried, CURVES, gradients=gradients, tally=tally)
-        if run.scored_anew:
-            tally.start_anew()
+        del start, earlier  # their weights would stay in memory
         if world.is_main and not resuming:
             int2int_folder.make_room(run.folder)
-        if world.is_main and not (resuming and limit_reached(args, run.step, tally, recipe)):
+        run.start(state, metadata, CURVES, validate_first=not is_scored_alike)
+        if run.scored_anew or not is_scored_alike or state.criterion != selection.criterion_text:
+            state.patience = Patience()
+            state.criterion = selection.criterion_text
+        if world.is_main and not (resuming and limit_reached(args, state)):
             int2int_folder.write_params(args, sources.encoding, run.folder, world)
         if world.is_main and resuming:
-            int2int_folder.log_if_missing(tally.last_line, run.folder)
-        if run.scored_anew:
-            validate(run, model, sources, scorer, tally, epoch_ended=False)
+            log_lines.log_if_missing(state.last_line, run.folder)
+        self_check(run, model)
 
         drawn_at = -math.inf
-        with contextlib.closing(sources.shares(run.step, world)) as shares:
+        with contextlib.closing(sources.updates(state.step, world)) as updates:
             while True:
-                epoch_ended = run.step - tally.epoch_began >= sources.updates_per_epoch
-                if epoch_ended or (limit_reached(args, run.step, tally, recipe) and tally.validated_step != run.step):
-                    validate(run, model, sources, scorer, tally, epoch_ended)
+                epoch_ended = state.step - state.epoch_began >= sources.updates_per_epoch
+                if run.needs_validation(epoch_ended or limit_reached(args, state)):
+                    with run.validation(), state.tally.paused():
+                        self_check(run, model)
+                        validate(run, state, model, sources, scorer, epoch_ended)
+                    if epoch_ended and state.epoch_began == state.step:  # unless a signal cut the validation short
+                        run.save()
+                        log.info("%s", state.last_line)
                     if world.is_main and time.monotonic() - drawn_at > PICTURE_SECONDS:
                         run.draw("classes.png", pictures.draw_classes)
                         drawn_at = time.monotonic()
-                # If a signal cut the last validation short, the run is not finished yet.
-                limit = limit_reached(args, run.step, tally, recipe) if tally.validated_step == run.step else None
-                if limit or run.must_stop():
+                if run.must_stop(limit_reached(args, state)):
                     break
-                if run.save_due:
-                    run.save()
+                run.save_if_due()
+                if state.step in (state.epoch_began, run.step_at_launch):
+                    log_lines.log_epoch_start(state.epoch)
 
-                tally.announce_epoch()
-                lr = recipe.begin_update(gradients.optimizers, run.step)
-                examples = next(shares)
-                seed_noise(args.seed, run.step, world.rank)
-                loss, norm, words = train_step(model.train(), gradients, examples, lr, world)
-                tally.add({"train_loss": loss, "grad_norm": norm}, norm, words)
-                run.step += 1
+                # An update is the same whatever the number of processes; each takes its shard.
+                seed_noise(args.seed, state.step, world.rank)
+                examples = next(updates)
+                lr = optimizers[0].param_groups[0]["lr"]
+                model.train()
+                metrics = train_step(state, examples, world)
 
-                if tally.report_due(run.step):
-                    report = tally.progress_line(run.step, lr) | {"skipped_updates": gradients.skipped_updates()}
-                    run.record("train", report, logged=False)
+                words = sum(example.length() - 1 for example in examples), len(examples)  # as Int2Int counts them
+                update_size = args.batch_size * args.accumulate_gradients
+                state.tally.add(metrics | {"words": words}, metrics["grad_norm"], update_size)
+                batches = state.step * args.accumulate_gradients
+                if batches % args.report_loss_every < args.accumulate_gradients:
+                    report = state.tally.report() | {"lr": lr, "skipped_updates": state.skipped.total()}
+                    log_lines.log_progress(batches, report, report.pop("words", math.nan))
+                    run.record("train", {"epoch": state.epoch} | report, logged=False)
 
-            run.finish(limit)
-        if world.is_main and run.step > run.step_at_launch:
+            run.finish()
+        if world.is_main and state.step > run.step_at_launch:
             run.draw("classes.png", pictures.draw_classes)
-            if limit:
+            if run.finished:
                 show_result(run, model, sources)
-    return None
 
 
 def show_result(run: Run, model: Model, sources: data.Data) -> None:
     """Some answers by the last weights, and what to try next."""
-    encoding, samples = model.encoding, sources.samples()
-    answers = answer(model, [each.source for each in samples], World(device_of(model)))
-    questions = [streams.as_question(each.source, encoding) for each in samples]
+    samples = sources.samples()
+    answers = answer(model, [example.source for example in samples], World(model.device))
+    questions = [predict_io.as_question(example.source, model.encoding) for example in samples]
     for question, ids, example in zip(questions, answers, samples, strict=True):
-        given, right = (streams.as_text(each, encoding) for each in (ids, example.target))
-        log.info("sample %s -> %s (%s)", question, given, "right" if given == right else f"expected {right}")
+        predicted = predict_io.as_text(ids, model.encoding)
+        expected = predict_io.as_text(example.target, model.encoding)
+        log.info(
+            "sample %s -> %s (%s)", question, predicted, "right" if predicted == expected else f"expected {expected}"
+        )
     stdin = questions[0] if questions else None
     log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=stdin))
 
@@ -953,37 +1388,41 @@ def show_result(run: Run, model: Model, sources: data.Data) -> None:
 # From a notebook -----------------------------------------------------------------------------------------------------
 
 
-def build(stored: models.Stored, args: Namespace, encoding: Encoding, device: torch.device) -> Model:
-    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-        model = make_model(args, encoding)
-    stored.load_into(model, encoding)
-    return model.to(device).eval()
+def build(checkpoint: Checkpoint, args: Namespace, encoding: Encoding, device: torch.device) -> Model:
+    """A stored model. `args` have taken its settings."""
+    checkpoint_io.check_vocabulary(checkpoint, encoding)
+    return stored.build(checkpoint, lambda: make_model(args, encoding), device)
 
 
 def for_prediction(path: str | Path | None, args: Namespace, device: torch.device) -> Model:
-    stored = models.read(path, make_parser(), __file__)
-    models.inherit(args, stored)
+    checkpoint = checkpoint_io.read(path, make_parser(), __file__)
+    checkpoint_io.take_settings(args, checkpoint)
     if args.n_inputs is None:
-        args.n_inputs = stored.content.get("n_inputs")
-    encoding = problem.encoding_of(complete(args, device))
+        args.n_inputs = checkpoint.content.get("n_inputs")
+    encoding = problem.encoding_of(finalize_args(args, device))
     problem.mark_lost_layouts(args, encoding)
-    return build(stored, args, encoding, device)
+    return build(checkpoint, args, encoding, device)
+
+
+def fit(**settings: Any) -> dict[str, Any]:
+    """Train or resume, with flags as keywords, as in `fit(config="demo", base=30)`. Returns the best dev metrics."""
+    return command.fit(train, parse_args(config.as_argv(settings)), __file__)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Model:
     """A checkpoint or run folder, ours or Int2Int's. `settings` are flags, such as `beam_size=4`."""
-    args = config.parse(make_parser(), ["predict", *config.as_argv(settings)], "seq2seq", warn_unused=False)
-    return for_prediction(path, args, distributed.pick_device(device))
+    args = parse_args(["predict", *config.as_argv(settings)], warn_unused=False)
+    return for_prediction(path, args, devices.pick_device(device))
 
 
 def predict(model: Model, items: Iterable[Value | str]) -> list[Value | None]:
     """For each input (integers, or a line as the command takes it): an integer or list, or None if malformed."""
     if isinstance(items, str):
         raise TypeError("predict takes a list of inputs, not one string")
-    sources = streams.encode_items(items, model.encoding, model.args)
-    answers = answer(model, sources, World(device_of(model)))
+    sources = predict_io.encode_items(items, model.encoding, model.args)
+    answers = answer(model, sources, World(model.device))
     if model.args.output_tokens:
-        return [streams.as_text(ids, model.encoding, tokens=True) for ids in answers]
+        return [predict_io.as_text(ids, model.encoding, tokens=True) for ids in answers]
     return [model.encoding.answer(ids) for ids in answers]
 
 
@@ -992,44 +1431,57 @@ def predict(model: Model, items: Iterable[Value | str]) -> list[Value | None]:
 
 def run_prepare(args: Namespace, world: World) -> None:
     if path := args.reload_checkpoint or args.init_from:
-        models.inherit_for_reload(args, models.read(path, make_parser(), __file__), ARCHITECTURE, whole=False)
+        checkpoint_io.inherit_for_reload(args, checkpoint_io.read(path, make_parser(), __file__), whole=False)
     args.seed = args.seed or 0  # the cache does not depend on it
-    data.Data(complete(args, world.device)).prepare(world)
+    data.Data(finalize_args(args, world.device)).prepare(world)
     log.info("%s", f"the data is ready in {args.cache_dir}" if args.train_data else "generated data needs no cache")
 
 
-def evaluate_stored(stored: models.Stored, args: Namespace, world: World, folder: Path, epoch: int) -> dict[str, float]:
+def evaluate_stored(checkpoint: Checkpoint, args: Namespace, world: World, folder: Path, epoch: int) -> Scored:
     """On generated data, with the seed of its run, a model meets the very set that the run gave it."""
-    args.seed = stored.settings["seed"] or 0 if args.seed is None else args.seed
-    is_own = "eval_data" not in args.given
-    if is_own:
-        models.check_own_data(args, stored)
-    # Like a run of format 1, Int2Int drew its generated sets with no regard to a training file.
-    stored_format = (stored.first_format or 1) if is_own else None
-    sources = data.Data(complete(args, world.device, stored.settings), training=False, stored_format=stored_format)
-    scorer = Scorer(args, sources.encoding, stored.first_format)
+    if args.seed is None:
+        args.seed = checkpoint.settings["seed"] or 0
+    first_format = checkpoint_io.first_format(checkpoint)
+    stored_format = None
+    if "eval_data" not in args.given:
+        checkpoint_io.check_own_data(args, checkpoint)
+        stored_format = first_format or 1  # like such a run, Int2Int drew its sets with no regard to a training file
+    finalize_args(args, world.device, checkpoint.settings)
+    sources = data.Data(args, training=False, stored_format=stored_format)
+    scorer = Scorer(args, sources.encoding, first_format)
     sources.prepare(world)
     limits.settle(args, None, "max_output_len", lambda: sources.output_limit(world))
-    model = build(stored, args, sources.encoding, world.device)
-    return evaluate(model, sources.evaluation_sets(stored.step), scorer, world, folder, epoch) or {}
+    model = build(checkpoint, args, sources.encoding, world.device)
+    return evaluate(model, sources.evaluation_sets(checkpoint.content["step"]), scorer, world, folder, epoch)
 
 
-def run_eval(args: Namespace, world: World) -> None:
+def score_model(args: Namespace, world: World) -> Scored:
     if args.input and "eval_data" in args.typed:
         raise InputError("--input and --eval_data both name the data to score; give one")
-    stored = models.read(args.model, make_parser(), __file__)
-    models.inherit(args, stored)
+    checkpoint = checkpoint_io.read(args.model, make_parser(), __file__)
+    checkpoint_io.take_settings(args, checkpoint)
     if args.input:
         command.check_stdin(args.input)
         args.eval_data = args.input
-        args.given.add("eval_data")
-        args.stratified_size = args.stratified_size if "stratified_size" in args.typed else 0
-    if (args.input or (args.eval_data and "eval_data" in args.typed)) and "eval_size" not in args.typed:
+        args.given = args.given | {"eval_data"}
+        if "stratified_size" not in args.typed:
+            args.stratified_size = 0
+    names_files = args.input or (args.eval_data and "eval_data" in args.typed)
+    if names_files and "eval_size" not in args.typed:
         args.eval_size = None
     if args.eval_data and "max_len" in args.typed and (args.max_len or 0) > 0:
         raise InputError("--max_len limits training and generated examples; a file is scored whole")
     folder = Path(args.run_dir or Path("runs", Path(__file__).stem, "eval"))
-    command.write(args.output, world, [metrics.as_json(evaluate_stored(stored, args, world, folder, epoch=0))])
+    return evaluate_stored(checkpoint, args, world, folder, epoch=0)
+
+
+def run_eval(args: Namespace, world: World) -> None:
+    command.write(args.output, world, [records.as_json(score_model(args, world).metrics)])
+
+
+def run_test(args: Namespace, world: World) -> None:
+    """As `eval`, for each run that `--model` holds; the scores are kept in its folder, for `compare`."""
+    test_scores.score_runs(args, world, score_model)
 
 
 def run_eval_only(args: Namespace, world: World) -> None:
@@ -1037,48 +1489,54 @@ def run_eval_only(args: Namespace, world: World) -> None:
     folder = run_folder.path_of(args, __file__)
     if "precision" not in args.given:  # Int2Int's --amp is for training alone
         args.precision = "fp32"
-    stored, epoch = models.for_eval_only(args, folder, ARCHITECTURE, make_parser(), __file__)
+    checkpoint, epoch = starting.for_eval_only(args, folder, make_parser(), __file__)
     if world.is_main:
         files.make_folder(folder)
         logs.to_file(folder / "train.log")
-    scores = {"epoch": epoch} | evaluate_stored(stored, args, world, folder, epoch)
+    scores = {"epoch": epoch} | evaluate_stored(checkpoint, args, world, folder, epoch).metrics
     if world.is_main and not (folder / "params.pkl").exists():
         int2int_folder.write_params(args, problem.encoding_of(args), folder, world)
     for key, value in scores.items():
         log.info("%s -> %.6f", key, value)
-    log.info("%s", scoring.log_line(scores))
+    log.info("%s", log_lines.scores_line(scores))
 
 
 def run_predict(args: Namespace, world: World) -> None:
     model = for_prediction(args.model, args, world.device)
 
-    def lines(sources: Sequence[list[int] | None]) -> list[str]:
-        found = iter(answer(model, [ids for ids in sources if ids], world))
-        return [streams.as_result(next(found), model.encoding, args) if ids else "" for ids in sources]
+    def output_lines() -> Iterable[str]:
+        for sources in predict_io.read_sources(args.input or "-", model.encoding, args):
+            answers = iter(answer(model, [ids for ids in sources if ids], world))
+            for ids in sources:  # a blank line stays blank
+                yield predict_io.as_result(next(answers), model.encoding, args) if ids else ""
 
-    inputs = streams.read_sources(args.input or "-", model.encoding, args)
-    command.write(args.output, world, (line for sources in inputs for line in lines(sources)))
+    command.write(args.output, world, output_lines())
 
 
 def run_convert(args: Namespace, world: World) -> None:
-    command.write(args.output, world, streams.convert(complete(args, world.device)))
+    command.write(args.output, world, predict_io.convert(finalize_args(args, world.device)))
 
 
-VERBS = {"train": train, "prepare": run_prepare, "eval": run_eval, "predict": run_predict, "convert": run_convert}
+VERBS = {
+    "train": train,
+    "prepare": run_prepare,
+    "eval": run_eval,
+    "test": run_test,
+    "predict": run_predict,
+    "convert": run_convert,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
 
     def work(argv: Sequence[str]) -> None:
-        logs.restyle(int2int_folder.LogFormat())
-        parser = make_parser()
-        args = config.parse(parser, int2int_flags.expand_prefixes(argv, parser), "seq2seq")
-        int2int_flags.apply(args)
+        log_lines.restyle()
+        args = parse_args(argv)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 
-    return command.exit_status(work, __file__, argv)
+    return command.exit_status(work, __file__, argv, "seq2seq")
 
 
 if __name__ == "__main__":

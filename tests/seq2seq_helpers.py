@@ -41,7 +41,7 @@ def train(*arguments, run="run"):
 
 def parse(*arguments):
     args = config.parse(train_seq2seq.make_parser(), helpers.words(arguments), "seq2seq")
-    return train_seq2seq.complete(args, helpers.CPU)
+    return train_seq2seq.finalize_args(args, helpers.CPU)
 
 
 def random_model(flags=""):

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import Memory, Packed, to_device
+from common.attention import KeyValues, Packed
+from common.devices import to_device
 from tasks.seq2seq import problem
 from tasks.seq2seq.encoding import EOS, SEP, Example
 
@@ -22,10 +23,10 @@ class Batch:
 
     def __init__(self, examples: Sequence[Example], args: Namespace, device: torch.device) -> None:
         self.examples = examples
-        self.room = [problem.room_for_answer(len(source), args) for source, _ in examples]
+        self.room = [problem.room_for_answer(len(source), args) for source, _ in examples]  # for output tokens
         if args.architecture == "decoder_only":
             golds = [[*source, SEP, *target, EOS] for source, target in examples]
-            answer = [place > len(each.source) for each in examples for place in range(each.length())]
+            answer = [place > len(example.source) for example in examples for place in range(example.length())]
         else:
             golds = [[*target, EOS] for _, target in examples]
             answer = [True] * sum(map(len, golds))
@@ -33,11 +34,11 @@ class Batch:
         if args.architecture == "encoder_only":
             starts = np.cumsum([0, *(len(source) + 1 for source, _ in examples)]).tolist()
             places = [start + place for start, gold in zip(starts, golds, strict=False) for place in range(len(gold))]
-            self.answering = to_device(np.array(places), device)
+            self.answering = to_device(np.array(places), device)  # (N,)
         else:
             self.target = Packed([[EOS, *gold[:-1]] for gold in golds], device, causal=True)
-        self.gold = to_device(np.array([index for gold in golds for index in gold]), device)
-        self.answer = to_device(np.array(answer), device)
+        self.gold = to_device(np.array([index for gold in golds for index in gold]), device)  # (N,)
+        self.answer = to_device(np.array(answer), device)  # (N,)
         self._example_of = to_device(np.repeat(np.arange(len(golds)), list(map(len, golds))), device)
 
     def sum_by_example(self, values: Tensor) -> Tensor:
@@ -45,22 +46,15 @@ class Batch:
         return values.new_zeros(len(self.examples), *values.shape[1:]).index_add_(0, self._example_of, values)
 
 
-def count_tokens(examples: Sequence[Example], args: Namespace) -> Tensor:
-    """How many tokens the encoder reads, how many are predicted, and how many words Int2Int would count."""
-    source, target = (sum(len(each[side]) + 1 for each in examples) for side in (0, 1))
-    predicted = source + target if args.architecture == "decoder_only" else target
-    return torch.tensor([source, predicted, source + target - len(examples)])
-
-
 class Prompts(Packed):
     """<eos> x for a decoder-only search, which goes on from the keys and values left in `cache`."""
 
     def __init__(self, sources: Sequence[list[int]], device: torch.device) -> None:
         super().__init__([[EOS, *source] for source in sources], device, causal=True)
-        self.cache: list[Memory] = []
+        self.cache: list[KeyValues] = []
 
-    def memory(self, keys: Tensor, values: Tensor) -> Memory:
-        self.cache.append(super().memory(keys, values))
+    def key_values(self, keys: Tensor, values: Tensor) -> KeyValues:
+        self.cache.append(super().key_values(keys, values))
         return self.cache[-1]
 
 
@@ -78,7 +72,9 @@ class Padded:
     """In the place of `tokens`, for (B * T, D) with its padding, over which Int2Int's ponder penalty is a mean."""
 
     def __init__(self, tokens: Packed) -> None:
-        self.shape, self.memory = tokens.real.shape, tokens.memory
+        self.shape = tokens.real.shape
+        self.query_positions = tokens.query_positions
+        self.key_values = tokens.key_values
 
     def split_heads(self, x: Tensor, heads: int) -> tuple[Tensor, ...]:
         return (x.view(*self.shape, heads, -1).transpose(1, 2),)

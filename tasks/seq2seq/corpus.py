@@ -9,24 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from common.batches import keyed_rng
+from common.batches import chunks, keyed_rng
 from common.cli.errors import InputError
 from common.data import cache
 from common.data.held_out import HeldOut
-from common.data.lines import windows
 from common.data.skipped import Skipped
 from common.logs import log, progress
 from tasks.seq2seq import problem
 from tasks.seq2seq.encoding import Example, flatten
 from tasks.seq2seq.reading import ExampleFile
 
-CACHE_VERSION = 2
+WINDOW = 10_000  # examples prepared at once
 CHUNK = 1024  # numbers; small, since examples are read at random
 BLOCK = 1 << 20  # fingerprints held at once
-SHAPING = (
-    "base", "max_len", "n_positions", "architecture", "fixed_vocabulary", "encoding", "input_columns", "output_columns",
-    "n_inputs", "numbered_header",
-)  # fmt: skip
 
 
 class Corpus:
@@ -37,15 +32,15 @@ class Corpus:
         self._held_out = HeldOut("example(s)", file.skipped, enforced=first_format > 1)
         for name, fingerprints in held_out.items():
             self._held_out.add(fingerprints, f"the {name} set")
-        cache_dir = Path(args.cache_dir)
-        key = [
-            CACHE_VERSION,
-            cache.digest(file.path, cache_dir),
-            [repr(file.encoding.source), repr(file.encoding.target), *(getattr(args, name) for name in SHAPING)],
-            [self._most, args.two_classes and args.first_class_size, first_format == 1],
-            {name: cache.key_of(sorted(fingerprints)) for name, fingerprints in held_out.items()},
-        ]
-        store = cache.cached(cache_dir, "seq2seq", key, self._build)
+        inputs = {
+            "file": cache.digest(file.path, Path(args.cache_dir)),
+            "types": [repr(file.encoding.source), repr(file.encoding.target)],
+            "most": self._most,
+            "first_class": args.two_classes and args.first_class_size,
+            "held_out": {name: cache.key_of(sorted(fingerprints)) for name, fingerprints in held_out.items()},
+            "trains_on_held_out": first_format == 1,
+        }
+        store = cache.cached(args, "seq2seq", inputs, self._build)
         self._ids, self._bounds = store["ids"], store["bounds"]  # bounds: where each input and each output starts
         self._fingerprints = store["fingerprints"]
         self.size = len(self._bounds) // 2
@@ -74,7 +69,7 @@ class Corpus:
 
         draft.append("bounds", np.zeros(1, np.int64), CHUNK)
         size = 0
-        for window in windows(enumerate(itertools.islice(usable(), self._most))):
+        for window in chunks(enumerate(itertools.islice(usable(), self._most)), WINDOW):
             sides: list[list[int]] = []
             fingerprints = [example.fingerprint() for _, (_, example) in window]
             for (index, (place, example)), fingerprint in zip(window, fingerprints, strict=True):

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from common.batches import share_of
-from common.cli import config, signals
+from common.batches import shard
+from common.cli import signals
 from common.cli.errors import InputError
 from common.data import cache, limits
 from common.distributed import World
@@ -31,9 +31,7 @@ REPEATED_SHARE = 0.01  # of a generated set's inputs; above it, the problem has 
 
 def is_chosen(args: Namespace, name: str) -> bool:
     """Whether the user set this flag. A bundled config's values suit its own problem, and give way to other data."""
-    if name in args.typed or name not in args.given:
-        return name in args.typed
-    return not (args.config and config.find_config(args.config, "seq2seq").is_relative_to(config.BUNDLED))
+    return name in args.typed or name in args.given - args.from_bundled
 
 
 def paths_in(listed: str) -> list[str]:
@@ -48,7 +46,8 @@ def eval_files(args: Namespace) -> dict[str, str]:
 
 
 def set_names(args: Namespace) -> list[str]:
-    return [*(eval_files(args) or ["valid"]), *["stratified"] * bool(args.stratified_size)]
+    names = list(eval_files(args)) or ["valid"]
+    return [*names, "stratified"] if args.stratified_size else names
 
 
 def own_code(args: Namespace) -> dict[str, Path]:
@@ -251,30 +250,30 @@ class Data:
         examples = self.files.get("valid") or self._generate("valid", 0, problem.PILOT)
         return [example for example in examples if not problem.beyond_model(example, self.args)][:count]
 
-    def share(self, step: int, world: World) -> list[Example]:
-        """One process's share of the update that follows `step`."""
+    def update(self, step: int, world: World) -> list[Example]:
+        """One process's shard of the update that follows `step`."""
         count = self.args.batch_size * self.args.accumulate_gradients
         if self._corpus:
-            indices = share_of(self._corpus.indices(step, count), world.rank, world.size)
+            indices = shard(self._corpus.indices(step, count), world.rank, world.size)
             return [self._corpus.example(index) for index in indices]
         assert self.generator
-        return self.generator.training(share_of(range(step * count, (step + 1) * count), world.rank, world.size))
+        return self.generator.training(shard(range(step * count, (step + 1) * count), world.rank, world.size))
 
-    def shares(self, first_step: int, world: World) -> Stream[list[Example], None, None]:
-        """`share` for each step in turn, generated ahead by workers if there are any. Close it to end them."""
+    def updates(self, first_step: int, world: World) -> Stream[list[Example], None, None]:
+        """`update` for each step in turn, generated ahead by workers if there are any. Close it to end them."""
         workers = self.args.num_workers
         if workers is None:  # on a CPU they would take their time from the model
             workers = 0 if world.device.type == "cpu" else min(GPU_WORKERS, os.cpu_count() or 1)
         if self._corpus or not workers or not hasattr(os, "fork"):
-            yield from (self.share(step, world) for step in itertools.count(first_step))
+            yield from (self.update(step, world) for step in itertools.count(first_step))
             return
         loader = DataLoader(
-            _Shares(self, world),
+            _Updates(self, world),
             batch_size=None,
             sampler=itertools.count(first_step),
             num_workers=min(workers, os.cpu_count() or 1),
             collate_fn=_unchanged,
-            worker_init_fn=signals.leave_to_parent,
+            worker_init_fn=signals.ignore,
             multiprocessing_context="fork",
         )
         for result in loader:
@@ -283,13 +282,13 @@ class Data:
             yield result
 
 
-class _Shares(Dataset):
+class _Updates(Dataset):
     def __init__(self, data: Data, world: World) -> None:
         self.data, self.world = data, world
 
     def __getitem__(self, step: int) -> list[Example] | Exception:
         try:
-            return self.data.share(step, self.world)
+            return self.data.update(step, self.world)
         except ValueError as error:  # the loader would wrap its message in a traceback
             return error
 

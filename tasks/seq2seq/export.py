@@ -2,15 +2,19 @@
 
 import os
 from argparse import Namespace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from common import schedules
 from common.cli.errors import InputError
 from common.logs import log
 from common.run import Run
 from common.storage import paths
-from tasks.seq2seq import int2int_folder, scoring, user_code
+from tasks.seq2seq import user_code
+from tasks.seq2seq.int2int import folder as int2int_folder
+from tasks.seq2seq.int2int import log_lines
 from tasks.seq2seq.operations import Int2IntSampler
 from tasks.seq2seq.problem import Generator
 
@@ -21,13 +25,13 @@ class Exporter:
     """Draws Int2Int's own stream wherever that has one, and else the examples that training would see."""
 
     def __init__(self, run: Run, generator: Generator) -> None:
-        args, self.generator, self.path = run.args, generator, run.folder / NAME
-        natural = (args.operand_distribution, args.outcome_distribution) == (
-            "uniform",
-            "natural",
-        ) and not args.switch_after
-        in_range = max(args.maxint, -args.minint) < 2**63 - 1 and args.seed < 2**32
-        workers = max(1, args.num_workers or 0) if natural and in_range and not user_code.file_of(args.operation) else 0
+        args = run.args
+        self.generator = generator
+        self.path = run.folder / NAME
+        is_natural = args.operand_distribution == "uniform" and args.outcome_distribution == "natural"
+        fits_numpy = max(args.maxint, -args.minint) < 2**63 - 1 and args.seed < 2**32
+        has_int2int_stream = is_natural and fits_numpy and not (args.switch_after or user_code.file_of(args.operation))
+        workers = max(1, args.num_workers or 0) if has_int2int_stream else 0
         self.samplers = [Int2IntSampler(args=args, worker=worker) for worker in range(workers)]
         self.size = self._size_on_disk()  # where this run's lines end; what was there stays
         paths.note_written(self.path)
@@ -68,7 +72,8 @@ class Exporter:
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
         states = [sampler.state.get_state(legacy=False)["state"] for sampler in self.samplers]
-        return {"size": self.size, "streams": [{"key": each["key"].tolist(), "pos": each["pos"]} for each in states]}
+        streams = [{"key": state["key"].tolist(), "pos": state["pos"]} for state in states]
+        return {"size": self.size, "streams": streams}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.size = state["size"]
@@ -76,33 +81,49 @@ class Exporter:
             sampler.state.set_state(("MT19937", stream["key"], stream["pos"], 0, 0.0))
 
 
+@dataclass
+class ExportState:
+    """What `Run` saves. It has the fields of a training state, with nothing to train."""
+
+    exporter: Exporter
+    model: nn.Module = field(default_factory=nn.Module)
+    optimizers: list[Any] = field(default_factory=list)
+    schedulers: list[Any] = field(default_factory=list)
+    step: int = 0  # batches written
+
+
 def export(run: Run, generator: Generator) -> None:
-    """A step is a batch. Only the first process draws, so that any number of them writes the same file."""
-    args, exporter = run.args, Exporter(run, generator)
+    """Only the first process draws, so that any number of them writes the same file."""
+    args = run.args
+    exporter = Exporter(run, generator)
+    state = ExportState(exporter)
     resuming = bool(run.saved)
-    run.start(nn.Module(), {"vocabulary": generator.encoding.tokens}, (), exporter=exporter)
     per_epoch = -(-args.epoch_size // args.batch_size)
-    last = min(args.max_epoch * per_epoch, args.max_epoch * per_epoch if args.max_steps is None else args.max_steps)
+
+    def limit_reached() -> str | None:
+        if state.step >= args.max_epoch * per_epoch:
+            return f"max_epoch {args.max_epoch}"
+        return schedules.step_limit(state.step, args.max_steps)
+
+    run.start(state, {"vocabulary": generator.encoding.tokens}, ())
     if run.world.is_main and not resuming:
         int2int_folder.make_room(run.folder)
-    if run.world.is_main and (run.step < last or not resuming):
+    if run.world.is_main and not (resuming and limit_reached()):
         exporter.check_size()
         int2int_folder.write_params(args, generator.encoding, run.folder, run.world)
         log.info("Data will be stored in prefix in: %s ...", exporter.path)
-    while run.step < last and not run.must_stop():
-        if run.save_due:
-            run.save()
-        if run.step % per_epoch == 0:
-            log.info("============ Starting epoch %d ... ============", run.step // per_epoch)
+    while not run.must_stop(limit_reached()):
+        run.save_if_due()
+        epoch = state.step // per_epoch
+        if state.step % per_epoch == 0:
+            log_lines.log_epoch_start(epoch)
         if run.world.is_main:
-            exporter.append(exporter.batch(run.step, args))
-        run.step += 1
-        if run.step % per_epoch == 0:
-            epoch = run.step // per_epoch - 1
-            log.info("============ End of epoch %d ============", epoch)
-            scores = {"epoch": epoch, "total": run.step * args.batch_size}
-            run.record("export", scores, logged=False)
+            exporter.append(exporter.batch(state.step, args))
+        state.step += 1
+        if state.step % per_epoch == 0:
+            log_lines.log_epoch_end(epoch)
+            counts = {"epoch": epoch, "total": state.step * args.batch_size}
+            run.record("export", counts, logged=False)
             run.save()
-            log.info("%s", scoring.log_line(scores))
-    limit = f"max_steps {last}" if last == args.max_steps else f"max_epoch {args.max_epoch}"
-    run.finish(limit if run.step >= last else None)
+            log.info("%s", log_lines.scores_line(counts))
+    run.finish()

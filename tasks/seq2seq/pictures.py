@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.storage import files, metrics
+from common.storage import files
+from common.storage.records import read_records
 
 GREY = "#999999"
 MOST_LABELLED = 300
@@ -71,7 +72,7 @@ def write_page(points: Sequence[Point], title: str, path: Path) -> None:
 
 def draw_classes(path: Path) -> None:
     """From the metrics.jsonl beside `path`: for each evaluation set, the accuracy of each class at each validation."""
-    records = [each for each in metrics.read_records(path.with_name("metrics.jsonl")) if each["kind"] == "valid"]
+    records = [record for record in read_records(path.with_name("metrics.jsonl")) if record["kind"] == "valid"]
     keys = dict.fromkeys(key for record in records for key in record)
     found = [match for key in keys if (match := re.fullmatch(r"(\w+?)_arithmetic_acc_((?:(\d+)-)?(-?\d+))", key))]
     if sets := list(dict.fromkeys(match[1] for match in found)):

@@ -1,23 +1,22 @@
 """Int2Int's scores of an evaluation set, with its log lines and verbose files."""
 
-import difflib
-import json
 import math
 import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common.cli.errors import InputError
+from common.evaluation import Metric
 from common.logs import log
 from common.storage import files
-from common.storage.metrics import Metric
-from tasks.seq2seq import data, int2int_folder, user_code
+from tasks.seq2seq import user_code
 from tasks.seq2seq.encoding import Encoding, Example, Value, flatten, spell
+from tasks.seq2seq.int2int.folder import vacated
+from tasks.seq2seq.metrics import TASK, checker_names
 
-TASK = "arithmetic"
 DETERMINANT_TOLERANCES = 10**6, 10**4  # of acc_d1 and acc_d2
 LEARNED_SHARE = 0.9
 FEWEST_LISTED_PAIRS = 10
@@ -36,68 +35,25 @@ class Outcome(NamedTuple):
 
 
 NOT_RUN = Outcome(math.nan, math.nan, False, [])  # of an example that the model cannot hold
-# The flags on which scores depend, beside the evaluation files.
-SCORED_BY = (
-    "eval_size", "stratified_size", "checker", "max_class", "class_by_length", "export_pred", "max_output_len",
-    "beam_eval", "beam_size", "beam_length_penalty", "beam_early_stopping", "operation", "minint", "maxint", "modulus",
-    "dim1", "dim2", "max_len", "max_outcome", "input_columns", "output_columns",
-)  # fmt: skip
 
 
-def validation_keys(args: Namespace, stored: dict[str, Any] | None) -> list[str]:
-    """For `Run.check`: those flags, and the evaluation files of this launch and of the stored run."""
-    stored_files = [name for name in (stored or {}).get("data", ()) if name.startswith("eval_data")]
-    return [*SCORED_BY, *stored_files, *(f"eval_data ({name})" for name in data.eval_files(args))]
-
-
-def metric_of(key: str) -> Metric:
-    """Losses and a checker's kinds of error should fall, and all else rise."""
-    return Metric(key, higher_is_better=not key.endswith("xe_loss") and "_acc_error" not in key)
-
-
-def keys_of(args: Namespace) -> list[str]:
-    """The keys that an evaluation will give, but for those of classes."""
-    accuracies = ["acc", "acc_d1", "acc_d2", "acc_d3"]
-    names = [
-        "xe_loss",
-        "perfect",
-        "correct",
-        "well_formed",
-        *accuracies,
-        *(f"beam_{name}" for name in accuracies if args.beam_eval),
-    ]
-    names += [f"acc_eval{n + 1}" for n in range(args.n_eval_metrics)]
-    names += [f"acc_error{n + 1}" for n in range(args.n_error_metrics)]
-    names += ["sequence_xe_loss"] * (args.architecture == "decoder_only")
-    learned = [f"stratified_{TASK}_classes_learned"] * bool(args.stratified_size)
-    return [f"{each}_{TASK}_{name}" for each in data.set_names(args) for name in names] + learned
-
-
-def parse_metric(text: str, args: Namespace, flag: str) -> Metric:
-    """A key. Int2Int's underscore before it, for lower is better, is needed only for a checker's own scores."""
-    key, known = text.strip().removeprefix("_"), keys_of(args)
-    if key not in known and re.sub(r"(?<=_acc)_(\d+-)?-?\d+$", "", key) not in known:
-        near = difflib.get_close_matches(key.replace(f"_{TASK}", "").replace("_", f"_{TASK}_", 1), known, 1, 0)
-        hint = "it needs --beam_eval" if "beam_" in key and not args.beam_eval else f"did you mean {near[0]}?"
-        raise InputError(f"--{flag}: this run has no metric {key!r}; {hint}")
-    metric = metric_of(key)
-    if key == text.strip() or not metric.higher_is_better:
-        return metric
-    if "_acc_eval" not in key:
-        raise InputError(f"--{flag} _{key}: would take the worst model for the best; leave out the underscore")
-    return Metric(key, higher_is_better=False)
-
-
-def log_line(scores: dict[str, float]) -> str:
-    """Int2Int's keys with its values. It reads as JSON and as a Python literal, neither of which has a NaN."""
-    ours = "_n", "_too_long", "_well_formed"
-    line = {key: value for key, value in scores.items() if key != "n" and not key.endswith(ours)}
-    line |= {key: scores[key.removesuffix("correct") + "acc"] for key in line if key.endswith("_correct")}
-    return "__log__:" + re.sub(r"NaN|Infinity", "1e999", json.dumps(line))
+class SetScores(NamedTuple):
+    metrics: dict[str, float]
+    right: list[bool]  # for each example
 
 
 def _mean_loss(losses: list[float]) -> float:
     return math.fsum(losses) / len(losses) if losses else math.nan
+
+
+def _classes_learned(seen: Counter, solved: Counter) -> int:
+    """How many gcds are learned, whatever the size of their operands."""
+    seen_by_gcd: Counter[int] = Counter()
+    solved_by_gcd: Counter[int] = Counter()
+    for size, gcd in seen:
+        seen_by_gcd[gcd] += seen[size, gcd]
+        solved_by_gcd[gcd] += solved[size, gcd]
+    return sum(solved_by_gcd[gcd] >= LEARNED_SHARE * count for gcd, count in seen_by_gcd.items())
 
 
 class Scorer:
@@ -134,50 +90,54 @@ class Scorer:
 
     def score(
         self, name: str, examples: Sequence[Example], outcomes: Sequence[Outcome], verbose_file: Path | None = None
-    ) -> dict[str, float]:
-        args = self.args
-        sums: Counter[str] = Counter()
-        seen: Counter[tuple[int, int]] = Counter()
+    ) -> SetScores:
+        """Of one evaluation set. An example passes a test if any of its hypotheses does."""
+        passes: Counter[str] = Counter()
+        seen: Counter[tuple[int, int]] = Counter()  # by class
         solved: Counter[tuple[int, int]] = Counter()
         pairs: Counter[tuple[int, int]] = Counter()
+        right = []
         report: list[str] = []
         for index, (example, outcome) in enumerate(zip(examples, outcomes, strict=True)):
             answer = self.encoding.answer(example.target)
-            values = [self.encoding.answer(each.ids) for each in outcome.hypotheses]
-            tests = [self._test(example, answer, each.ids, value) for each, value in zip(outcome.hypotheses, values)]  # noqa: B905
-            passed = {key: max((each.get(key, 0) for each in tests), default=0) for key in self._test_names}
+            tests = [self._test(example, answer, hypothesis.ids) for hypothesis in outcome.hypotheses]
             if outcome.perfect:
-                passed = {key: int("error" not in key) for key in passed}
-            sums.update(passed, perfect=outcome.perfect)
+                passed = {key: float("error" not in key) for key in self._test_names}
+            else:
+                passed = {key: max((test.get(key, 0) for test in tests), default=0) for key in self._test_names}
+            passes.update(passed, perfect=outcome.perfect)
+            right.append(bool(passed["acc"]))
             label = self._class_of(example, answer)
             seen[label] += 1
-            solved[label] += int(passed["acc"])
-            if args.export_pred and isinstance(answer, int):
-                pairs[self._pair(answer, values[0] if values else None, bool(passed["acc"]))] += 1
+            solved[label] += right[-1]
+            if self.args.export_pred and isinstance(answer, int):
+                predicted = self.encoding.answer(outcome.hypotheses[0].ids) if outcome.hypotheses else None
+                pairs[self._pair(answer, predicted, right[-1])] += 1
             if verbose_file:
-                report += self._describe(index, example, outcome, [bool(each["acc"]) for each in tests])
+                report += self._describe(index, example, outcome, [bool(test["acc"]) for test in tests])
         if verbose_file:
             self._write(report, verbose_file)
         self._log(name, seen, solved, pairs)
-
-        sums["correct"] = sums[self._correct_is]
-        keys = ["acc", "perfect", "correct", *self._test_names]
-        scores = {key: 100 * sums[key] / len(examples) for key in keys}
-        ran = [outcome for outcome in outcomes if outcome is not NOT_RUN]
-        scores |= {f"acc_{_spell_class(label)}": 100 * solved[label] / seen[label] for label in sorted(seen)}
-        if args.beam_eval:  # the two releases name them differently
-            scores = {re.sub(r"^acc(?!_e)", "beam_acc", key): value for key, value in scores.items()} | scores
-        scores = {"xe_loss": _mean_loss([outcome.loss for outcome in ran])} | scores
-        if args.architecture == "decoder_only":
-            scores["sequence_xe_loss"] = _mean_loss([outcome.sequence_loss for outcome in ran])
+        scores = self._summary(outcomes, passes, seen, solved)
         if name == "stratified":
-            by_gcd = [Counter[int](), Counter[int]()]
-            for label in seen:
-                by_gcd[0][label[1]] += solved[label]
-                by_gcd[1][label[1]] += seen[label]
-            scores["classes_learned"] = sum(by_gcd[0][gcd] >= LEARNED_SHARE * count for gcd, count in by_gcd[1].items())
-        scores |= {"n": len(examples), "too_long": len(examples) - len(ran)}
-        return {f"{name}_{TASK}_{key}": value for key, value in scores.items()}
+            scores["classes_learned"] = _classes_learned(seen, solved)
+        scores |= {"n": len(examples), "too_long": sum(outcome is NOT_RUN for outcome in outcomes)}
+        return SetScores({f"{name}_{TASK}_{key}": value for key, value in scores.items()}, right)
+
+    def _summary(
+        self, outcomes: Sequence[Outcome], passes: Counter, seen: Counter, solved: Counter
+    ) -> dict[str, float]:
+        """Losses and percentages, in the order of Int2Int's log."""
+        passes["correct"] = passes[self._correct_is]
+        scores = {key: 100 * passes[key] / len(outcomes) for key in ["acc", "perfect", "correct", *self._test_names]}
+        scores |= {f"acc_{_spell_class(label)}": 100 * solved[label] / seen[label] for label in sorted(seen)}
+        if self.args.beam_eval:  # the two releases name them differently
+            scores = {re.sub(r"^acc(?!_e)", "beam_acc", key): value for key, value in scores.items()} | scores
+        ran = [outcome for outcome in outcomes if outcome is not NOT_RUN]
+        scores = {"xe_loss": _mean_loss([outcome.loss for outcome in ran])} | scores
+        if self.args.architecture == "decoder_only":
+            scores["sequence_xe_loss"] = _mean_loss([outcome.sequence_loss for outcome in ran])
+        return scores
 
     def _pair(self, answer: int, predicted: Value | None, right: bool) -> tuple[int, int]:
         """The true and the predicted class. They are the same only if the answer is right."""
@@ -190,18 +150,20 @@ class Scorer:
 
     @property
     def _test_names(self) -> list[str]:
-        own = [f"acc_eval{n + 1}" for n in range(self.args.n_eval_metrics)]
-        own += [f"acc_error{n + 1}" for n in range(self.args.n_error_metrics)]
-        return ["acc", "well_formed", "acc_d1", "acc_d2", "acc_d3", *own]
+        return ["acc", "well_formed", "acc_d1", "acc_d2", "acc_d3", *checker_names(self.args)]
 
-    def _test(self, example: Example, answer: Value, ids: list[int], value: Value | None) -> dict[str, float]:
-        right, *own = self._check(example, value) if value is not None else [False]
-        right = bool(right) or ids == example.target
+    def _test(self, example: Example, answer: Value, ids: list[int]) -> dict[str, float]:
+        """What one hypothesis scores in each of `_test_names`."""
+        value = self.encoding.answer(ids)
+        if value is None:
+            return dict.fromkeys(["acc", "well_formed", "acc_d1", "acc_d2"], ids == example.target)
+        accepted, *checker_scores = self._check(example, value)
+        right = bool(accepted) or ids == example.target
         near = [right, right]
-        if self.args.operation == "fraction_determinant" and value is not None:
+        if self.args.operation == "fraction_determinant":
             near = [right or abs(value - answer) < tolerance for tolerance in DETERMINANT_TOLERANCES]
-        results = right, right or value is not None, *near, value is not None and flatten(value)[0] > 0, *own
-        return dict(zip(self._test_names, results, strict=False))
+        is_positive = flatten(value)[0] > 0
+        return dict(zip(self._test_names, [right, True, *near, is_positive, *checker_scores], strict=False))
 
     def _check(self, example: Example, value: Value) -> list[float]:
         if not self._checker:
@@ -243,7 +205,7 @@ class Scorer:
         yield from [""] if marks else [f"1 {''.join(target)}", ""]
 
     def _write(self, report: list[str], path: Path) -> None:
-        files.write_text(int2int_folder.vacated(path), "".join(f"{line}\n" for line in report))
+        files.write_text(vacated(path), "".join(f"{line}\n" for line in report))
         log.info("Writing evaluation results in %s ...", path)
         if self.args.eval_verbose_print:
             log.info("%s", "\n".join(report))
@@ -262,7 +224,7 @@ class Scorer:
             log.info("%s predicted pairs", name)
         for (true, given), count in sorted(pairs.items()):
             if count >= FEWEST_LISTED_PAIRS:
-                of_class = sum(each for pair, each in pairs.items() if pair[0] == true)
+                of_class = sum(times for pair, times in pairs.items() if pair[0] == true)
                 log.info("%d-%d: %d (%f%%)", true, given, count, 100 * count / of_class)
 
 

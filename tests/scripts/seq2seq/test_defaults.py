@@ -20,8 +20,9 @@ import train_seq2seq
 from common.cli.errors import InputError
 from common.distributed import World
 from common.run import Run
-from tasks.seq2seq import data, optimizers, problem, scoring
+from tasks.seq2seq import data, optimizer_spec, problem, scoring
 from tasks.seq2seq.encoding import Example
+from tasks.seq2seq.int2int import log_lines
 from tasks.seq2seq.scoring import Hypothesis, Outcome
 
 ACCURACY, LOSS = "valid_arithmetic_acc", "valid_arithmetic_xe_loss"
@@ -58,7 +59,7 @@ def inputs(examples, sources):
 
 
 def trained_on(sources):
-    return inputs(sources.share(0, World(CPU)), sources)
+    return inputs(sources.update(0, World(CPU)), sources)
 
 
 @settings(max_examples=20)
@@ -86,7 +87,7 @@ def test_held_out_examples_are_counted_and_other_draws_stay():
     )
     assert trained_on(first) == {(6, 2), (7, 2), (8, 2)}
     free, held = prepared("--maxint 5"), prepared("--maxint 5 --eval_data valid.csv")
-    for before, after in zip(free.share(0, World(CPU)), held.share(0, World(CPU)), strict=True):
+    for before, after in zip(free.update(0, World(CPU)), held.update(0, World(CPU)), strict=True):
         assert (before != after) == (before in held.files["valid"])
     write("all.csv", rows([(1, 1), (1, 2), (2, 1), (2, 2)]))
     assert call(BRIEF, "--maxint 2 --eval_data all.csv").refused("nothing is left to train on")
@@ -148,7 +149,7 @@ def test_the_runs_own_set_must_be_unchanged_and_bests_start_anew():
     assert call("eval --model run").refused("has changed")
     train(*flags, "--resume force --max_epoch 2")
     assert [record["step"] for record in records(having=LOSS)] == [5, 5, 10]
-    assert stored()["state"]["tally"]["patience"][1] == records()[-1][LOSS] and Path("run/until-5-best.pth").exists()
+    assert stored()["state"]["patience"]["best"] == -records()[-1][LOSS] and Path("run/until-5-best.pth").exists()
 
 
 def test_no_figure_reads_as_an_accuracy_and_is_none(monkeypatch):
@@ -158,12 +159,12 @@ def test_no_figure_reads_as_an_accuracy_and_is_none(monkeypatch):
     wrong = Outcome(1, 1, False, [Hypothesis(encoding.encode(250, encoding.target), 0)])
     lines = []
     monkeypatch.setattr(scoring.log, "info", lambda text, *values: lines.append(text % values))
-    scores = scoring.Scorer(args, encoding).score("valid", [example] * 10, [wrong] * 10)
+    scores = scoring.Scorer(args, encoding).score("valid", [example] * 10, [wrong] * 10).metrics
     assert (scores["valid_arithmetic_correct"], scores["valid_arithmetic_well_formed"]) == (0, 100)
     assert lines[-1].startswith("101-102: 10 ")
-    released = scoring.Scorer(args, encoding, first_format=1).score("valid", [example], [wrong])
+    released = scoring.Scorer(args, encoding, first_format=1).score("valid", [example], [wrong]).metrics
     assert released["valid_arithmetic_correct"] == 100
-    assert logged(scoring.log_line(released))[0]["valid_arithmetic_correct"] == 0
+    assert logged(log_lines.scores_line(released))[0]["valid_arithmetic_correct"] == 0
 
 
 def test_metrics_know_their_direction():
@@ -177,7 +178,7 @@ def test_metrics_know_their_direction():
 
 def test_limits_of_length_follow_the_data():
     sources = data.Data(parse("--operation matrix_rank --seed 0"))
-    assert {sources.encoding.answer(target) for _, target in sources.share(0, World(CPU))} & {8, 9, 10}
+    assert {sources.encoding.answer(target) for _, target in sources.update(0, World(CPU))} & {8, 9, 10}
     write("long.csv", [f"{n},{10**600 + n}" for n in range(3)]), write("valid.csv", ["9,9"])
     assert prepared("--operation data --train_data long.csv --eval_data valid.csv").output_limit(World(CPU)) == 602
     assert call("--config demo --operation fraction_add").refused("Give --n_positions 18")
@@ -194,8 +195,9 @@ def test_warm_ups_follow_the_length_of_the_run():
     too_long = "--optimizer adam_warmup,warmup_updates=6 --max_epoch 1"
     assert call(TINY, too_long).refused("warmup_updates", "--max_epoch")
     train(too_long, "--max_steps 1", run="trial")
-    assert optimizers.fit_warmup("adam_warmup", 10**6, is_users=True) == "adam_warmup"
-    assert optimizers.Recipe(optimizers.fit_warmup("muon,warmup_updates=20", 10, is_users=False)).rate(1) == 0.001
+    assert optimizer_spec.fit_warmup("adam_warmup", 10**6, is_users=True) == "adam_warmup"
+    shortened = optimizer_spec.parse(optimizer_spec.fit_warmup("muon,warmup_updates=20", 10, is_users=False))
+    assert train_seq2seq.learning_rate(shortened, 2) == 0.001
 
 
 @pytest.mark.parametrize("flags", ["--GRU true", "--enc_loops 3", "--first_class_size 5", "--data_types int[5]:int"])

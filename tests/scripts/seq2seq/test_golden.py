@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,8 @@ from helpers import CPU, stored, write
 from seq2seq_helpers import TINY, call, logged, parse
 
 import train_seq2seq
-from common.distributed import World
-from common.gradients import Gradients
 from tasks.seq2seq import problem
 from tasks.seq2seq.batch import Batch
-from tasks.seq2seq.optimizers import Recipe
 from tasks.seq2seq.reading import ExampleFile
 
 NAMES = "plain", "looped", "act", "decloop", "lstm", "gru", "encoder_only", "decoder_only", "resume"
@@ -63,16 +61,16 @@ def test_logits(int2int, valid, name):
     batch = first_eight(model, valid)
     logits = torch.tensor([row for example in expected["logits_first8"] for row in example])
     assert model.encoding.tokens == expected["vocabulary"]
-    torch.testing.assert_close(model.decode(batch, model.encode(batch)), logits, rtol=0, atol=5e-5)
+    torch.testing.assert_close(model(batch), logits, rtol=0, atol=5e-5)
 
 
 def test_the_ponder_penalty(int2int, valid):
     model = train_seq2seq.load(checkpoint(int2int, "act")).train()
     batch = first_eight(model, valid)
-    losses = []
-    for model.args.act_ponder_coupling in (0.01, 0):
-        losses.append(train_seq2seq.training_loss(model, batch, len(batch.source.ids), len(batch.gold)).item())
-    assert losses[0] - losses[1] == pytest.approx(recorded(int2int, "act")["ponder_penalty_first8"], abs=1e-6)
+    losses = train_seq2seq.training_loss(model, batch)
+    counts = train_seq2seq.loss_counts(model, batch.examples)
+    penalty = sum(losses[name].item() / counts[name] for name in losses if name.endswith("_ponder"))
+    assert penalty == pytest.approx(recorded(int2int, "act")["ponder_penalty_first8"], abs=1e-6)
 
 
 def hypotheses(path):
@@ -126,7 +124,7 @@ def test_a_run_folder_of_int2int_resumes(int2int, valid):
 
     assert "nothing to train" in call(flags).err
     ours = stored(folder)
-    moments = ours["state"]["gradients"]["optimizers"][0]["state"]
+    moments = ours["state"]["optimizers"][0]["state"]
     names = [name for name in ours["model"] if name != "decoder.proj.weight"]
     theirs = [
         f"{stack}.{name}" for stack in ("encoder", "decoder") for name in original[stack] if name != "proj.weight"
@@ -147,7 +145,7 @@ def test_reloading_needs_no_flags(int2int, valid):
     path = checkpoint(int2int, "resume")
     for steps in (401, 402):
         assert call(f"--run_dir whole --max_epoch 9 --max_steps {steps} --reload_checkpoint", path).status == 0
-        assert stored("whole")["step"] == steps and stored("whole")["state"]["tally"]["epoch"] == 2
+        assert stored("whole")["step"] == steps and stored("whole")["state"]["epoch"] == 2
     assert call("--run_dir part --max_steps 1 --eval_size 9 --reload_model", checkpoint(int2int, "looped")).status == 0
     assert stored("part")["step"] == 1 and stored("part")["config"]["enc_loops"] == 3
     assert call("--run_dir a --reload_checkpoint", checkpoint(int2int, "plain")).refused("--reload_model")
@@ -179,13 +177,15 @@ def test_a_users_file_without_v_tokens(int2int):
 
 def test_optimiser_traces(int2int):
     for text, expected in json.loads((int2int / "optimizers.json").read_text()).items():
-        weights, recipe = torch.tensor([1.0, -2.0], dtype=torch.float64, requires_grad=True), Recipe(text)
-        gradients = Gradients(recipe.build([weights]), World(CPU), "fp32")
-        for done, (lr, after) in enumerate(zip(expected["lr"], expected["w"], strict=True)):
+        model = torch.nn.ParameterList([torch.tensor([1.0, -2.0], dtype=torch.float64)])
+        (weights,) = model
+        (optimizer,) = train_seq2seq.make_optimizers(model, Namespace(optimizer=text))
+        (scheduler,) = train_seq2seq.make_schedulers([optimizer], Namespace(optimizer=text))
+        for lr, after in zip(expected["lr"], expected["w"], strict=True):
             weights.grad = weights.detach().clone()
-            rate = recipe.begin_update(gradients.optimizers, done)
-            assert rate == pytest.approx(lr, rel=1e-9), text
-            gradients.step(gradients.clip(0), rate)
+            assert optimizer.param_groups[0]["lr"] == pytest.approx(lr, rel=1e-9), text
+            optimizer.step()
+            scheduler.step()
             assert weights.tolist() == pytest.approx(after, rel=1e-9), text
 
 

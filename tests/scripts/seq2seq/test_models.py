@@ -17,7 +17,7 @@ def examples(model, count=5):
 
 def logits(model, some):
     batch = Batch(some, model.args, CPU)
-    return model.decode(batch, model.encode(batch))[batch.answer]
+    return model(batch)[batch.answer]
 
 
 def plain_search(model, source, width):
@@ -60,7 +60,7 @@ def test_results_do_not_depend_on_the_batch(variant):
 @torch.inference_mode()
 def test_search_equals_a_plain_one(variant, width, flags):
     model = random_model(f"{VARIANTS[variant]} {flags} --beam_eval true --operand_distribution log_uniform")
-    *_, last = model.children()
+    *_, last = model.stacks.values()
     last.proj.weight.mul_(0.5), last.proj.bias[EOS].add_(0.7)  # so that answers end at different lengths
     some = examples(model)
     batch, rows = Batch(some, model.args, CPU), [0, 2, 3, 4]

@@ -14,7 +14,8 @@ from helpers import ROOT, assert_same_run, edited_script, last_step, records, st
 from seq2seq_helpers import SCRIPT, TINY, VARIANTS, call, command, launch, logged, train
 
 import train_seq2seq
-from tasks.seq2seq import optimizers, scoring
+from tasks.seq2seq import optimizer_spec
+from tasks.seq2seq.int2int import log_lines
 
 ACCURACY = "valid_arithmetic_acc"
 CHECKPOINTS = "checkpoint.pth", "checkpoint.prev.pth"
@@ -63,7 +64,7 @@ def test_every_model_learns_what_needs_positions(variant):
     assert logged(result.err)[0]["valid_arithmetic_perfect"] >= 98
 
 
-@pytest.mark.parametrize("name", [*optimizers.OWN, *optimizers.TORCH])
+@pytest.mark.parametrize("name", [*optimizer_spec.OWN, *optimizer_spec.TORCH])
 def test_every_optimiser_trains_and_resumes(name):
     flags = f"--optimizer {name},lr=0.01 --eval_size 1 --epoch_size 16 --max_output_len 1"
     train(flags), train(flags, "--max_epoch 2"), train(flags, "--max_epoch 2", run="whole")
@@ -101,7 +102,7 @@ def test_a_drawn_seed_is_kept_and_eval_meets_the_runs_own_set():
     scores = call("eval --model run/checkpoint.pth").json
     assert scores.items() <= records()[-1].items() and scores != call("eval --model run --seed 5").json
     assert logged(call(TINY, "--run_dir run --eval_only true --seed -1").err) == logged(
-        scoring.log_line({"epoch": 2} | scores)
+        log_lines.scores_line({"epoch": 2} | scores)
     )
 
 
@@ -117,7 +118,7 @@ def test_classes_and_pairs():
     learned = call("eval --model run --stratified_size 30 --max_outcome 10").json
     by_class = [learned[f"stratified_arithmetic_acc_{gcd}"] for gcd in range(1, 11)]
     assert learned["stratified_arithmetic_classes_learned"] == sum(each >= 90 for each in by_class)
-    assert logged(scoring.log_line({"loss": float("nan")})) == [{"loss": float("inf")}]
+    assert logged(log_lines.scores_line({"loss": float("nan")})) == [{"loss": float("inf")}]
 
 
 def test_a_users_operation_and_checker_run_only_at_their_word():
@@ -253,7 +254,7 @@ def test_compiled_layers_make_the_same_updates():
 
 @pytest.mark.slow
 def test_a_copy_with_another_loss_runs():
-    edit = 'reduction="sum") / predicted', 'reduction="sum", label_smoothing=0.5) / predicted'
+    edit = 'reduction="sum")', 'reduction="sum", label_smoothing=0.5)'
     assert launch(TINY, "--max_epoch 1", script=edited_script("my_idea.py", edit, script=SCRIPT)).status == 0
     train()
     mine, plain = (stored(run)["model"]["decoder.proj.bias"] for run in ("runs/my_idea/default", "run"))

@@ -15,9 +15,8 @@ from seq2seq_helpers import SCHEDULE, SHAPE, TINY, call, logged, parse, train
 import train_seq2seq
 from common.cli.errors import InputError
 from common.distributed import World
-from tasks.seq2seq import data, reading
+from tasks.seq2seq import data, optimizer_spec, reading
 from tasks.seq2seq.encoding import Encoding, dims_of, flatten, parse_types, spell
-from tasks.seq2seq.optimizers import Recipe
 from tasks.seq2seq.problem import Generator
 from tasks.seq2seq.reading import ExampleFile
 
@@ -70,7 +69,7 @@ def test_any_text_is_read_or_refused_by_line(kinds, lines):
 @given(st.lists(st.sampled_from(["adam", "muon", "sgd", "adam_cosine", ",", "=", "lr", "beta1", "1e-3", "-", "2"])))
 def test_any_optimiser_string_works_or_is_refused(parts):
     try:
-        assert math.isfinite(Recipe("".join(parts)).rate(5000))
+        assert math.isfinite(train_seq2seq.learning_rate(optimizer_spec.parse("".join(parts)), 5000))
     except InputError as error:
         assert str(error).startswith("--optimizer")
 
@@ -188,8 +187,8 @@ def test_shares_add_up_to_the_same_update(flags):
     write("valid.csv", ["1,2,1"])
     sources = data.Data(parse(flags, "--seed 0 --batch_size 10"))
     sources.prepare(World(CPU))
-    shares = [example for rank in range(64) for example in sources.share(3, World(CPU, rank, 64))]
-    assert shares == sources.share(3, World(CPU)) != sources.share(4, World(CPU))
+    shares = [example for rank in range(64) for example in sources.update(3, World(CPU, rank, 64))]
+    assert shares == sources.update(3, World(CPU)) != sources.update(4, World(CPU))
 
 
 def test_ways_of_drawing_from_a_file():
@@ -199,7 +198,7 @@ def test_ways_of_drawing_from_a_file():
     def inputs(flags):
         sources = data.Data(parse("--train_data train.csv --eval_data valid.csv --seed 0 --batch_size 600", flags))
         sources.prepare(World(CPU))
-        return [value for value, _ in decoded(sources.share(1, World(CPU)), sources.encoding)]
+        return [value for value, _ in decoded(sources.update(1, World(CPU)), sources.encoding)]
 
     assert set(inputs("")) == set(range(50)) and set(inputs("--reload_size 7")) == set(range(7))
     assert inputs("--batch_load true --reload_size 7") == list(range(50)) * 12

@@ -15,16 +15,13 @@ import torch
 from common import distributed
 from common.cli import flags
 from common.cli.errors import InputError
-from common.cli.flags import Parser, Switch, optional, signed, unset_if_negative
+from common.cli.flags import Parser, Switch, optional, signed_int, unset_if_negative
+from common.cli.roles import LAUNCH
 from common.distributed import World
 from common.logs import log
 from tasks.seq2seq.encoding import parse_types
 from tasks.seq2seq.operations import BUILT_IN
 
-NAMES = (
-    "dump_path", "exp_name", "exp_id", "debug", "debug_slurm", "cpu", "local_gpu", "master_port", "fp16", "amp",
-    "env_name", "tasks",
-)  # fmt: skip
 IGNORED = {
     "--local_rank": "torchrun and srun tell each process its rank",
     "--local-rank": "torchrun and srun tell each process its rank",
@@ -49,24 +46,23 @@ two_classes validation_metrics windows xav_init
 
 
 def add(parser: Parser) -> None:
+    # fmt: off
     flag = parser.group("Int2Int's folders", "train prepare")
-    flag(
-        "--dump_path",
-        reads=False,
-        help="without --run_dir, any of these makes it <dump_path>/<exp_name>/<exp_id> [dumped]",
-    )
-    flag("--exp_name", reads=False, help="[debug]")
-    flag("--exp_id", reads=False, help="[the cluster's job id, or a random one]")
-    flag("--debug", action=Switch, help="--exp_name debug and --debug_slurm")
-    flag("--env_name", choices=["arithmetic"], help="there is one")
-    flag("--tasks", choices=["arithmetic"], help="there is one")
-    flag = parser.add_argument_group("Int2Int's hardware").add_argument
-    flag("--cpu", action=Switch, help="--device cpu")
-    flag("--local_gpu", type=unset_if_negative, help="--device cuda:N")
-    flag("--fp16", action=Switch, default=None, help="needs --amp 1, 2 or 3")
-    flag("--amp", type=optional(signed), help="on a GPU, -1 is --precision fp32, and 0 to 3 are fp16")
-    flag("--master_port", type=unset_if_negative, help="where the tasks of srun meet [from the job id]")
-    flag("--debug_slurm", action=Switch, help="ignore SLURM's variables")
+    flag("--dump_path", role=LAUNCH, reads=False,
+         help="without --run_dir, this or the next two make the run folder <dump_path>/<exp_name>/<exp_id> [dumped]")
+    flag("--exp_name", role=LAUNCH, reads=False, help="name of the experiment's folder in --dump_path [debug]")
+    flag("--exp_id", role=LAUNCH, reads=False, help="name of the run's folder [the cluster's job id, or a random one]")
+    flag("--debug", role=LAUNCH, action=Switch, help="as --exp_name debug with --debug_slurm")
+    flag("--env_name", role=LAUNCH, choices=["arithmetic"], help="Int2Int's only environment")
+    flag("--tasks", role=LAUNCH, choices=["arithmetic"], help="Int2Int's only task")
+    flag = parser.group("Int2Int's hardware")
+    flag("--cpu", role=LAUNCH, action=Switch, help="as --device cpu")
+    flag("--local_gpu", role=LAUNCH, type=unset_if_negative, help="as --device cuda:N")
+    flag("--fp16", role=LAUNCH, action=Switch, default=None, help="train in fp16; needs --amp 1, 2 or 3")
+    flag("--amp", role=LAUNCH, type=optional(signed_int), help="on a GPU, -1 is --precision fp32, and 0 to 3 are fp16")
+    flag("--master_port", role=LAUNCH, type=unset_if_negative, help="port at which srun's tasks meet [from the job id]")
+    flag("--debug_slurm", role=LAUNCH, action=Switch, help="ignore SLURM's variables")
+    # fmt: on
     parser.ignore(IGNORED)
 
 
@@ -75,7 +71,7 @@ def expand_prefixes(argv: Sequence[str], parser: Parser) -> list[str]:
     for word in argv:
         name, equals, value = word.partition("=")
         if name.startswith("--") and len(name) > 2 and name not in parser._option_string_actions:
-            matches = [f"--{each}" for each in ORIGINAL.split() if each.startswith(name[2:])]
+            matches = [f"--{flag}" for flag in ORIGINAL.split() if flag.startswith(name[2:])]
             if len(matches) > 1:
                 raise InputError(f"{name} could be {' or '.join(matches)}")
             name = matches[0] if matches else name
@@ -125,7 +121,9 @@ def check_idle(args: Namespace, parser: Parser, stored: Mapping[str, Any]) -> No
     }
     changed = {name for name in args.given if getattr(args, name, None) != parser.get_default(name)}
     for names, (others, is_on) in needs.items():
-        for name in () if is_on else sorted(changed.intersection(names.split())):
+        if is_on:
+            continue
+        for name in sorted(changed.intersection(names.split())):
             message = f"--{name} has no effect without --{' or --'.join(others.split())}"
             if getattr(args, name) != stored.get(name) and args.given.isdisjoint(others.split()):
                 raise InputError(f"{message}; give both, or neither")
@@ -152,7 +150,8 @@ def check_idle(args: Namespace, parser: Parser, stored: Mapping[str, Any]) -> No
 
 
 def name_folder(args: Namespace, world: World) -> None:
-    if args.run_dir or not (args.debug or any(getattr(args, name) is not None for name in NAMES[:3])):
+    is_named = any(name is not None for name in (args.dump_path, args.exp_name, args.exp_id))
+    if args.run_dir or not (args.debug or is_named):
         return
     args.exp_name = "debug" if args.debug else args.exp_name or "debug"
     args.exp_id = args.exp_id or world.on_main(lambda: _new_id(args.debug))

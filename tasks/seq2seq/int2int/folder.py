@@ -1,22 +1,16 @@
-"""What Int2Int's users and their notebooks expect of a run: the form of its log, params.pkl, and requeueing."""
+"""What Int2Int's users and their notebooks expect of a run: params.pkl, their files left whole, and requeueing."""
 
 import contextlib
-import logging
 import os
 import pickle
 import shlex
 import signal
 import subprocess
 import sys
-import time
 from argparse import Namespace
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 
-import torch
-
-from common import logs
 from common.cli import config
 from common.cli.errors import Interrupted
 from common.distributed import World
@@ -28,39 +22,6 @@ TAKEN_OVER = "int2int-checkpoint.pth"
 WRAPPER_VARIABLE = "PENTATRAIN_WRAPPER"  # set by a batch script that does the requeueing itself
 UNSET_TEXTS = "train_data", "eval_data", "data_types", "validation_metrics", "stopping_criterion", "reload_checkpoint"
 UNSET_NUMBERS = "reload_size", "max_len", "eval_size", "epoch_size", "amp", "local_gpu", "master_port"
-
-
-class LogFormat(logging.Formatter):
-    def __init__(self) -> None:
-        super().__init__()
-        self._began = time.time()
-
-    def format(self, record: logging.LogRecord) -> str:
-        elapsed = timedelta(seconds=round(record.created - self._began))
-        prefix = f"{record.levelname} - {self.formatTime(record, '%m/%d/%y %H:%M:%S')} - {elapsed} - "
-        return prefix + super().format(record).replace("\n", "\n" + " " * len(prefix))
-
-
-def log_other_ranks(folder: Path, world: World) -> None:
-    if not world.is_main and folder.is_dir():
-        for handler in log.handlers:
-            handler.setLevel(logging.ERROR)
-        log.setLevel(logging.INFO)
-        logs.to_file(folder / f"train.log-{world.rank}")
-
-
-def log_memory(device: torch.device) -> None:
-    on_gpu = device.type == "cuda"
-    sizes = (torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)) if on_gpu else (0, 0)
-    log.info("Memory allocated: %5.2fMB, reserved: %.2fMB", *(size / 2**20 for size in sizes))
-
-
-def log_if_missing(line: str, folder: Path) -> None:
-    """A `__log__:` line is written after its epoch is saved, so a crash can lose it, but not double it."""
-    with (folder / "train.log").open(encoding="utf-8", errors="replace") as file:
-        found = any(each.rstrip().endswith(line) for each in file)
-    if not found:
-        log.info("%s", line)
 
 
 def vacated(path: Path) -> Path:

@@ -7,15 +7,16 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from common.batches import chunks
 from common.cli import command
 from common.cli.errors import InputError
 from common.data import tables
-from common.data.lines import WINDOW, windows
 from common.logs import log
 from tasks.seq2seq import data, problem, reading, user_code
 from tasks.seq2seq.encoding import Encoding, Value, flatten, spell
 from tasks.seq2seq.reading import ExampleFile
 
+WINDOW = 10_000  # lines held at once
 FORMS = "tokens", "csv", "jsonl"
 
 
@@ -54,7 +55,7 @@ def read_sources(path: str, encoding: Encoding, args: Namespace) -> Iterator[lis
     # A fault on the last line should not show only after hours of work.
     if Path(path).is_file() and (empty := sum(ids is None for ids in lines(quiet=True))):
         log.info("%s: %d blank, comment or header line(s) get a blank result", path, empty)
-    return windows(lines(), 1 if path == "-" and sys.stdin.isatty() else WINDOW)
+    return chunks(lines(), 1 if path == "-" and sys.stdin.isatty() else WINDOW)
 
 
 def _form_of(output: str) -> str | None:

@@ -16,10 +16,10 @@ from common.cli.errors import InputError
 from common.data.json_values import json_file
 from common.logs import log
 from common.storage import files
-from tasks.seq2seq import pictures, streams
+from tasks.seq2seq import pictures, predict_io
 from tasks.seq2seq.batch import Batch, pad
 from tasks.seq2seq.encoding import SPECIALS, Encoding
-from tasks.seq2seq.int2int_folder import vacated
+from tasks.seq2seq.int2int.folder import vacated
 from tasks.seq2seq.pictures import Point
 
 
@@ -34,7 +34,7 @@ def read_labels(path: str | None, text_encoding: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _recording(model: nn.Module, attention: bool) -> Iterator[dict[str, list[Tensor]]]:
+def _recording(model: Any, attention: bool) -> Iterator[dict[str, list[Tensor]]]:
     """By name, what each pass gave: `encoder.state.<layer>` (N, D), and attention weights (B, H, queries, keys)."""
     seen: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -45,7 +45,7 @@ def _recording(model: nn.Module, attention: bool) -> Iterator[dict[str, list[Ten
         return module.register_forward_hook(hook)
 
     with contextlib.ExitStack() as hooks:
-        for name, stack in model.named_children():
+        for name, stack in model.stacks.items():
             layers = stack.layers if isinstance(stack.layers, nn.ModuleList) else [stack]  # recurrent: the top only
             for number, layer in enumerate([stack.layer_norm_emb, *layers]):
                 hooks.enter_context(note(f"{name}.state.{number}", layer))
@@ -57,8 +57,8 @@ def _recording(model: nn.Module, attention: bool) -> Iterator[dict[str, list[Ten
 
 def look(model: Any, batch: Batch, args: Namespace, folder: Path, epoch: int) -> None:
     with _recording(model, args.store_outputs) as seen:
-        model.decode(batch, model.encode(batch))
-    tokens = {name: batch.source if name == "encoder" else batch.target for name, _ in model.named_children()}
+        model(batch)
+    tokens = {name: batch.source if name == "encoder" else batch.target for name in model.stacks}
     if args.store_outputs:
         _store(seen, tokens, model.encoding, vacated(folder / f"outputs_{epoch}.npz"))
     if not (args.pca_plot or args.interactive):
@@ -107,7 +107,7 @@ def _last_states(
     places = principal_components(states[tokens.real.sum(1).cumsum(0) - 1])
     points = []
     for index, ((x, y), (source, target)) in enumerate(zip(places, batch.examples, strict=True)):
-        question, answer = streams.as_question(source, encoding), streams.as_text(target, encoding)
+        question, answer = predict_io.as_question(source, encoding), predict_io.as_text(target, encoding)
         detail = f"{index}: {question} \N{RIGHTWARDS ARROW} {answer}"
         points.append(Point(x, y, str(index), detail, groups.get(str(index)) if groups else "examples"))
     return points
