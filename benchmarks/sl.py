@@ -4,7 +4,7 @@
 
 Training: updates of 32 rows, dropout 0.3, Adam, fp32, by the command's own records.
 Preparation: by the clock, less start-up.
-Cicero's trainer needs a compiled engine and is not run here; its recorded rate is scaled by the matrix product.
+Cicero's trainer needs a compiled engine, and is not run here.
 """
 
 import argparse
@@ -16,7 +16,6 @@ from pathlib import Path
 import h5py
 import measure
 
-ORIGINAL_ROWS_PER_GFLOP = 23 / 173  # its model alone, on made-up rows, on two AVX2 cores
 WARMUP = 10
 
 
@@ -44,7 +43,6 @@ def main() -> None:
             measure.run("train_sl.py", [*flags, *limits], args.threads, processes)
             rates[f"ours, {processes} process(es)"] = measure.logged_rate(run_dir, "rows_per_second", WARMUP)
     gflops, rate = measure.matmul_gflops(args.threads), max(rates.values())
-    rates["Cicero's, scaled"] = ORIGINAL_ROWS_PER_GFLOP * gflops
 
     print(f"{args.games or 'synthetic games'}, {args.threads} cores, {gflops:.0f} GFLOP/s in a large matrix product")
     print(f"preparation: {phases:,} phases, {phases / seconds:.0f} a second")

@@ -35,6 +35,11 @@ def shard(items: S, rank: int, processes: int) -> S:
     return cast(S, items[rank::processes])
 
 
+def unshard(shards: Sequence[Sequence[T]]) -> list[T]:
+    """The inverse of `shard`: every process's results, by rank, back in the order of the items."""
+    return [shards[index % len(shards)][index // len(shards)] for index in range(sum(map(len, shards)))]
+
+
 def micro_batches(items: Sequence[T], length: Callable[[T], int], budget: int) -> Iterator[Sequence[T]]:
     """Cut into runs whose count times their greatest length is within budget. An item above it stands alone."""
     start = longest = 0

@@ -15,6 +15,7 @@ from common.distributed import World
 # Of the typical size of a value. Rounding in fp32 stays a hundred times below it, on any device.
 TOLERANCE = 1e-3
 DRIFT_TOLERANCE = 1e-6  # replicas apply the same gradients, so only unlike hardware lets them differ at all
+FINGERPRINT_PIECE = 1 << 20  # numbers; a whole embedding in float64 could take gigabytes
 
 DECODING_DIFFERS = (
     "step-by-step decoding and teacher forcing give different logits (by {gap:.2g}), so this model would score far "
@@ -81,8 +82,10 @@ def fast_path_gap(model: Any, flag: str, loss: Callable[[], Mapping[str, Tensor]
 
 def fingerprint(weights: Mapping[str, Tensor]) -> Tensor:
     """(tensors, 2) on the host: each one's sum, and the sum of its magnitudes."""
-    values = (tensor.detach() for tensor in weights.values())
-    sums = [torch.stack([value.sum(dtype=torch.float64), value.double().abs().sum()]) for value in values]
+    sums = []
+    for tensor in weights.values():
+        pieces = (piece.double() for piece in tensor.detach().flatten().split(FINGERPRINT_PIECE))
+        sums.append(torch.stack([torch.stack([piece.sum(), piece.abs().sum()]) for piece in pieces]).sum(0))
     return torch.stack(sums).cpu() if sums else torch.zeros(0, 2)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from common import devices
-from common.batches import micro_batches, shard
+from common.batches import micro_batches, shard, unshard
 from common.distributed import World
 from common.logs import progress
 
@@ -72,7 +72,7 @@ def map_batches(work: Callable[[T], R], batches: Sequence[T], world: World, args
     shards = world.gather(local_results)
     if sum(map(len, shards)) < len(batches):
         raise CutShort
-    return [shards[index % world.size][index // world.size] for index in range(len(batches))]
+    return unshard(shards)
 
 
 def map_by_length(

@@ -42,6 +42,11 @@ class Schedule(LRScheduler):
         self.rate = self.learning_rate(self.last_epoch + 1)
         return [group["lr_scale"] * self.rate for group in self.optimizer.param_groups]
 
+    def refresh(self) -> None:
+        """Ask `learning_rate` again for the coming update, after something that it reads has changed."""
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate
+
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in super().state_dict().items() if name != "learning_rate"}
 

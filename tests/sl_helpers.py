@@ -9,9 +9,9 @@ import train_sl
 from common.storage import checkpoints
 from tasks.sl import data, engine, sources, splits
 from tasks.sl.board import POWERS
-from tasks.sl.corpus import Tolerance
 from tasks.sl.orders import vocabulary
 from tasks.sl.positions import History
+from tasks.sl.preparing import Tolerance
 
 SCRIPT = helpers.ROOT / "train_sl.py"
 SHAPE = (
@@ -57,7 +57,7 @@ def train(games, *arguments, run="run"):
 
 
 def parse(*arguments):
-    return train_sl.complete(train_sl.parse(helpers.words(arguments)), helpers.CPU)
+    return train_sl.finalize_args(train_sl.parse_args(helpers.words(arguments)), helpers.CPU)
 
 
 def corpus_of(*paths, flags=""):

@@ -154,7 +154,7 @@ class Parser(argparse.ArgumentParser):
         `writes=True` marks an output. `reads=True` marks a file or folder that is read, `reads=function` gives the
         paths within a value, and `reads=False` marks text that is neither. Outputs are checked against inputs and each
         other, and text that is not marked counts as an input.
-        `if_unread`: another verb refuses the flag, with this advice. Without it, that verb warns.
+        `if_unread`: another verb refuses the flag, and if this is text gives it as advice. Without it, that verb warns.
         """
         verbs = verbs.replace("eval", "eval test")  # which scores in the same way
         group = self.add_argument_group(f"{title} ({', '.join(verbs.split())})" if verbs else title)
@@ -164,7 +164,7 @@ class Parser(argparse.ArgumentParser):
             role: Role | None = None,
             reads: Any = None,
             writes: bool = False,
-            if_unread: str | None = None,
+            if_unread: str | bool = False,
             **options: Any,
         ) -> argparse.Action:
             if reads or writes:
@@ -175,7 +175,8 @@ class Parser(argparse.ArgumentParser):
             if verbs:
                 self.verbs_of[action.dest] = verbs.split()
             if if_unread:
-                self.refused_if_unread[action.dest] = if_unread
+                advice = f"it is for {', '.join(verbs.split())}"
+                self.refused_if_unread[action.dest] = advice if if_unread is True else if_unread
             if writes:
                 self.writes.add(action.dest)
             if writes or reads is False or action.choices:

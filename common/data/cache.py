@@ -156,6 +156,12 @@ def _new_flags(args: Namespace) -> dict[str, Any]:
     return {name: value for name, value in config.settings_of(args).items() if name not in args.roles}
 
 
+def tell_of_new_flags(args: Namespace) -> None:
+    """Before data is prepared, since they may be the reason."""
+    if names := _new_flags(args):
+        log.info("without a role, --%s is a part of the cache's key; see common/cli/roles.py", ", --".join(names))
+
+
 def digests_of_new_flags(args: Namespace) -> dict[str, str]:
     """Of the files that flags without a role name. No task knows of them, so none has looked at their content."""
     return _digests_of_files(args, _new_flags(args))
@@ -188,10 +194,7 @@ def cached(
             return ready
         if path.exists():
             log.info("%s fails its checksum, and is prepared again", path)
-        if new_flags := _new_flags(args):
-            log.info(
-                "without a role, --%s is a part of the cache's key; see common/cli/roles.py", ", --".join(new_flags)
-            )
+        tell_of_new_flags(args)
         files.remove_partials(path.parent)
         write(path, cache_dir, build)
         return h5py.File(path, "r", locking=False)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import re
 from argparse import Namespace
 from collections.abc import Callable
@@ -35,11 +36,14 @@ def score_runs(
 
     The set is named by `--test_name`, else after `--input`, else `default_name`.
     """
-    if not (args.input or default_name):
+    inputs = args.input or []
+    if isinstance(inputs, str):
+        inputs = [inputs]
+    if not (inputs or default_name):
         raise InputError("test needs the test set as --input; `eval` scores a run's own validation set")
-    if args.input == "-":
+    if "-" in inputs:
         raise InputError("test reads its set once for each run; name a file as --input")
-    name = args.test_name or (Path(args.input).name.split(".")[0] if args.input else default_name)
+    name = args.test_name or (Path(inputs[0]).name.split(".")[0] if inputs else default_name)
     if not re.fullmatch(r"\w[\w.-]{0,99}", name or ""):
         raise InputError(f"{name!r} cannot name a test set; give a --test_name of letters, digits, dots and dashes")
     if not args.model:
@@ -53,7 +57,7 @@ def score_runs(
             log.warning("%s has no best model yet, and is left out", folder)
             continue
         best = checkpoints.load(folder / "best.pth")
-        _check_unseen(args, best, folder)
+        _check_unseen(inputs, Path(args.cache_dir), best, folder)
         run_args = copy.copy(args)
         run_args.verb = "eval"
         run_args.model = [str(folder)] if takes_several else str(folder)
@@ -66,12 +70,12 @@ def score_runs(
     command.write(args.output, world, lines)
 
 
-def _check_unseen(args: Namespace, best: dict[str, Any], folder: Path) -> None:
-    if args.input and Path(args.input).is_file():
-        digest = cache.digest(args.input, Path(args.cache_dir))
+def _check_unseen(inputs: list[str], cache_dir: Path, best: dict[str, Any], folder: Path) -> None:
+    for path in filter(os.path.isfile, inputs):
+        digest = cache.digest(path, cache_dir)
         for flag, known in best["data"].items():
             if known in (digest, cache.key_of([digest])) and "test" not in flag:
-                raise InputError(f"{args.input}: is the {flag} of {folder}, and so no test set; `eval` scores it")
+                raise InputError(f"{path}: is the {flag} of {folder}, and so no test set; `eval` scores it")
 
 
 def _keep(path: Path, scored: Scored, best: dict[str, Any], args: Namespace) -> None:

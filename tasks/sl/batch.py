@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import Packed, to_device
+from common.attention import Packed
+from common.devices import to_device
 from tasks.sl import features
 from tasks.sl.board import NOWHERE, POWERS, PROVINCE
 from tasks.sl.orders import NO_ORDER, vocabulary

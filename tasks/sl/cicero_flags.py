@@ -7,8 +7,8 @@ from typing import Any
 
 from common.cli.errors import InputError
 from common.cli.flags import Ignored, Parser, Switch, amount, boolean, warn_of_idle
+from common.cli.roles import LAUNCH
 
-NAMES = "auto_mixed_precision", "teacher_force"
 IGNORED = {
     "--write_jsonl": "metrics.jsonl is always written",
     "--debug_no_mp": "the launcher decides how many processes run",
@@ -49,8 +49,9 @@ def _is_on(action: argparse.Action, value: str) -> bool:
 
 def add(parser: Parser) -> None:
     flag = parser.group("Cicero's other options", "train prepare")
-    flag("--auto_mixed_precision", action=Switch, default=None, help="false is --precision fp32; true leaves it auto")
-    flag("--teacher_force", type=amount, default=1.0, help="only 1")
+    mixed_help = "false is --precision fp32; true leaves it auto"
+    flag("--auto_mixed_precision", role=LAUNCH, action=Switch, default=None, help=mixed_help)
+    flag("--teacher_force", role=LAUNCH, type=amount, default=1.0, help="share of teacher-forced steps; must be 1")
     parser.ignore(IGNORED)
     for name, reason in IGNORED_OR_REFUSED.items():
         parser.add_argument(name, action=_IgnoredOrRefused, const=reason)

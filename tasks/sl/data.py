@@ -1,7 +1,6 @@
 """Which rows of the chosen games are used. A row is one power's orders in one phase."""
 
 from argparse import Namespace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +45,7 @@ class Dataset:
         self.press = np.where(self._seats.known, self._seats.press, corpus.press) * bool(args.metadata_path)
         self._values = None
         if training and args.value_dir:
-            self._values = metadata.read_values(args.value_dir, corpus, Path(args.cache_dir), args.encoding)
+            self._values = metadata.read_values(corpus, args)
         self.kind = KIND_OF_PHASE[corpus.phase % len(PHASES_OF_A_YEAR)]  # M, R or A
 
         dropped: dict[str, int] = {}

@@ -4,8 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
+from common.batches import chunks
 from common.data import cache
-from common.data.lines import windows
 from common.storage import files
 from tasks.sl import bots, play
 
@@ -37,7 +37,7 @@ def write_unseen(folder: Path, count: int) -> str:
 def _write(path: Path, numbers: range) -> None:
     bot = bots.scripted(bots.steady_distance, NOISE)
     with files.open_output(str(path)) as file:
-        for some in windows(numbers, play.AT_ONCE):
+        for some in chunks(numbers, play.AT_ONCE):
             for game in (json.loads(outcome.saved) for outcome in play.play(some, bot, bot, 0, LAST_YEAR)):
                 for phase in game["phases"]:  # so that the file is the same each time it is made
                     phase["state"]["timestamp"] = 0

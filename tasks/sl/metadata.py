@@ -3,6 +3,7 @@
 import math
 import os
 import unicodedata
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,9 +80,10 @@ def value_files(folder: str, cache_dir: Path) -> tuple[dict[str, str], str]:
     return files, cache.key_of({name: cache.digest(path, cache_dir) for name, path in files.items()})
 
 
-def read_values(folder: str, corpus: Corpus, cache_dir: Path, encoding: str) -> h5py.Dataset:
+def read_values(corpus: Corpus, args: Namespace) -> h5py.Dataset:
     """(positions, 2, 7) SoS and DSS values from the files `game_<id>.json`; NaN where they have none."""
-    files, digest = value_files(folder, cache_dir)
+    folder = args.value_dir
+    files, digest = value_files(folder, Path(args.cache_dir))
 
     def build(file: cache.Draft) -> None:
         values = file.create_dataset("values", (len(corpus.game), 2, len(POWERS)), "f4", fillvalue=np.nan)
@@ -89,14 +91,14 @@ def read_values(folder: str, corpus: Corpus, cache_dir: Path, encoding: str) -> 
         for game, names in enumerate(corpus.names):
             if path := files.get(names[1]) or files.get(names[0]):
                 phases = [phase_name(number) for number in corpus.phase[starts[game] : starts[game + 1]]]
-                own = _game_values(path, phases, encoding)
+                own = _game_values(path, phases, args.encoding)
                 values[starts[game] : starts[game + 1]] = own
                 found += int(np.isfinite(own[:, 0, 0]).sum())
         if not found:
             raise InputError(f"--value_dir {folder}: has no values for these games, such as {corpus.names[0][0]!r}")
         values.attrs["found"] = found
 
-    values = cache.cached(cache_dir, "sl-values", [corpus.key, digest], build)["values"]
+    values = cache.cached(args, "sl-values", [corpus.key, digest], build)["values"]
     log.info(
         "%s has values for %d of %d positions; others keep final scores", folder, values.attrs["found"], len(values)
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from common.storage.metrics import Metric
+from common.evaluation import Metric
 from tasks.sl.batch import Batch
 from tasks.sl.board import LOCATIONS
 from tasks.sl.orders import KINDS, vocabulary
@@ -17,6 +17,7 @@ HEADLINES = "loss", "p_loss", "v_loss", "p_accuracy", "v_accuracy", "movement_ac
 LOSS = Metric("loss", higher_is_better=False)
 POLICY_LOSS = Metric("p_loss", higher_is_better=False)
 VALUE_LOSS = Metric("v_loss", higher_is_better=False)
+POLICY_ACCURACY = Metric("p_accuracy", higher_is_better=True)
 
 
 def of_policy(batch: Batch, losses: np.ndarray, right: np.ndarray) -> Sums:
@@ -74,6 +75,16 @@ def of_value(batch: Batch, losses: np.ndarray, predicted: np.ndarray) -> Sums:
     top, best = (each == each.max(1, keepdims=True) for each in (predicted, truth))
     sums = {"v_loss": _sum(losses, once), "v_accuracy": _sum((top & best).sum(1) / top.sum(1), once)}
     return sums | _split("v_loss.year", [view.position.name[1:5] for view in batch.views], losses, once)
+
+
+def accuracy_by_position(views: Sequence[View], right: np.ndarray) -> np.ndarray:
+    """(B, 2) the sum and the weight that each position adds to `p_accuracy`, from `right` as in `of_policy`."""
+    weights = [np.concatenate([np.zeros(0), *(row.weights for row in view.rows)]) for view in views]
+    weights = [step_weights[step_weights > 0] for step_weights in weights]
+    right_by_position = np.split(right, np.cumsum([len(step_weights) for step_weights in weights])[:-1])
+    sums = np.stack(list(map(_sum, right_by_position, weights)))
+    sums[:, 1] += [len(view.impossible) for view in views]
+    return sums
 
 
 def _sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:

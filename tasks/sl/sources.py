@@ -13,8 +13,7 @@ from common.data.held_out import splits_named
 from common.logs import log
 from tasks.sl import demo, metadata, reading
 
-PATHS = "data_dir", "train_set_path", "val_set_path", "metadata_path", "value_dir"
-FINDING = "train_set", "val_set"
+PATHS = "data_dir", "train_set_path", "val_set_path", "metadata_path", "value_dir", "cache_dir"
 
 
 class Sources(NamedTuple):
@@ -25,7 +24,7 @@ class Sources(NamedTuple):
 
 def locate(args: Namespace, first_format: int) -> Sources:
     """The paths in `args` become absolute, for `eval` to find."""
-    for name in (name for name in (*PATHS, "cache_dir") if getattr(args, name)):
+    for name in (name for name in PATHS if getattr(args, name)):
         value = getattr(args, name)
         setattr(args, name, os.path.abspath(value) if isinstance(value, str) else list(map(os.path.abspath, value)))
     valid, train_paths = validation_files(args), _training_paths(args)

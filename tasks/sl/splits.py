@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,10 +10,12 @@ from common.data import held_out
 from common.data.skipped import Skipped
 from common.logs import log
 from common.storage import checkpoints, paths, stored
+from common.storage.stored import Checkpoint
 from tasks.sl import sources
 from tasks.sl.board import phase_number
-from tasks.sl.corpus import Corpus, Tolerance, hash_of
+from tasks.sl.corpus import Corpus
 from tasks.sl.data import RATING_FILTERS, Dataset
+from tasks.sl.preparing import Tolerance, hash_of
 from tasks.sl.sources import Sources
 
 PAST_THE_OPENING = phase_number("S1903M")  # from here on, separate games do not have the same board and orders
@@ -179,18 +180,17 @@ def _check_rating_filters(args: Namespace) -> None:
 
 
 def validation_inputs(files: Sources) -> list[str]:
-    """The data and the flags on which validation scores depend."""
-    games = [] if files.valid else ["train_set_path", "the test set", "val_set_pct"]
-    targets = ["value_loss_weight", "value_loss_use_cross_entropy", "num_scoring_systems", "waive_builds"]
-    return ["val_set_path", "skip_validation", *games, *UNFILTERED, *targets]
+    """The data on which validation scores depend, and what picks the held-out games."""
+    held_out_of_training = [] if files.valid else ["train_set_path", "the test set", "val_set_pct"]
+    return ["val_set_path", "metadata_path", *held_out_of_training]
 
 
-def evaluation_set(args: Namespace, content: dict[str, Any]) -> Dataset:
-    """The games of `--input`, or else the validation set of the run that stored `content`."""
+def evaluation_set(args: Namespace, checkpoint: Checkpoint) -> Dataset:
+    """The games of `--input`, or else the validation set of the checkpoint's run."""
     args = Namespace(**vars(args))
-    dataset = _given_set(args) if args.input else _own_validation_set(args, content)
+    dataset = _given_set(args) if args.input else _own_validation_set(args, checkpoint)
     # Without metadata in training that input was always 0. With it, a game that has none here speaks for itself.
-    if not content["config"]["metadata_path"]:
+    if not checkpoint.settings["metadata_path"]:
         dataset.press = np.zeros_like(dataset.press)
     elif not args.metadata_path:
         dataset.press = dataset.corpus.press
@@ -209,8 +209,9 @@ def _given_set(args: Namespace) -> Dataset:
     return _scored_set(corpus, games, args, checkpoints.FORMAT_VERSION, named=True)
 
 
-def _own_validation_set(args: Namespace, content: dict[str, Any]) -> Dataset:
-    first_format, has_files = content["first_format"], "val_set_path" in content["data"]
+def _own_validation_set(args: Namespace, checkpoint: Checkpoint) -> Dataset:
+    first_format = checkpoint.content["first_format"]
+    has_files = "val_set_path" in checkpoint.content["data"]
     if args.skip_validation and not has_files:
         raise InputError("this run held no games out; name some with --input")
     game_paths = args.val_set_path if has_files else args.train_set_path
@@ -219,11 +220,11 @@ def _own_validation_set(args: Namespace, content: dict[str, Any]) -> Dataset:
     if args.typed.intersection(RATING_FILTERS):
         _check_rating_filters(args)
     if "encoding" not in args.given:
-        args.encoding = content["config"].get("encoding", "utf-8")
+        args.encoding = checkpoint.settings.get("encoding", "utf-8")
     files = Sources([], sources.validation_files(args), []) if has_files else sources.locate(args, first_format)
     digests = sources.digests(Namespace(**vars(args) | {"value_dir": None}), files, first_format)
     compared = ["val_set_path", "metadata_path", *([] if has_files else ["train_set_path", "the test set"])]
-    stored.check_own_validation(content, args, CHOOSING, {name: digests.get(name) for name in compared})
+    stored.check_own_validation(checkpoint, args, CHOOSING, {name: digests.get(name) for name in compared})
     if has_files:
         corpus, games = _validation_games(args, files.valid, first_format, _scored_tolerance(args))
     else:

@@ -43,7 +43,7 @@ def in_parallel(work: Callable[[T], R], tasks: Iterable[T], workers: int | None)
 
 def _serve_parent() -> None:
     """A worker leaves stop signals to its parent, and does not outlive it."""
-    signals.leave_to_parent()
+    signals.ignore()
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():

@@ -259,7 +259,7 @@ def test_what_a_stored_model_cannot_obey_is_refused(model, flags, phrase):
         ("--schedule noam --warmup_steps 900 --num_epochs 2", "Lower --warmup_steps"),
         ("--use_agent_power true", "cannot be obeyed"),
         ("--checkpoint .", "--init_from"),
-        ("--model run", "not for train"),
+        ("--model run", "give --init_from"),
     ],
 )
 def test_what_training_cannot_obey_is_refused(games, flags, phrase):

@@ -8,7 +8,9 @@ from helpers import CPU
 from sl_helpers import FEATURES, JOINT, TRANSFORMER, VARIANTS, dataset, parse, random_model, reading, state, tiny
 
 import train_sl
-from tasks.sl import advice, features, views
+from common.distributed import World
+from common.losses import LossTerms
+from tasks.sl import features, predict_io, views
 from tasks.sl.batch import Batch
 from tasks.sl.board import NOWHERE, PROVINCE
 from tasks.sl.bots import Question
@@ -31,7 +33,9 @@ def test_encoding_once_gives_the_loss_and_gradients_of_row_by_row(games, variant
     args = parse(tiny(games), VARIANTS[variant])
     model, seen = random_model(args), some_views(args, every=7)
     steps = sum(view.weighted_steps for view in seen)
-    loss, _ = train_sl.training_loss(model, Batch(seen, args, CPU), steps)
+    terms = LossTerms(train_sl.loss_counts(model, seen), World(CPU))
+    terms.weights = train_sl.loss_weights(args, terms.counts, steps)
+    loss = terms.add(train_sl.training_loss(model, Batch(seen, args, CPU)))
     plain = 0
     for view in seen:
         rows = [
@@ -129,7 +133,7 @@ def test_plan_facts():
     args, known = parse("--tactics_size 4"), vocabulary()
     position = reading(state("S1902M", {"FRANCE": ["A PIC", "A PAR", "A MAR"]})).position
     given = np.array([known.ids["A PIC S A MAR - BUR"], known.ids["A PAR - GAS"], 0])
-    batch = Batch([advice.view_of(question(position), args, False, False, given)], args, CPU)
+    batch = Batch([predict_io.view_of(question(position), args, False, False, given)], args, CPU)
     plan = features.Plan(batch.given, batch.steps)
 
     def facts(order):
@@ -143,7 +147,7 @@ def test_sampling_follows_the_probabilities_and_never_removes_a_unit_twice(games
     args = parse(tiny(games), FEATURES, "--micro_batch 500")
     model = random_model(args).eval()
     position = reading(state("W1902A", {"ITALY": ["A ROM", "F ION", "A TYR", "A VEN"]}, {"ITALY": ["ROM"]})).position
-    asked = [advice.view_of(question(position, seed), args, False, False) for seed in range(500)]
+    asked = [predict_io.view_of(question(position, seed), args, False, False) for seed in range(500)]
     decisions = train_sl.decide(model, asked, 1.0, explain=True)
     assert all(len(set(each.orders)) == 3 for each in decisions)
     shares = (np.array([each.orders[0] for each in decisions])[:, None] == position.candidates[:4]).mean(0)

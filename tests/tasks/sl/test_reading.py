@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sl_helpers import corpus_of, names, read_games, reading, state, until, write_games
 
 from common.cli.errors import InputError
-from tasks.sl import advice, engine, spelling
+from tasks.sl import engine, predict_io, spelling
 from tasks.sl import reading as files
 from tasks.sl.board import POWERS
 from tasks.sl.positions import position_at
@@ -60,10 +60,12 @@ def test_to_dict_is_the_same_game_in_every_phase(games):
                 continue
             kinds.add(kind)
             Path("game.json").write_text(json.dumps(game.to_dict(), sort_keys=True))
-            (saved,), (snapshot,), (filed,) = (advice.games_of(x, "utf-8") for x in (game, game.to_dict(), "game.json"))
+            (saved,), (snapshot,), (filed,) = (
+                predict_io.games_of(x, "utf-8") for x in (game, game.to_dict(), "game.json")
+            )
             assert positions(snapshot) == positions(filed) == positions(saved) and snapshot.id == "mine"
     game.draw()
-    assert advice.games_of(game.to_dict(), "utf-8")[0].phases[-1].state.name == "COMPLETED" and kinds == set("MRA")
+    assert predict_io.games_of(game.to_dict(), "utf-8")[0].phases[-1].state.name == "COMPLETED" and kinds == set("MRA")
 
 
 def test_a_shared_province_is_named(games):
