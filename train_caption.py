@@ -14,10 +14,10 @@ import functools
 import math
 import re
 import sys
-import time
 from argparse import ArgumentTypeError, Namespace
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,57 +25,75 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from common import compiling, distributed, precision, schedules
-from common.attention import to_device
-from common.batches import keyed_rng, seed_noise
+from common import devices, distributed, gradients, schedules
+from common.batches import Epochs, chunks, keyed_rng, seed_everything, seed_noise, shard, unshard
 from common.cli import command, config, flags
 from common.cli.errors import InputError
-from common.cli.flags import Switch, amount, count, optional, positive, share, unset_if_negative, whole
+from common.cli.flags import (
+    Switch,
+    amount,
+    fraction,
+    non_negative_int,
+    optional,
+    positive_float,
+    positive_int,
+    unset_if_negative,
+)
+from common.cli.roles import FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
+from common.cli.shared import add_run_flags
 from common.data.held_out import SPLITS
-from common.data.lines import windows
 from common.data.skipped import Skipped
+from common.devices import to_device
 from common.distributed import World
 from common.dropout import dropout
-from common.gradients import Gradients
-from common.logs import describe, log, progress
+from common.evaluation import Metric, Patience, map_batches
+from common.logs import Tally, describe, log, progress
+from common.losses import LossTerms
 from common.optim import Muon
 from common.run import Run
 from common.smoothing import LabelSmoothing
-from common.storage import checkpoints, metrics, stored
-from common.stream import Epochs, Tally
-from tasks.caption import columns, corpus, data, demo, gallery, inputs, predictions, requests, scoring, splits, text
+from common.storage import checkpoints, records, stored, test_scores
+from common.storage.state import NOT_SAVED
+from common.storage.stored import Checkpoint
+from common.storage.test_scores import Scored
+from tasks.caption import (
+    checkpoint_io,
+    columns,
+    corpus,
+    data,
+    demo,
+    eval_set,
+    gallery,
+    predictions,
+    requests,
+    scoring,
+    splits,
+    text,
+)
 from tasks.caption.backbone import Backbone
-from tasks.caption.batch import DENSE_CAPTIONS, Batch, Features, Item, Rows, Targets, by_photo, own_parts
+from tasks.caption.batch import (
+    DENSE_CAPTIONS,
+    Batch,
+    Features,
+    Item,
+    Rows,
+    Targets,
+    by_photo,
+    micro_batches,
+    shard_by_photo,
+)
 from tasks.caption.constraints import Constraints
-from tasks.caption.recurrent import Reused
+from tasks.caption.recurrent import for_many_steps
 from tasks.caption.reward import Reward
+from tasks.caption.spec import DataSpec
 from tasks.caption.text import END
 
 # Flags ---------------------------------------------------------------------------------------------------------------
+# A new flag needs no `role`. Giving it one (common/cli/roles.py) lets runs that differ in it share their features.
 
-# A stored model brings these with it.
-ARCHITECTURE = (
-    "backbone", "feature_grid", "rm_punc", "input_encoding_size", "rnn_size", "att_hid_size",
-    "use_styles", "use_dense_captions", "word_gate", "norm_att_feat", "use_bn",
-)  # fmt: skip
-# Those of one use of a model; it does not remember them.
-OF_ONE_USE = (
-    "split", "style", "partial", "predictions", "html", "attention",
-    "beam_size", "sample_method", "temperature", "length_penalty", "group_size", "diversity_lambda",
-)  # fmt: skip
-# These may differ between the launches of one run: limits, logging, and paths, whose files are compared instead.
-MAY_CHANGE = ("max_epochs", "losses_log_every", "allow_unk_references", *OF_ONE_USE, *inputs.PATHS)
-# Validation scores depend on these, so bests start anew if a forced resume changes one.
-VALIDATION = (
-    *corpus.VALIDATION_DIGESTS, "val_beam_size", "language_eval", "label_smoothing", "gate_loss_weight", "max_length",
-    "suppress_UNK", "decoding_constraint", "block_trigrams", "remove_bad_endings", "trim_bad_endings",
-)  # fmt: skip
-# These choose data, a model, a search or an output. A verb that cannot obey them refuses them.
-NEVER_IDLE = (
-    "model", "init_from", "input", "reference", "output", "captions", "val_captions", "val_images_use", "input_json",
-    "val_beam_size", *OF_ONE_USE,
-)  # fmt: skip
 IGNORED = {
     "cached_tokens": "the reward's n-gram table is built from the training captions",
     "fc_feat_size att_feat_size": "the features show their own widths",
@@ -109,191 +127,249 @@ def split_name(word: str) -> str:
 
 def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
-    training, with_data, decoding = "train prepare", "train prepare eval", "train prepare eval predict"
-    fraction = flags.number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
+    training = "train prepare"
+    with_data = "train prepare eval"
+    decoding = "train prepare eval predict"
+    probability = flags.number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
     length = flags.number(int, "a length from 1 to 1000", lambda value: 1 <= value <= 1000)
+    of_one_use: dict[str, Any] = {"role": LAUNCH, "if_unread": True}
     # fmt: off
     flag = parser.group("model", "eval predict")
-    flag("--model", reads=True, help="checkpoint or run folder")
+    flag("--model", **of_one_use, reads=True, help="checkpoint or run folder")
     flag = parser.group("input and output", "eval predict score")
-    flag("--input", reads=True, nargs="+", help="eval: caption files [the run's own]; score: predictions; "
-         "predict: photos, folders, zip files or caption files [paths on standard input]")
-    flag("--split", type=split_name, reads=False, help="take only train, val or test records, or all together")
-    flag("--style", nargs="+", reads=False, help="predict: styles to write in [all]; eval: ask for this one, whatever "
-         "the references' own; score: use only references of this one")
-    flag("--output", writes=True, default="-", help="file to write, by predict as a table if it is named .csv or "
-         ".tsv; - is standard output")
+    flag("--input", **of_one_use, reads=True, nargs="+",
+         help="eval: caption files [the run's own]; score: predictions; "
+              "predict: photos, folders, zip files or caption files [paths on standard input]")
+    flag("--split", **of_one_use, type=split_name, reads=False,
+         help="take only the train, val or test records, or all together")
+    flag("--style", **of_one_use, nargs="+", reads=False,
+         help="predict: styles to write in [all]; eval: ask for this one, whatever the references' own; "
+              "score: use only references of this one")
+    flag("--output", **of_one_use, writes=True, default="-",
+         help="file to write, by predict as a table if it is named .csv or .tsv; - is standard output")
     flag = parser.group("scores", "eval score")
-    flag("--predictions", writes=True, help="also write each caption with its own scores to this JSON or CSV file")
+    flag("--predictions", **of_one_use, writes=True,
+         help="also write each caption with its own scores to this JSON or CSV file")
     flag = parser.group("references", "score")
-    flag("--reference", reads=True, nargs="+", help="caption files")
-    flag("--partial", action=Switch, help="score only what has both a prediction and a reference")
+    flag("--reference", **of_one_use, reads=True, nargs="+", help="caption files to score against")
+    flag("--partial", **of_one_use, action=Switch, help="score only what has both a prediction and a reference")
     flag = parser.group("gallery", "predict")
-    flag("--html", writes=True, help="also write a page of the photos and their captions")
-    flag("--attention", action=Switch, help="add where each word looked")
+    flag("--html", **of_one_use, writes=True, help="also write a page of the photos and their captions to this file")
+    flag("--attention", **of_one_use, action=Switch, help="add to each caption where each of its words looked")
 
     flag = parser.group("photos", decoding)
-    flag("--images", reads=True, nargs="+", help="folders or zip files of photos")
-    flag("--input_att_dir", reads=True, help="or their region features: a folder of <id>.npy or .npz, LMDB, HDF5 or "
-         "a .pth dict")
-    flag("--input_fc_dir", reads=True, help="and those of whole photos [the mean of the regions]")
-    flag("--densecap_dir", reads=True, help="dense captions: JSON of photo -> texts, or prepared ids as HDF5 or .npy")
-    flag("--use_dense_captions", action=Switch, default=True, help="read them with a text branch, if there are any")
+    flag("--images", role=FREE, reads=True, nargs="+", help="folders or zip files of photos")
+    flag("--input_att_dir", role=FREE, reads=True,
+         help="region features in place of photos: a folder of <id>.npy or .npz, LMDB, HDF5 or a .pth dict")
+    flag("--input_fc_dir", role=FREE, reads=True,
+         help="features of whole photos, in a form of --input_att_dir [the mean of the regions]")
+    flag("--densecap_dir", role=FREE, reads=True,
+         help="dense captions: JSON of photo -> texts, or prepared ids as HDF5 or .npy")
+    flag("--use_dense_captions", role=TRAINING | Role.INHERITED, action=Switch, default=True,
+         help="read dense captions with a text branch, if there are any")
     flag = parser.group("captions", with_data)
-    flag("--captions", reads=True, nargs="+", help="JSON lines, CSV, Flickr8k, FlickrStyle, COCO, Karpathy or "
-         "PERSONALITY-CAPTIONS")
-    flag("--val_captions", reads=True, nargs="+", help="such files to validate on [the records whose split is val]")
-    flag("--val_share", type=share, default=0.05, help="share of photos held out if no record is for validation")
-    flag("--val_images_use", type=unset_if_negative, help="validate on only so many records")
-    flag("--data_dir", reads=True, help="folder with both the photos and a caption file of a usual name")
-    flag("--demo_scenes", type=optional(count), help="train on so many synthetic scenes if no data is named")
+    flag("--captions", role=FREE, reads=True, nargs="+", if_unread=True,
+         help="caption files: JSON lines, CSV, Flickr8k, FlickrStyle, COCO, Karpathy or PERSONALITY-CAPTIONS")
+    flag("--val_captions", role=FREE, reads=True, nargs="+", if_unread=True,
+         help="caption files to validate on [the records whose split is val]")
+    flag("--val_share", role=TRAINING, type=fraction, default=0.05,
+         help="share of photos held out if no record is for validation")
+    flag("--val_images_use", role=TRAINING, type=unset_if_negative, if_unread=True,
+         help="validate on only so many records")
+    flag("--data_dir", role=FREE, reads=True, help="folder with both the photos and a caption file of a usual name")
+    flag("--demo_scenes", role=TRAINING, type=optional(positive_int),
+         help="train on so many synthetic scenes if no data is named")
     flag = parser.group("columns of caption files, or fields of JSON")
-    flag("--image_column", reads=False, help="the photo's name [image, file_name, ...]")
-    flag("--caption_column", reads=False, nargs="+", action="extend", help="its captions [caption, text, ...]")
-    flag("--style_column", reads=False, help="their style, or off [style, personality]")
-    flag("--split_column", reads=False, help="their split, or off [split, or a column of words such as train and test]")
-    flag("--train_only", action=Switch, help="Karpathy's restval is not training data")
+    flag("--image_column", role=TRAINING, reads=False, help="column of the photo's name [image, file_name, ...]")
+    flag("--caption_column", role=TRAINING, reads=False, nargs="+", action="extend",
+         help="columns of the captions [caption, text, ...]")
+    flag("--style_column", role=TRAINING, reads=False, help="column of the style, or off [style, personality]")
+    flag("--split_column", role=TRAINING, reads=False,
+         help="column of the split, or off [split, or a column of words such as train and test]")
+    flag("--train_only", role=TRAINING, action=Switch, help="do not train on Karpathy's restval")
     flag = parser.group("or prepared captions", with_data)
-    flag("--input_json", reads=True, help="talk JSON, or training_ids.json")
-    flag("--metadata_json", reads=True, help="ix_to_word and pix_to_personality, if the talk JSON lacks them")
-    flag("--input_label_h5", reads=True, help="labels, as HDF5 or .npy")
-    flag("--input_label_start_idx", reads=True, help=".npy of each image's first label, counted from 1")
-    flag("--input_label_end_idx", reads=True, help="and of its last")
-    flag("--perss_onehot_h5", reads=True, help="one-hot styles, as HDF5 or .npy")
-    flag("--allow_unk_references", action=Switch, help="score against the labels, though their rare words are UNK")
+    flag("--input_json", role=FREE, reads=True, if_unread=True, help="talk JSON, or training_ids.json")
+    flag("--metadata_json", role=FREE, reads=True,
+         help="JSON with ix_to_word and pix_to_personality, if the talk JSON lacks them")
+    flag("--input_label_h5", role=FREE, reads=True, help="labels of --input_json, as HDF5 or .npy")
+    flag("--input_label_start_idx", role=FREE, reads=True, help=".npy of each image's first label, counted from 1")
+    flag("--input_label_end_idx", role=FREE, reads=True, help=".npy of each image's last label, counted from 1")
+    flag("--perss_onehot_h5", role=FREE, reads=True, help="one-hot styles, as HDF5 or .npy")
+    flag("--allow_unk_references", role=FREE, action=Switch,
+         help="score against the labels, though their rare words are UNK")
 
     flag = parser.group("preparation", training)
-    flag("--backbone", reads=True, default="google/siglip-base-patch16-224",
-         help="Hugging Face name or folder; pixels needs none")
-    flag("--feature_grid", type=count, default=7, help="a photo's features are pooled to this many cells a side")
-    flag("--word_count_threshold", type=optional(whole),
+    flag("--backbone", role=MODEL, reads=True, default="google/siglip-base-patch16-224",
+         help="frozen image network, as a Hugging Face name or a folder; pixels needs none")
+    flag("--feature_grid", role=MODEL, type=positive_int, default=7,
+         help="a photo's features are pooled to this many cells a side")
+    flag("--word_count_threshold", role=TRAINING, type=optional(non_negative_int),
          help="keep words that occur more often than this [5, or less until at most 5%% of the words are unknown]")
-    flag("--rm_punc", action=Switch, help="learn from the scorers' tokens, without punctuation")
+    flag("--rm_punc", role=MODEL, action=Switch, help="learn from the scorers' tokens, without punctuation")
 
     flag = parser.group("model", training)
-    flag("--caption_model", type=str.lower, choices=("densepembed", "3m", "updown", "topdown"), default="3m",
-         help="updown and topdown are 3m without styles, dense captions and the gate; edit the script for others")
-    flag("--rnn_type", type=str.lower, choices=("lstm",), default="lstm", help="as the original's flag")
-    flag("--num_layers", type=int, choices=(1, 2), default=1, help="the same; either way there are UpDown's two LSTMs")
-    flag("--logit_layers", type=int, choices=(1,), default=1, help="the same")
-    flag("--input_encoding_size", type=count, default=512, help="width of word and style embeddings")
-    flag("--rnn_size", type=count, default=512, help="width of the LSTMs")
-    flag("--att_hid_size", type=count, default=512, help="width of attention")
-    flag("--use_styles", action=Switch, default=True, help="embed the style, if the captions have any")
-    flag("--word_gate", action=Switch, default=True, help="scale each word's logit by a gate that sees the photo")
-    flag("--norm_att_feat", action=Switch, help="scale each region's features to length 1")
-    flag("--use_bn", action=Switch, help="centre and scale each feature by its mean and spread in the training photos")
-    flag("--frequency_bias", action=Switch, help="start each word's output bias at its log frequency")
-    flag("--drop_prob_lm", type=share, default=0.5, help="dropout, in cross-entropy training")
+    flag("--caption_model", role=TRAINING, type=str.lower, choices=("densepembed", "3m", "updown", "topdown"),
+         default="3m", help="updown and topdown are 3m without styles, dense captions and the gate")
+    flag("--rnn_type", role=TRAINING, type=str.lower, choices=("lstm",), default="lstm",
+         help="the original's flag for the kind of cell")
+    flag("--num_layers", role=TRAINING, type=int, choices=(1, 2), default=1,
+         help="the original's flag; either way there are UpDown's two LSTMs")
+    flag("--logit_layers", role=TRAINING, type=int, choices=(1,), default=1,
+         help="the original's flag for the layers of the classifier")
+    flag("--input_encoding_size", role=MODEL, type=positive_int, default=512, help="width of word and style embeddings")
+    flag("--rnn_size", role=MODEL, type=positive_int, default=512, help="width of the LSTMs")
+    flag("--att_hid_size", role=MODEL, type=positive_int, default=512, help="width of attention")
+    flag("--use_styles", role=MODEL, action=Switch, default=True, help="embed the style, if the captions have any")
+    flag("--word_gate", role=MODEL, action=Switch, default=True,
+         help="scale each word's logit by a gate that sees the photo")
+    flag("--norm_att_feat", role=MODEL, action=Switch, help="scale each region's features to length 1")
+    flag("--use_bn", role=MODEL, action=Switch,
+         help="centre and scale each feature by its mean and spread in the training photos")
+    flag("--frequency_bias", role=TRAINING, action=Switch, help="start each word's output bias at its log frequency")
+    flag("--drop_prob_lm", role=TRAINING, type=fraction, default=0.5, help="dropout, in cross-entropy training")
+    flag("--fast_recurrence", role=FREE, action=Switch, default=True,
+         help="sum the gradient of an LSTM's matrix over all steps at once, for as long as that gives the same result")
 
     flag = parser.group("cross-entropy", training)
-    flag("--seq_per_img", type=optional(count), default=1, help="captions drawn for each record; none takes each once")
-    flag("--gate_loss_weight", type=share, default=0.1, help="of the gate's loss; the words' loss has the rest")
-    flag("--label_smoothing", type=share, default=0.0, help="probability spread over the other words")
-    flag("--scheduled_sampling_start", type=unset_if_negative, help="epoch from which the model's words are fed back")
-    flag("--scheduled_sampling_increase_every", type=count, default=5, help="their share rises every so many epochs")
-    flag("--scheduled_sampling_increase_prob", type=fraction, default=0.05, help="by this much")
-    flag("--scheduled_sampling_max_prob", type=fraction, default=0.25, help="up to this")
+    flag("--seq_per_img", role=TRAINING, type=optional(positive_int), default=1,
+         help="captions drawn for each record; none takes each once")
+    flag("--gate_loss_weight", role=VALIDATION | Role.FIXED, type=fraction, default=0.1,
+         help="weight of the gate's loss; the words' loss has the rest")
+    flag("--label_smoothing", role=VALIDATION | Role.FIXED, type=fraction, default=0.0,
+         help="share of each target spread over the other words")
+    flag("--scheduled_sampling_start", role=TRAINING, type=unset_if_negative,
+         help="epoch from which the model's own words are fed back [never]")
+    flag("--scheduled_sampling_increase_every", role=TRAINING, type=positive_int, default=5,
+         help="epochs between rises in the share of words that are fed back")
+    flag("--scheduled_sampling_increase_prob", role=TRAINING, type=probability, default=0.05,
+         help="size of each rise in the share of words that are fed back")
+    flag("--scheduled_sampling_max_prob", role=TRAINING, type=probability, default=0.25,
+         help="largest share of words that are fed back")
 
     flag = parser.group("reinforcement learning", training)
-    flag("--self_critical_after", type=unset_if_negative, help="epochs of cross-entropy before it starts [never]")
-    flag("--rl_learning_rate", type=amount, default=3e-6, help="its constant rate")
-    flag("--baseline", type=str.lower, choices=("greedy", "adaptive", "mean"), default="adaptive",
+    flag("--self_critical_after", role=TRAINING, type=unset_if_negative,
+         help="epochs of cross-entropy before reinforcement learning starts [never]")
+    flag("--rl_learning_rate", role=TRAINING, type=amount, default=3e-6, help="constant rate of reinforcement learning")
+    flag("--baseline", role=TRAINING, type=str.lower, choices=("greedy", "adaptive", "mean"), default="adaptive",
          help="the greedy caption's reward; that, scaled to the samples' level; or the other samples' mean")
-    flag("--adaptive_scale", type=amount, default=0.8, help="further factor on the adaptive baseline")
-    flag("--train_sample_n", type=optional(count), help="samples for each record [5 for the mean baseline, else 1]")
-    flag("--rl_temperature", type=positive, default=1.0, help="of the policy; below 1 it stays near the greedy caption")
-    flag("--cider_reward_weight", type=amount, default=1.0, help="of CIDEr-D in the reward")
-    flag("--bleu_reward_weight", type=amount, default=0.0, help="of BLEU-4")
-    flag("--ppo", action=Switch, help="PPO instead of SCST")
-    flag("--ppo_iters", type=count, default=4, help="optimiser steps on each batch of samples")
-    flag("--ppo_clip_param", type=positive, default=0.2, help="how far a caption's probability ratio may leave 1")
+    flag("--adaptive_scale", role=TRAINING, type=amount, default=0.8, help="further factor on the adaptive baseline")
+    flag("--train_sample_n", role=TRAINING, type=optional(positive_int),
+         help="samples for each record [5 for the mean baseline, else 1]")
+    flag("--rl_temperature", role=TRAINING, type=positive_float, default=1.0,
+         help="temperature of the policy; below 1 it stays near the greedy caption")
+    flag("--cider_reward_weight", role=TRAINING, type=amount, default=1.0, help="weight of CIDEr-D in the reward")
+    flag("--bleu_reward_weight", role=TRAINING, type=amount, default=0.0, help="weight of BLEU-4 in the reward")
+    flag("--ppo", role=TRAINING, action=Switch, help="PPO instead of SCST")
+    flag("--ppo_iters", role=TRAINING, type=positive_int, default=4, help="PPO's steps on each batch of samples")
+    flag("--ppo_clip_param", role=TRAINING, type=positive_float, default=0.2,
+         help="how far PPO lets a caption's probability ratio leave 1")
 
     flag = parser.group("optimisation", training)
-    flag("--batch_size", type=count, default=16, help="records of an update, over all processes")
-    flag("--max_epochs", type=unset_if_negative, default=30, help="epochs of both phases together, or none")
-    flag("--min_epoch_updates", type=optional(count), help="an epoch goes through small data as often as this takes "
-         "[30, or 1 if --max_epochs is given]")
-    flag("--optim", type=str.lower, default="adam", help="muon takes the LSTMs' matrices, and leaves the rest to AdamW",
-         choices=("adam", "adamw", "muon", "rmsprop", "adagrad", "sgd", "sgdm", "sgdmom"))
-    flag("--optim_alpha", type=share, default=0.9, help="Adam's first decay rate, RMSprop's, or SGD's momentum")
-    flag("--optim_beta", type=share, default=0.999, help="Adam's second decay rate")
-    flag("--optim_epsilon", type=positive, default=1e-8, help="added to denominators")
-    flag("--weight_decay", type=amount, default=0.0, help="L2 penalty; decoupled for adamw and muon")
-    flag("--grad_clip", "--grad_clip_value", type=amount, default=0.1, help="limit of each gradient element; 0 is none")
-    flag("--learning_rate", type=amount, default=4e-4, help="of cross-entropy training")
-    flag("--learning_rate_decay_start", type=unset_if_negative, help="epoch from which it falls in steps [never]")
-    flag("--learning_rate_decay_every", type=count, default=3, help="epochs between those")
-    flag("--learning_rate_decay_rate", type=positive, default=0.8, help="factor of each")
-    flag("--noamopt", action=Switch, help="instead: factor * rnn_size^-0.5 * min(step^-0.5, step * warmup^-1.5)")
-    flag("--noamopt_warmup", type=optional(count), help="updates [2000, or a tenth of a shorter run]")
-    flag("--noamopt_factor", type=optional(positive), help="scale [1, or what keeps the peak of 2000 updates' warm-up]")
-    flag("--reduce_on_plateau", action=Switch, help="instead: lower the rate when validation stops improving")
-    flag("--reduce_on_plateau_factor", type=share, default=0.5, help="by this factor")
-    flag("--reduce_on_plateau_patience", type=whole, default=3, help="after more epochs than this without a best")
+    flag("--batch_size", role=TRAINING, type=positive_int, default=16, help="records of an update, over all processes")
+    flag("--max_epochs", role=FREE, type=unset_if_negative, default=30, help="epochs of both phases together, or none")
+    flag("--min_epoch_updates", role=TRAINING, type=optional(positive_int),
+         help="an epoch goes through small data until it has so many updates [30, or 1 if --max_epochs is given]")
+    flag("--optim", role=TRAINING, type=str.lower, default="adam",
+         choices=("adam", "adamw", "muon", "rmsprop", "adagrad", "sgd", "sgdm", "sgdmom"),
+         help="optimiser; muon takes the LSTMs' matrices, and leaves the rest to AdamW")
+    flag("--optim_alpha", role=TRAINING, type=fraction, default=0.9,
+         help="Adam's first decay rate, RMSprop's only one, or SGD's momentum")
+    flag("--optim_beta", role=TRAINING, type=fraction, default=0.999, help="Adam's second decay rate")
+    flag("--optim_epsilon", role=TRAINING, type=positive_float, default=1e-8,
+         help="what the optimiser adds to its denominators")
+    flag("--weight_decay", role=TRAINING, type=amount, default=0.0, help="L2 penalty; decoupled for adamw and muon")
+    flag("--grad_clip", "--grad_clip_value", role=TRAINING, type=amount, default=0.1,
+         help="limit of each element of the gradient; 0 is none")
+    flag("--learning_rate", role=TRAINING, type=amount, default=4e-4, help="rate of cross-entropy training")
+    flag("--learning_rate_decay_start", role=TRAINING, type=unset_if_negative,
+         help="epoch from which the rate falls in steps [never]")
+    flag("--learning_rate_decay_every", role=TRAINING, type=positive_int, default=3,
+         help="epochs between the steps in which the rate falls")
+    flag("--learning_rate_decay_rate", role=TRAINING, type=positive_float, default=0.8,
+         help="factor of each step in which the rate falls")
+    flag("--noamopt", role=TRAINING, action=Switch,
+         help="the rate is factor * rnn_size^-0.5 * min(step^-0.5, step * warmup^-1.5)")
+    flag("--noamopt_warmup", role=TRAINING, type=optional(positive_int),
+         help="updates of --noamopt's warm-up [2000, or a tenth of a shorter run]")
+    flag("--noamopt_factor", role=TRAINING, type=optional(positive_float),
+         help="factor on --noamopt's rate [1, or what keeps the peak of 2000 updates' warm-up]")
+    flag("--reduce_on_plateau", role=TRAINING, action=Switch, help="lower the rate when validation stops improving")
+    flag("--reduce_on_plateau_factor", role=TRAINING, type=fraction, default=0.5,
+         help="factor on the rate at a plateau")
+    flag("--reduce_on_plateau_patience", role=TRAINING, type=non_negative_int, default=3,
+         help="a plateau is more epochs than this without a best")
 
     flag = parser.group("validation and logging", training)
-    flag("--language_eval", action=Switch, default=True, help="choose by CIDEr; if false, by loss until RL starts")
-    flag("--val_beam_size", type=optional(count), help="beam in validation [1]")
-    flag("--save_checkpoint_every", type=optional(count), help="also validate every so many updates")
-    flag("--losses_log_every", "--log_every", type=count, default=25, help="updates between training records")
+    flag("--language_eval", role=VALIDATION, action=Switch, default=True,
+         help="choose models by CIDEr; if false, by loss until reinforcement learning starts")
+    flag("--val_beam_size", role=VALIDATION, type=optional(positive_int), if_unread="give --beam_size",
+         help="beam in validation [1]")
+    flag("--save_checkpoint_every", role=TRAINING, type=optional(positive_int),
+         help="also validate every so many updates")
+    flag("--losses_log_every", "--log_every", role=FREE, type=positive_int, default=25,
+         help="updates between training records")
 
     flag = parser.group("constraints, also on the samples of reinforcement learning", decoding)
-    flag("--max_length", type=optional(length), help="most words that are written or learned of a caption "
-         "[those of the longest training caption that is no outlier]")
-    flag("--suppress_UNK", action=Switch, default=True, help="never write UNK")
-    flag("--decoding_constraint", action=Switch, default=True, help="nor a word twice running, unless training does")
-    flag("--block_trigrams", action=Switch, default=True, help="nor three words that came before")
-    flag("--remove_bad_endings", action=Switch, default=True, help="nor end on a function word that ends no "
-         "training caption")
-    flag("--trim_bad_endings", action=Switch, default=True, help="cut such words off the end of the text")
+    flag("--max_length", role=VALIDATION, type=optional(length),
+         help="most words that are written or learned of a caption [of the longest in training that is no outlier]")
+    flag("--suppress_UNK", role=VALIDATION, action=Switch, default=True, help="never write UNK")
+    flag("--decoding_constraint", role=VALIDATION, action=Switch, default=True,
+         help="never write a word twice running, unless a training caption does")
+    flag("--block_trigrams", role=VALIDATION, action=Switch, default=True, help="never repeat three words in a caption")
+    flag("--remove_bad_endings", role=VALIDATION, action=Switch, default=True,
+         help="never end on a function word that ends no training caption")
+    flag("--trim_bad_endings", role=VALIDATION, action=Switch, default=True,
+         help="cut function words that end no training caption off the end of the text")
     flag = parser.group("search; in training, beam_size is val_beam_size", decoding)
-    flag("--beam_size", type=optional(count), help="hypotheses of all groups together [3, or 1 when sampling]")
+    flag("--beam_size", **of_one_use, type=optional(positive_int),
+         help="hypotheses of all groups together [3, or 1 when sampling]")
     flag = parser.group("search", "eval predict")
-    flag("--sample_method", type=sample_method, reads=False, default="greedy",
-         help="or sample, gumbel, top5 (k), top0.9 (nucleus)")
-    flag("--temperature", type=positive, default=1.0, help="of sampling")
-    flag("--length_penalty", type=length_penalty, reads=False, default="avg",
-         help="ranks a beam's captions: avg, none or wu_0.7")
-    flag("--group_size", type=count, default=1, help="groups of a diverse beam search")
-    flag("--diversity_lambda", type=amount, default=0.8, help="penalty on a word that an earlier group chose")
+    flag("--sample_method", **of_one_use, type=sample_method, reads=False, default="greedy",
+         help="how words are chosen: greedy, sample, gumbel, top5 (top-k) or top0.9 (nucleus)")
+    flag("--temperature", **of_one_use, type=positive_float, default=1.0, help="temperature of sampling")
+    flag("--length_penalty", **of_one_use, type=length_penalty, reads=False, default="avg",
+         help="how a beam's captions are ranked: avg, none or wu_0.7")
+    flag("--group_size", **of_one_use, type=positive_int, default=1, help="groups of a diverse beam search")
+    flag("--diversity_lambda", **of_one_use, type=amount, default=0.8,
+         help="penalty on a word that an earlier group of the beam chose")
     # fmt: on
     parser.ignore(IGNORED)
     aliases = {"--run_dir": "--checkpoint_path", "--init_from": "--start_from"}
-    flags.add_run_flags(parser, seed=1, max_steps=None, micro_batch_unit="photos", aliases=aliases)
-    parser.verbs_of["seed"] = decoding.split()  # it also seeds sampling
+    add_run_flags(parser, seed=1, max_steps=None, micro_batch_unit="photos [CPU 64, GPU 256]", aliases=aliases)
+    parser.verbs_of["seed"] += ["eval", "test", "predict"]  # it also seeds sampling
     return parser
 
 
-def parse(argv: Sequence[str]) -> Namespace:
-    parser = make_parser()
-    args = config.parse(parser, argv, "caption")
-    for name in sorted(args.typed.intersection(NEVER_IDLE)):
-        if args.verb not in parser.verbs_of[name] and getattr(args, name) != parser.get_default(name):
-            raise InputError(f"--{name} is for {', '.join(parser.verbs_of[name])}; {args.verb} cannot obey it")
-    return args
+def parse_args(argv: Sequence[str]) -> Namespace:
+    return config.parse(make_parser(), argv, "caption")
 
 
-def complete(args: Namespace, device: torch.device) -> Namespace:
-    """Fill in the settings that depend on others, and refuse those that contradict each other."""
-    sampling, training = args.sample_method != "greedy", args.verb in ("train", "prepare")
-    args.micro_batch = args.micro_batch or (64 if device.type == "cpu" else 256)
-    args.train_sample_n = args.train_sample_n or (5 if args.baseline == "mean" else 1)
-    if args.noamopt_warmup:
-        args.noamopt_factor = args.noamopt_factor or 1.0
+def finalize_args(args: Namespace, device: torch.device) -> Namespace:
+    """Fill in the settings whose defaults follow from others, and refuse those that contradict each other."""
+    sampling = args.sample_method != "greedy"
+    training = args.verb in ("train", "prepare")
+    if args.micro_batch is None:
+        args.micro_batch = 64 if device.type == "cpu" else 256
+    if args.train_sample_n is None:
+        args.train_sample_n = 5 if args.baseline == "mean" else 1
+    if args.noamopt_warmup and args.noamopt_factor is None:
+        args.noamopt_factor = 1.0
     if training:
-        args.beam_size = args.val_beam_size = args.val_beam_size or args.beam_size or 1
+        args.val_beam_size = args.val_beam_size or args.beam_size or 1
+        args.beam_size = args.val_beam_size
         vars(args).update(sample_method="greedy", length_penalty="avg", group_size=1, style=None)
     if training and args.caption_model in ("updown", "topdown"):
         for part in ("use_styles", "use_dense_captions", "word_gate"):
             if part in args.given and getattr(args, part):
                 raise InputError(f"choose one of --caption_model {args.caption_model} and --{part}")
             setattr(args, part, False)
-    args.beam_size = args.beam_size or (1 if sampling else 3 if args.group_size == 1 else 2 * args.group_size)
+    if args.beam_size is None:
+        args.beam_size = 1 if sampling else max(3, 2 * args.group_size)
+
     named = functools.partial(flags.starting_with, args)
     prepared_files = sorted(args.typed.intersection(named("input_label", "perss_", "metadata_")))
     tempered = "temperature" in args.typed and args.temperature != 1
-    for broken, message in [
+    for is_wrong, message in [
         (args.noamopt and args.reduce_on_plateau, "choose one of --noamopt and --reduce_on_plateau"),
         (args.baseline == "mean" and args.train_sample_n < 2, "--baseline mean needs --train_sample_n 2 or more"),
         (not args.cider_reward_weight + args.bleu_reward_weight, "both weights of the reward are 0"),
@@ -307,7 +383,7 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
         (tempered and not sampling, "--temperature is that of sampling; add --sample_method sample"),
         (training and args.ppo and args.self_critical_after is None, "--ppo needs --self_critical_after to start"),
     ]:
-        if broken:
+        if is_wrong:
             raise InputError(message)
     reinforcing = named("rl_", "baseline", "adaptive_", "train_sample_n", "cider_", "bleu_")
     other_schedule = args.noamopt or args.reduce_on_plateau
@@ -333,13 +409,15 @@ def complete(args: Namespace, device: torch.device) -> Namespace:
 
 # Model ---------------------------------------------------------------------------------------------------------------
 
-NEVER = -1e30  # finite, so that a row in which all is forbidden gives no NaN
+NEVER = -1e30  # the logit of a forbidden word; finite, so that a row in which all is forbidden gives no NaN
+PROBED_IDS = 64
 
 
-def draw(chances: Tensor, uniform: Tensor) -> Tensor:
-    """(B, V), (B,) in (0, 1] -> (B,) a word each. The chances need not sum to 1."""
-    totals = chances.cumsum(1)
-    return torch.searchsorted(totals, uniform[:, None] * totals[:, -1:])[:, 0].clamp(max=chances.size(1) - 1)
+def draw(probs: Tensor, uniform: Tensor) -> Tensor:
+    """(B, V), (B,) in (0, 1] -> (B,) a word each. The probabilities need not sum to 1."""
+    cumulative = probs.cumsum(1)
+    words = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:])[:, 0]
+    return words.clamp(max=probs.size(1) - 1)
 
 
 class State(NamedTuple):
@@ -351,35 +429,38 @@ class State(NamedTuple):
     c_lang: Tensor
 
     def select(self, index: Tensor | slice) -> "State":
-        return State(*(each[index] for each in self))
+        return State(*(tensor[index] for tensor in self))
 
 
-class Reading(NamedTuple):
+class BranchInputs(NamedTuple):
     """All that a branch needs at each step and that does not depend on the state."""
 
     fixed: Tensor  # (I, 4H) what the whole photo and the style add to the attention LSTM's gates
     keys: Tensor  # (P, R, A)
     values: Tensor  # (P, R, H)
     padding: Tensor  # (P, R) to add to the scores
-    from_state: Callable[[Tensor, Tensor], Tensor]
-    query: Callable[[Tensor, Tensor], Tensor]
-    language: Callable[[Tensor, Tensor], Tensor]
+    # The branch's layers of these names, or with --fast_recurrence their stand-ins.
+    from_state: Callable[[Tensor], Tensor]
+    query: Callable[[Tensor], Tensor]
+    language: Callable[[Tensor], Tensor]
 
 
 class Encoded(NamedTuple):
-    readings: list[Reading]
+    branches: list[BranchInputs]
     gate_logits: Tensor | None  # (P, V)
-    gate: Tensor | None
+    gate: Tensor | None  # their sigmoid
 
 
 def lstm(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """(B, 4H), (B, H) -> the next hidden and cell states."""
-    enter, forget, new, leave = gates.chunk(4, 1)
-    cell = torch.addcmul(forget.sigmoid() * cell, enter.sigmoid(), new.tanh())
-    return leave.sigmoid() * cell.tanh(), cell
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+    cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), candidate.tanh())
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
 class Attention(nn.Module):
+    """Additive attention (Bahdanau et al. 2015): a region scores w . tanh(key + query)."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.score = nn.Linear(size, 1, bias=False)  # the softmax would cancel a bias
@@ -387,9 +468,9 @@ class Attention(nn.Module):
     def forward(
         self, query: Tensor, keys: Tensor, values: Tensor, padding: Tensor, rows: Rows
     ) -> tuple[Tensor, Tensor]:
-        """The context (B, H) and the weights (B, R)."""
+        """The query (B, A) -> the context (B, H) and the weights (B, R)."""
         hidden = keys.index_select(0, rows.photo).add_(query[:, None]).tanh_()  # (B, R, A)
-        weights = (hidden @ self.score.weight[0] + padding[rows.photo]).softmax(1)
+        weights = (self.score(hidden)[..., 0] + padding[rows.photo]).softmax(1)
         # A photo's rows go side by side, so that its values are read once, and never copied.
         table = weights.new_zeros(len(values) * rows.per_photo, weights.size(1)).index_copy(0, rows.slot, weights)
         contexts = table.view(len(values), rows.per_photo, -1) @ values  # (P, K, H)
@@ -412,23 +493,30 @@ class Branch(nn.Module):
         self.query = nn.Linear(hidden, args.att_hid_size)
         self.attention = Attention(args.att_hid_size)
 
-    def read(self, fixed: Tensor, memory: Tensor, real: Tensor) -> Reading:
-        """`fixed` (I, width) is the same at each step; `memory` (P, R, H) is attended to where `real` (P, R)."""
-        # For plain autograd: lambda x, add: add + x @ layer.weight.T
-        from_state, query, language = (Reused(layer.weight) for layer in (self.from_state, self.query, self.language))
-        padding = torch.where(real, 0.0, -1e4)  # finite, since a photo may have no dense caption at all
-        return Reading(self.from_fixed(fixed), self.key(memory), memory, padding, from_state, query, language)
+    def read(self, fixed: Tensor, values: Tensor, real: Tensor, fast: bool) -> BranchInputs:
+        """`fixed` (I, width) is the same at each step; `values` (P, R, H) are attended to where `real` (P, R)."""
+        return BranchInputs(
+            fixed=self.from_fixed(fixed),
+            keys=self.key(values),
+            values=values,
+            padding=torch.where(real, 0.0, -1e4),  # finite, since a photo may have no dense caption at all
+            from_state=for_many_steps(self.from_state, fast),
+            query=for_many_steps(self.query, fast),
+            language=for_many_steps(self.language, fast),
+        )
 
-    def step(self, reading: Reading, rows: Rows, inputs: Tensor, state: State) -> tuple[State, Tensor]:
-        h_att, c_att = lstm(reading.from_state(torch.cat([state.h_lang, state.h_att], 1), inputs), state.c_att)
-        query = reading.query(h_att, self.query.bias)
-        context, weights = self.attention(query, reading.keys, reading.values, reading.padding, rows)
-        gates = reading.language(torch.cat([context, h_att, state.h_lang], 1), self.language.bias)
-        return State(h_att, c_att, *lstm(gates, state.c_lang)), weights
+    def step(self, inputs: BranchInputs, rows: Rows, word_gates: Tensor, state: State) -> tuple[State, Tensor]:
+        """The next state and the attention (B, R). `word_gates` (B, 4H) is from the last word and the fixed inputs."""
+        gates = word_gates + inputs.from_state(torch.cat([state.h_lang, state.h_att], 1))
+        h_att, c_att = lstm(gates, state.c_att)
+        context, weights = self.attention(inputs.query(h_att), inputs.keys, inputs.values, inputs.padding, rows)
+        gates = inputs.language(torch.cat([context, h_att, state.h_lang], 1))
+        h_lang, c_lang = lstm(gates, state.c_lang)
+        return State(h_att, c_att, h_lang, c_lang), weights
 
 
 class Standardize(nn.Module):
-    """Batch normalisation with fixed statistics: those of a batch would depend on how it is shared out."""
+    """Batch normalisation of (..., width) with fixed statistics: a batch's would depend on how it is shared out."""
 
     mean: Tensor
     scale: Tensor
@@ -449,25 +537,32 @@ class Standardize(nn.Module):
 
 
 class Captioner(nn.Module):
-    def __init__(self, args: Namespace, setting: data.Setting) -> None:
+    """A visual branch, and a textual one for dense captions. Training and search run the same `step` and `logits`."""
+
+    def __init__(self, args: Namespace, spec: DataSpec) -> None:
         super().__init__()
-        self.args, self.setting = args, setting
-        words, embedding, hidden = len(setting.vocabulary), args.input_encoding_size, args.rnn_size
-        whole_width, cell_width = setting.widths
-        style_width = embedding if setting.styles else 0
+        self.args = args
+        self.spec = spec
+        words = len(spec.vocabulary)
+        embedding = args.input_encoding_size
+        hidden = args.rnn_size
+        fc_width, att_width = spec.widths
+        style_width = embedding if spec.styles else 0
         self.embedding = nn.Embedding(words, embedding)
         self.style = None
-        if setting.styles:
-            self.style = nn.Sequential(nn.Embedding(len(setting.styles), embedding), nn.Linear(embedding, embedding))
-        self.standardize = nn.ModuleList(map(Standardize, setting.widths if args.use_bn else []))
-        self.whole, self.cells = nn.Linear(whole_width, hidden), nn.Linear(cell_width, hidden)
+        if spec.styles:
+            self.style = nn.Sequential(nn.Embedding(len(spec.styles), embedding), nn.Linear(embedding, embedding))
+        self.standardize: Any = nn.ModuleList(map(Standardize, spec.widths if args.use_bn else []))
+        self.whole = nn.Linear(fc_width, hidden)  # of the whole photo's features
+        self.cells = nn.Linear(att_width, hidden)  # of each region's
         self.visual = Branch(args, hidden + style_width)
-        self.reader = nn.LSTMCell(embedding, hidden) if setting.has_dense else None
-        self.textual = Branch(args, DENSE_CAPTIONS * hidden + style_width) if setting.has_dense else None
+        self.reader = nn.LSTMCell(embedding, hidden) if spec.has_dense else None  # of dense captions
+        self.textual = Branch(args, DENSE_CAPTIONS * hidden + style_width) if spec.has_dense else None
         self.classifier = nn.Linear(hidden, words)
-        self.gate = nn.Linear(whole_width, words) if args.word_gate else None
+        self.gate = nn.Linear(fc_width, words) if args.word_gate else None
         self.smoothing = LabelSmoothing(words, args.label_smoothing, kl=True)
-        self.constraints = Constraints(setting, args)
+        self.constraints = Constraints(spec, args)
+        self.scheduled_sampling_prob = 0.0  # the loop sets it for each epoch
         self.requests_answered = 0  # by `predict`, which keys its samples by a photo's place among them all
 
     @property
@@ -481,7 +576,7 @@ class Captioner(nn.Module):
     @functools.cached_property
     def backbone(self) -> Backbone | None:
         """Frozen, and no part of the state dict."""
-        return Backbone(self.setting.backbone, self.device) if self.setting.backbone else None
+        return Backbone(self.spec.backbone, self.device) if self.spec.backbone else None
 
     def drop(self, x: Tensor) -> Tensor:
         return dropout(x, self.args.drop_prob_lm, self.training)
@@ -489,152 +584,219 @@ class Captioner(nn.Module):
     def embed(self, words: Tensor) -> Tensor:
         return self.drop(F.relu(self.embedding(words)))
 
-    def unit_cells(self, cells: Tensor) -> Tensor:
-        return F.normalize(cells, dim=-1) if self.args.norm_att_feat else cells
+    def normalized(self, att_feats: Tensor) -> Tensor:
+        return F.normalize(att_feats, dim=-1) if self.args.norm_att_feat else att_feats
 
     @torch.no_grad()
     def start_from_data(self, dataset: data.Dataset) -> None:
+        """The initial weights that the training set decides."""
         if self.standardize:
-            whole, cells = dataset.sample_features()
-            for layer, features in zip(self.standardize, (whole, self.unit_cells(cells)), strict=True):
-                layer.fit(features)  # type: ignore[operator]
+            fc_feats, att_feats = dataset.sample_features()
+            self.standardize[0].fit(fc_feats)
+            self.standardize[1].fit(self.normalized(att_feats))
         if self.args.frequency_bias:  # else the LSTMs saturate, to stand in for a bias that moves too slowly
             words = torch.tensor([word for item in dataset.items for caption in item.captions for word in caption])
-            log_counts = (words.bincount(minlength=self.classifier.out_features) + 1).log()
+            log_counts = (words.bincount(minlength=len(self.spec.vocabulary)) + 1).log()
             gain = 2 if self.gate else 1  # a gate starts at 1/2
             self.classifier.bias.copy_(gain * (log_counts - log_counts.mean()))
 
-    def start_from_model(self, weights: dict[str, Tensor], name: str) -> None:
+    def start_from_model(self, checkpoint: Checkpoint) -> None:
         """Words that the stored model lacks come last, and keep their fresh rows."""
-        weights = dict(weights)
+        weights = dict(checkpoint.weights)
         for key, fresh in self.state_dict().items():
-            by_word = key.startswith(("embedding.", "classifier.", "gate."))
-            if by_word and key in weights and weights[key].shape[1:] == fresh.shape[1:]:
+            has_word_rows = key.startswith(("embedding.", "classifier.", "gate."))
+            if has_word_rows and key in weights and weights[key].shape[1:] == fresh.shape[1:]:
                 weights[key] = torch.cat([weights[key], fresh[len(weights[key]) :]])
-        checkpoints.load_weights(self, weights, name)
+        checkpoints.load_weights(self, weights, checkpoint.path)
 
     def encode(self, batch: Batch) -> Encoded:
         """Each photo once, for all its styles, captions and samples."""
-        whole, cells = batch.whole, self.unit_cells(batch.cells)
+        fc_feats = batch.fc_feats
+        att_feats = self.normalized(batch.att_feats)
         if self.standardize:
-            whole, cells = self.standardize[0](whole), self.standardize[1](cells)
-        sources = [(self.drop(F.relu(self.whole(whole))), self.drop(F.relu(self.cells(cells))), batch.real_cells)]
+            fc_feats = self.standardize[0](fc_feats)
+            att_feats = self.standardize[1](att_feats)
+        summary = self.drop(F.relu(self.whole(fc_feats)))  # (P, H)
+        regions = self.drop(F.relu(self.cells(att_feats)))  # (P, R, H)
+        sources = [(summary, regions, batch.att_mask)]
         if self.reader:
             sources.append(self.read_dense(self.reader, batch.dense))
-        style = [self.style(batch.style)] if self.style else []
-        readings = [
-            branch.read(torch.cat([summary.index_select(0, batch.photo), *style], 1), memory, real)
-            for branch, (summary, memory, real) in zip(self.branches, sources, strict=True)
-        ]
-        gate_logits = self.gate(whole) if self.gate else None
-        return Encoded(readings, gate_logits, None if gate_logits is None else gate_logits.sigmoid())
+
+        style = [self.style(batch.style)] if self.style else []  # (I, E)
+        branch_inputs = []
+        for branch, (summary, values, real) in zip(self.branches, sources, strict=True):
+            fixed = torch.cat([summary.index_select(0, batch.photo), *style], 1)
+            branch_inputs.append(branch.read(fixed, values, real, self.args.fast_recurrence))
+        if not self.gate:
+            return Encoded(branch_inputs, None, None)
+        gate_logits = self.gate(fc_feats)
+        return Encoded(branch_inputs, gate_logits, gate_logits.sigmoid())
 
     def read_dense(self, reader: nn.LSTMCell, dense: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(P, 5, length) -> the last hidden states (P, 5H), all cell states (P, R, H), and which are real."""
-        words, real = self.embed(dense.flatten(0, 1)), dense.flatten(0, 1)[:, :, None] != END
-        hidden = cell = last = words.new_zeros(len(words), reader.hidden_size)
+        """(P, 5, length) -> the last hidden states (P, 5H), all cell states (P, R, H), and which are real (P, R)."""
+        photos = len(dense)
+        words = self.embed(dense.flatten(0, 1))  # (P * 5, length, E)
+        real = dense.flatten(0, 1)[:, :, None] != END
+        hidden = cell = last_hidden = words.new_zeros(len(words), reader.hidden_size)
         cells = []
         for word, is_word in zip(words.unbind(1), real.unbind(1), strict=True):
             hidden, cell = reader(word, (hidden, cell))
-            last = torch.where(is_word, hidden, last)
+            last_hidden = torch.where(is_word, hidden, last_hidden)
             cells.append(cell * is_word)
-        return (
-            last.view(len(dense), -1),
-            torch.stack(cells, 1).view(len(dense), -1, cell.size(1)),
-            real.view(len(dense), -1),
-        )
+        all_cells = torch.stack(cells, 1).view(photos, -1, reader.hidden_size)
+        return last_hidden.view(photos, -1), all_cells, real.view(photos, -1)
 
-    def start(self, rows: Rows) -> State:
-        return State(*[self.embedding.weight.new_zeros(len(rows.item), self.args.rnn_size)] * 4)
+    def initial_state(self, rows: Rows) -> State:
+        zeros = self.embedding.weight.new_zeros(len(rows.item), self.args.rnn_size)
+        return State(zeros, zeros, zeros, zeros)
 
-    def inputs(self, encoded: Encoded, words: Tensor, item: Tensor) -> list[Tensor]:
+    def word_gates(self, encoded: Encoded, words: Tensor, item: Tensor) -> list[Tensor]:
         """For each branch, (words, 4H): all that enters its attention LSTM besides the state."""
         embedded = self.embed(words)
         return [
-            torch.addmm(reading.fixed.index_select(0, item), embedded, branch.from_word.weight.T)
-            for branch, reading in zip(self.branches, encoded.readings, strict=True)
+            inputs.fixed.index_select(0, item) + branch.from_word(embedded)
+            for branch, inputs in zip(self.branches, encoded.branches, strict=True)
         ]
 
     def step(
-        self, encoded: Encoded, rows: Rows, inputs: Sequence[Tensor], state: State
+        self, encoded: Encoded, rows: Rows, word_gates: Sequence[Tensor], state: State
     ) -> tuple[State, Tensor, Tensor]:
         """The next state, the output (B, H), and the visual attention (B, R)."""
-        visual, weights = self.visual.step(encoded.readings[0], rows, inputs[0], state)
+        visual, weights = self.visual.step(encoded.branches[0], rows, word_gates[0], state)
         if not self.textual:
             return visual, self.drop(visual.h_lang), weights
-        textual, _ = self.textual.step(encoded.readings[1], rows, inputs[1], state)
+        textual, _ = self.textual.step(encoded.branches[1], rows, word_gates[1], state)
         # The mean: both went on from one state, so a sum would double the cell states at every word.
-        fused = State(*(torch.lerp(one, other, 0.5) for one, other in zip(visual, textual, strict=True)))
-        return fused, self.drop(visual.h_lang) + self.drop(textual.h_lang), weights
+        mean = State(*(torch.lerp(one, other, 0.5) for one, other in zip(visual, textual, strict=True)))
+        return mean, self.drop(visual.h_lang) + self.drop(textual.h_lang), weights
 
     def logits(self, encoded: Encoded, outputs: Tensor, photo: Tensor) -> Tensor:
+        """(N, H), and the photo of each (N,) -> (N, V)"""
         logits = self.classifier(outputs)
-        return (logits if encoded.gate is None else logits * encoded.gate.index_select(0, photo)).float()
+        if encoded.gate is not None:
+            logits = logits * encoded.gate.index_select(0, photo)
+        return logits.float()
 
-    def forward(self, encoded: Encoded, targets: Targets, own_words: float = 0.0) -> tuple[Tensor, Tensor]:
-        """The outputs (N, H) and visual attention (N, R) along given captions; a share of inputs are `own_words`."""
-        rows, state = targets.rows, self.start(targets.rows)
-        inputs = [each.split(targets.sizes) for each in self.inputs(encoded, targets.inputs, rows.item[targets.row])]
-        outputs, weights = list[Tensor](), list[Tensor]()
-        noise = targets.noise(self.args.seed) if own_words else None  # whether to feed a word back, and which
-        for time_step, (size, *now) in enumerate(zip(targets.sizes, *inputs, strict=True)):
-            if size < len(rows.item):
-                rows, state = rows.select(slice(size)), state.select(slice(size))
-            if outputs and noise is not None and len(chosen := np.flatnonzero(noise[:size, time_step, 0] <= own_words)):
-                swapped, uniform = to_device(chosen, self.device), to_device(noise[chosen, time_step, 1], self.device)
-                with torch.no_grad():
-                    chances = self.logits(encoded, outputs[-1][swapped], rows.photo[swapped]).softmax(1)
-                drawn = self.inputs(encoded, draw(chances, uniform), rows.item[swapped])
-                now = [true.index_copy(0, swapped, own) for true, own in zip(now, drawn, strict=True)]
-            state, output, attention = self.step(encoded, rows, now, state)
+    def forward(self, encoded: Encoded, targets: Targets) -> tuple[Tensor, Tensor]:
+        """The logits (N, V) and the visual attention (N, R) along given captions."""
+        rows = targets.rows
+        state = self.initial_state(rows)
+        all_gates = self.word_gates(encoded, targets.inputs, rows.item[targets.row])
+        gates_by_time = zip(*(gates.split(targets.sizes) for gates in all_gates), strict=True)
+        noise = targets.noise(self.args.seed) if self.training and self.scheduled_sampling_prob else None
+        outputs: list[Tensor] = []
+        weights = []
+        for time_step, word_gates in enumerate(gates_by_time):
+            size = targets.sizes[time_step]
+            if size < len(rows.item):  # the shortest captions have ended
+                rows = rows.select(slice(size))
+                state = state.select(slice(size))
+            if noise is not None and time_step > 0:
+                word_gates = self.with_sampled_words(encoded, rows, word_gates, outputs[-1], noise[:size, time_step])
+            state, output, attention = self.step(encoded, rows, word_gates, state)
             outputs.append(output)
             weights.append(attention)
-        return torch.cat(outputs), torch.cat(weights)
+        return self.logits(encoded, torch.cat(outputs), targets.rows.photo[targets.row]), torch.cat(weights)
+
+    def with_sampled_words(
+        self, encoded: Encoded, rows: Rows, word_gates: tuple[Tensor, ...], last_outputs: Tensor, noise: np.ndarray
+    ) -> tuple[Tensor, ...]:
+        """Scheduled sampling (Bengio et al. 2015). `noise` (B, 2) says whether a row gets its own word, and which."""
+        chosen = np.flatnonzero(noise[:, 0] <= self.scheduled_sampling_prob)
+        if not len(chosen):
+            return word_gates
+        index = to_device(chosen, self.device)
+        probs = self.logits(encoded, last_outputs[index], rows.photo[index]).detach().softmax(1)
+        words = draw(probs, to_device(noise[chosen, 1], self.device))
+        sampled_gates = self.word_gates(encoded, words, rows.item[index])
+        return tuple(
+            true.index_copy(0, index, sampled) for true, sampled in zip(word_gates, sampled_gates, strict=True)
+        )
 
     def next_logits(self, encoded: Encoded, rows: Rows, history: Tensor, state: State) -> tuple[State, Tensor]:
-        """One step of writing, after the words `history` (B, time). Forbidden words get the lowest logit."""
-        last = history[:, -1] if history.size(1) else torch.full_like(rows.item, END)
-        state, output, _ = self.step(encoded, rows, self.inputs(encoded, last, rows.item), state)
-        return state, self.logits(encoded, output, rows.photo).masked_fill_(self.constraints.forbidden(history), NEVER)
+        """One step of writing, after the words `history` (B, time): the next state, and the logits (B, V)."""
+        last_words = history[:, -1] if history.size(1) else torch.full_like(rows.item, END)
+        state, output, _ = self.step(encoded, rows, self.word_gates(encoded, last_words, rows.item), state)
+        return state, self.logits(encoded, output, rows.photo)
+
+    def constrained(self, logits: Tensor, history: Tensor) -> Tensor:
+        return logits.masked_fill(self.constraints.forbidden(history), NEVER)
+
+    def probe_input(self) -> dict[str, Any]:
+        """Two made-up photos, for the checks, each with a dense caption, and two captions of one length."""
+        rng = keyed_rng(0, "probe")
+        fc_width, att_width = self.spec.widths
+        return {
+            "fc_feats": torch.from_numpy(rng.random((2, fc_width))).half(),
+            "att_feats": torch.from_numpy(rng.random((2, 3, att_width))).half(),
+            "dense": rng.integers(1, len(self.spec.vocabulary), size=(2, 3)).tolist(),
+            "captions": rng.integers(1, len(self.spec.vocabulary), size=(2, 2, 4)).tolist(),
+        }
+
+    def probe_batch(self, photos: dict[str, Any]) -> Batch:
+        features = {}
+        items = []
+        for index, captions in enumerate(photos["captions"]):
+            features[str(index)] = photos["fc_feats"][index].numpy(), photos["att_feats"][index].numpy()
+            items.append(Item(index, str(index), style=0, dense=(tuple(photos["dense"][index]),), captions=captions))
+        return Batch(items, features, self.device)
+
+    def probe(self, photos: dict[str, Any]) -> Tensor:
+        """Some logits under teacher forcing. A stored model holds them, and code that gives others does not load it."""
+        batch = self.probe_batch(photos)
+        logits, _ = self(self.encode(batch), Targets(batch, photos["captions"]))
+        return logits[:, :PROBED_IDS]
 
 
 # Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
-def cross_entropy(model: Captioner, encoded: Encoded, batch: Batch, own_words: float = 0.0) -> Tensor:
-    """(2,) the words' loss summed over tokens, and the gate's summed over captions."""
+def cross_entropy(model: Captioner, encoded: Encoded, batch: Batch) -> dict[str, Tensor]:
+    """The words' loss summed over tokens, and the gate's summed over captions."""
     targets = Targets(batch, [item.captions for item in batch.items])
-    outputs, _ = model(encoded, targets, own_words)
-    if encoded.gate_logits is None:
-        words, _ = model.smoothing.fused(outputs, model.classifier, targets.gold)  # as below, in less memory
-        return torch.stack([words, torch.zeros_like(words)])
-    words = model.smoothing(model.logits(encoded, outputs, targets.rows.photo[targets.row]), targets.gold).sum()
-    gate_logits = encoded.gate_logits.index_select(0, targets.rows.photo).float()  # (B, V)
-    bags = torch.zeros_like(gate_logits).scatter_(1, targets.words, 1.0)
-    bags[:, END] = 0
-    return torch.stack([words, F.binary_cross_entropy_with_logits(gate_logits, bags, reduction="sum") / bags.size(1)])
+    logits, _ = model(encoded, targets)  # (N, V)
+    sums = {"word": model.smoothing(logits, targets.gold).sum()}
+    if encoded.gate_logits is not None:  # the gate learns which words a photo's captions hold
+        gate_logits = encoded.gate_logits.index_select(0, targets.rows.photo).float()  # (B, V)
+        bags = torch.zeros_like(gate_logits).scatter_(1, targets.words, 1.0)
+        bags[:, END] = 0
+        sums["gate"] = F.binary_cross_entropy_with_logits(gate_logits, bags, reduction="sum") / bags.size(1)
+    return sums
 
 
-def mixed(model: Captioner, sums: Tensor, items: Sequence[Item]) -> Tensor:
-    """The loss that these sums of `cross_entropy` are part of, if the whole is over `items`."""
-    lengths = [len(caption) for item in items for caption in item.captions]
-    gate_share = model.args.gate_loss_weight if model.gate else 0.0
-    return (1 - gate_share) * sums[0] / sum(lengths) + gate_share * sums[1] / len(lengths)
+def training_loss(model: Captioner, batch: Batch) -> dict[str, Tensor]:
+    """Each term's sum over a micro-batch. Every term is trained, logged and plotted; its count is in `loss_counts`.
+
+    Reinforcement learning has `policy_loss` instead.
+    """
+    encoded = model.encode(batch)
+    losses = cross_entropy(model, encoded, batch)
+    return losses
 
 
-def training_loss(model: Captioner, batch: Batch, update_items: Sequence[Item], own_words: float) -> Tensor:
-    """This batch's part of a cross-entropy update's loss. Reinforcement learning has `policy_loss` instead."""
-    return mixed(model, cross_entropy(model, model.encode(batch), batch, own_words), update_items)
+def loss_counts(model: Captioner, examples: Sequence[Item]) -> dict[str, float]:
+    """What each term is a mean over, in this process's examples."""
+    lengths = [len(caption) for item in examples for caption in item.captions]
+    counts: dict[str, float] = {"word": sum(lengths)}
+    if model.gate:
+        counts["gate"] = len(lengths)
+    return counts
+
+
+def loss_weights(model: Captioner) -> dict[str, float]:
+    """Of the terms' means; any other term has the weight 1."""
+    gate_weight = model.args.gate_loss_weight
+    return {"word": 1 - gate_weight, "gate": gate_weight} if model.gate else {}
 
 
 def caption_log_probs(model: Captioner, batch: Batch, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
-    """(captions,) under the temperature and constraints that they were sampled with."""
-    encoded, targets = model.encode(batch), Targets(batch, captions)
-    logits = model.logits(encoded, model(encoded, targets)[0], targets.rows.photo[targets.row])
-    logits = logits / model.args.rl_temperature
+    """(captions,) under the temperature and constraints that they were sampled with. Each item has a list of them."""
+    targets = Targets(batch, captions)
+    logits, _ = model(model.encode(batch), targets)  # (N, V)
     forbidden = [model.constraints.forbidden(targets.words[:size, :time]) for time, size in enumerate(targets.sizes)]
-    tokens = -F.cross_entropy(logits.masked_fill_(torch.cat(forbidden), NEVER), targets.gold, reduction="none")
-    return tokens.new_zeros(len(targets.words)).index_add(0, targets.caption, tokens)
+    logits = (logits / model.args.rl_temperature).masked_fill_(torch.cat(forbidden), NEVER)
+    log_probs = -F.cross_entropy(logits, targets.gold, reduction="none")  # (N,)
+    return log_probs.new_zeros(len(targets.words)).index_add(0, targets.caption, log_probs)
 
 
 def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, args: Namespace) -> tuple[Tensor, Tensor]:
@@ -647,60 +809,38 @@ def policy_loss(log_probs: Tensor, old: Tensor, advantages: Tensor, args: Namesp
 
 
 @dataclass
-class Steering:
-    """What earlier updates and validations have told the loop."""
+class RewardBaseline:
+    """What is taken from a sample's reward. The adaptive one scales the greedy reward to this epoch's samples."""
 
-    ratio_sum: float = 0.0  # of sampled to greedy reward, over this epoch's batches
+    ratio_sum: float = 0.0  # of the mean sampled to the mean greedy reward, over the batches so far
     ratios: int = 0
-    rate_factor: float = 1.0  # of the plateau schedule
-    best_score: float = -math.inf
-    epochs_since_best: int = 0
 
-    def baselines(
-        self, sampled: np.ndarray, greedy: np.ndarray, totals: dict[str, float], args: Namespace
-    ) -> np.ndarray:
-        """For rewards (items, samples) and (items, 1). `totals` has the means of the whole batch."""
-        if args.baseline == "mean":
+    def observe(self, sample_reward: float, greedy_reward: float) -> None:
+        if greedy_reward > 0:
+            self.ratio_sum += sample_reward / greedy_reward
+            self.ratios += 1
+
+    def of(self, sampled: np.ndarray, greedy: np.ndarray, args: Namespace) -> np.ndarray:
+        """For rewards (items, samples) and (items, 1)."""
+        if args.baseline == "mean":  # of the other samples (Luo 2020)
             return (sampled.sum(1, keepdims=True) - sampled) / (sampled.shape[1] - 1)
         if args.baseline == "greedy":
             return greedy
-        if totals["greedy_reward"] > 0:
-            self.ratio_sum += totals["sample_reward"] / totals["greedy_reward"]
-            self.ratios += 1
         return args.adaptive_scale * self.ratio_sum / max(1, self.ratios) * greedy
 
+
+@dataclass
+class Plateau(Patience):
+    """The factor that `--reduce_on_plateau` has put on the rate."""
+
+    factor: float = 1.0
+
     def note_epoch(self, score: float, args: Namespace) -> None:
-        self.epochs_since_best = 0 if score > self.best_score else self.epochs_since_best + 1
-        self.best_score = max(self.best_score, score)
-        if args.reduce_on_plateau and self.epochs_since_best > args.reduce_on_plateau_patience:
-            self.rate_factor, self.epochs_since_best = self.rate_factor * args.reduce_on_plateau_factor, 0
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-
-
-def make_optimizers(model: Captioner, args: Namespace) -> list[torch.optim.Optimizer]:
-    """The loop sets their learning rates."""
-    params, decay, alpha = list(model.parameters()), args.weight_decay, args.optim_alpha
-    adam = {"betas": (alpha, args.optim_beta), "eps": args.optim_epsilon, "weight_decay": decay, "fused": True}
-    if args.optim == "muon":
-        layers = [layer for each in model.branches for layer in (each.from_word, each.from_state, each.language)]
-        hidden = dict.fromkeys(layer.weight for layer in layers)
-        rest = [param for param in params if param not in hidden]
-        return [torch.optim.AdamW(rest, **adam), Muon(list(hidden), lr=0.0, weight_decay=decay)]
-    if args.optim in ("adam", "adamw"):
-        return [torch.optim.Adam(params, decoupled_weight_decay=args.optim == "adamw", **adam)]
-    if args.optim == "rmsprop":
-        return [torch.optim.RMSprop(params, alpha=alpha, eps=args.optim_epsilon, weight_decay=decay)]
-    if args.optim == "adagrad":
-        return [torch.optim.Adagrad(params, weight_decay=decay)]
-    momentum = 0.0 if args.optim == "sgd" else alpha
-    return [
-        torch.optim.SGD(params, momentum=momentum, weight_decay=decay, nesterov=args.optim == "sgdmom" and alpha > 0)
-    ]
+        self.observe(score)
+        self.end_epoch()
+        if args.reduce_on_plateau and self.epochs_without_gain > args.reduce_on_plateau_patience:
+            self.factor *= args.reduce_on_plateau_factor
+            self.epochs_without_gain = 0
 
 
 def reinforcing(args: Namespace, epoch: int) -> bool:
@@ -708,202 +848,324 @@ def reinforcing(args: Namespace, epoch: int) -> bool:
 
 
 def stages(epoch: int, start: int | None, every: int) -> int:
+    """How often something that comes `every` so many epochs after `start` has come."""
     return 0 if start is None else max(0, epoch - start) // every
 
 
-def learning_rate(args: Namespace, epoch: int, update: int, steering: Steering) -> float:
-    if reinforcing(args, epoch):
-        return args.rl_learning_rate
-    if args.noamopt:
-        peak = args.noamopt_factor * (args.rnn_size * args.noamopt_warmup) ** -0.5
-        return peak * schedules.share_of_peak("noam", update, args.noamopt_warmup)
-    if args.reduce_on_plateau:
-        return args.learning_rate * steering.rate_factor
-    decays = stages(epoch, args.learning_rate_decay_start, args.learning_rate_decay_every)
-    return args.learning_rate * args.learning_rate_decay_rate**decays
-
-
-def own_word_share(args: Namespace, epoch: int) -> float:
+def scheduled_sampling_prob(args: Namespace, epoch: int) -> float:
     rises = stages(epoch, args.scheduled_sampling_start, args.scheduled_sampling_increase_every)
     return min(args.scheduled_sampling_increase_prob * rises, args.scheduled_sampling_max_prob)
 
 
+def learning_rate(args: Namespace, epoch: int, update: int, plateau: Plateau) -> float:
+    """Of update 1, 2, ..., which lies in epoch 0, 1, ..."""
+    if reinforcing(args, epoch):
+        return args.rl_learning_rate
+    if args.noamopt:
+        peak = args.noamopt_factor * (args.rnn_size * args.noamopt_warmup) ** -0.5
+        return peak * schedules.lr_multiplier("noam", update, args.noamopt_warmup)
+    if args.reduce_on_plateau:
+        return args.learning_rate * plateau.factor
+    decays = stages(epoch, args.learning_rate_decay_start, args.learning_rate_decay_every)
+    return args.learning_rate * args.learning_rate_decay_rate**decays
+
+
+def make_optimizers(model: Captioner, args: Namespace) -> list[Optimizer]:
+    """They hold frozen parameters too, which have no gradient and so stay as they are until they thaw."""
+    params = list(model.parameters())
+    options: dict[str, Any] = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
+    adam: dict[str, Any] = options | {
+        "betas": (args.optim_alpha, args.optim_beta),
+        "eps": args.optim_epsilon,
+        "fused": True,
+    }
+    if args.optim == "muon":
+        layers = [
+            layer for branch in model.branches for layer in (branch.from_word, branch.from_state, branch.language)
+        ]
+        hidden_matrices = [param for layer in layers for param in layer.parameters() if param.ndim == 2]
+        for_muon = set(hidden_matrices)
+        rest = [param for param in params if param not in for_muon]
+        return [torch.optim.AdamW(rest, **adam), Muon(hidden_matrices, **options)]
+    if args.optim in ("adam", "adamw"):
+        return [torch.optim.Adam(params, decoupled_weight_decay=args.optim == "adamw", **adam)]
+    if args.optim == "rmsprop":
+        return [torch.optim.RMSprop(params, alpha=args.optim_alpha, eps=args.optim_epsilon, **options)]
+    if args.optim == "adagrad":
+        return [torch.optim.Adagrad(params, **options)]
+    momentum = 0.0 if args.optim == "sgd" else args.optim_alpha
+    return [torch.optim.SGD(params, momentum=momentum, nesterov=args.optim == "sgdmom" and momentum > 0, **options)]
+
+
+def make_schedulers(
+    optimizers: Sequence[Optimizer], args: Namespace, epochs: Epochs[Any], plateau: Plateau
+) -> list[LRScheduler]:
+    """Each is stepped after every update. Any of `torch.optim.lr_scheduler` can take their place, or be added."""
+
+    def rate(update: int) -> float:
+        return learning_rate(args, epochs.done, update, plateau)
+
+    return [schedules.Schedule(optimizer, rate, args.learning_rate) for optimizer in optimizers]
+
+
 # Search --------------------------------------------------------------------------------------------------------------
 
-WORDS_BETWEEN_LOOKS = {"cpu": 1}  # for finished rows to drop; on a GPU each look makes the host wait
+WORDS_BETWEEN_LOOKS = {"cpu": 1, "cuda": 8}  # for finished rows to drop; on a GPU each look makes the host wait
 
 
-def narrowed(chances: Tensor, method: str) -> Tensor:
-    """The chances to draw from. Gumbel-max draws from the same distribution as `sample`."""
+def top_filtered(probs: Tensor, method: str) -> Tensor:
+    """(B, V) with only the top k or the nucleus left. Gumbel-max draws from the same distribution as `sample`."""
     if not method.startswith("top"):
-        return chances
-    top, (ranked, words) = float(method[3:]), chances.sort(dim=1, descending=True, stable=True)
-    kept = ranked.cumsum(1) - ranked < top if top < 1 else torch.arange(ranked.size(1), device=ranked.device) < top
-    return torch.zeros_like(chances).scatter_(1, words, ranked * kept)
+        return probs
+    top = float(method.removeprefix("top"))
+    ranked, words = probs.sort(dim=1, descending=True, stable=True)
+    in_nucleus = ranked.cumsum(1) - ranked < top  # Holtzman et al. 2020
+    in_top_k = torch.arange(ranked.size(1), device=ranked.device) < top
+    kept = in_nucleus if top < 1 else in_top_k
+    return torch.zeros_like(probs).scatter_(1, words, ranked * kept)
+
+
+def through_end(words: list[int]) -> list[int]:
+    return words[: words.index(END) + 1] if END in words else words
 
 
 @torch.no_grad()
 def sample(
     model: Captioner, encoded: Encoded, rows: Rows, uniform: np.ndarray, method: str = "sample", temperature: float = 1
 ) -> tuple[list[list[int]], Tensor]:
-    """Each row's words, through its end token, and their log-probability. A row whose `uniform` is 0 is greedy."""
-    draws, state = to_device(uniform.astype(np.float32), model.device), model.start(rows)
-    written, log_prob = torch.full_like(draws, -1, dtype=torch.long), torch.zeros_like(draws[:, 0])
-    going = torch.arange(len(draws), device=model.device)
-    for time_step in range(draws.size(1)):
-        state, logits = model.next_logits(encoded, rows, written[going, :time_step], state)
-        log_probs, own = (logits / temperature).log_softmax(1), draws[going, time_step]
-        words = draw(narrowed(log_probs.exp(), method), own) if uniform.any() else None
-        if words is None or not uniform.all():
-            words = logits.argmax(1) if words is None else torch.where(own > 0, words, logits.argmax(1))
+    """Each row's words, through its end token, and their log-probability.
+
+    `uniform` (rows, most words) has the noise that draws each word. A row whose noise is 0 is greedy.
+    """
+    noise = to_device(uniform.astype(np.float32), model.device)
+    state = model.initial_state(rows)
+    written = torch.full_like(noise, -1, dtype=torch.long)
+    log_prob = torch.zeros_like(noise[:, 0])
+    going = torch.arange(len(noise), device=model.device)  # (B,)
+    for time_step in range(noise.size(1)):
+        history = written[going, :time_step]
+        state, logits = model.next_logits(encoded, rows, history, state)
+        logits = model.constrained(logits, history)
+        log_probs = (logits / temperature).log_softmax(1)  # (B, V)
+        words = logits.argmax(1)
+        if uniform.any():
+            step_noise = noise[going, time_step]
+            words = torch.where(step_noise > 0, draw(top_filtered(log_probs.exp(), method), step_noise), words)
         written[going, time_step] = words
-        ended = (written[going, :time_step] == END).any(1)
-        log_prob[going] += log_probs.gather(1, words[:, None])[:, 0].masked_fill(ended, 0)
-        if (time_step + 1) % WORDS_BETWEEN_LOOKS.get(words.device.type, 8):
-            continue
-        if not len(kept := (~ended & (words != END)).nonzero()[:, 0]):
-            break
-        if len(kept) < len(going):
-            going, rows, state = going[kept], rows.select(kept), state.select(kept)
-    return [row[: [*row, END].index(END) + 1] for row in written.tolist()], log_prob
+        had_ended = (history == END).any(1)
+        log_prob[going] += log_probs.gather(1, words[:, None])[:, 0].masked_fill(had_ended, 0)
+
+        if (time_step + 1) % WORDS_BETWEEN_LOOKS[words.device.type] == 0:
+            kept = (~had_ended & (words != END)).nonzero()[:, 0]
+            if not len(kept):
+                break
+            if len(kept) < len(going):
+                going = going[kept]
+                rows = rows.select(kept)
+                state = state.select(kept)
+    return list(map(through_end, written.tolist())), log_prob
 
 
 def length_divisor(penalty: str, length: int) -> float:
-    return length if penalty.startswith("avg") else 1 if penalty == "none" else ((5 + length) / 6) ** float(penalty[3:])
+    """What a caption's log-probability is divided by, to rank it."""
+    if penalty.startswith("avg"):
+        return length
+    if penalty == "none":
+        return 1
+    return ((5 + length) / 6) ** float(penalty.removeprefix("wu_"))  # Wu et al. 2016
+
+
+def best_extensions(scores: Tensor, diversity: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores of all extensions (I, G, W, V) -> the best W of each group: scores, parents and words, (I, G, W).
+
+    A word costs `diversity` for each time that an earlier group chose it (Vijayakumar et al. 2018).
+    """
+    items, groups, width, size = scores.shape
+    times_chosen = scores.new_zeros(items, size)
+    best_scores = []
+    best_places = []
+    for group in range(groups):
+        group_scores = scores[:, group]
+        if group:
+            group_scores = group_scores - diversity * times_chosen[:, None]
+        best = group_scores.flatten(1).topk(width)
+        times_chosen.scatter_add_(1, best.indices % size, (best.values > NEVER / 2).float())
+        best_scores.append(best.values)
+        best_places.append(best.indices)
+    places = torch.stack(best_places, 1)
+    return torch.stack(best_scores, 1), places // size, places % size
 
 
 @torch.no_grad()
 def beam_search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[int]]]:
-    """For each item, the best caption of each group, the best first (Vijayakumar et al. 2018, Hamming diversity)."""
-    args, items, device = model.args, len(batch.items), model.device
-    groups, width = args.group_size, args.beam_size // args.group_size
+    """For each item, the best caption of each group, the best first. It has G groups of W hypotheses."""
+    args = model.args
+    device = model.device
+    items = len(batch.items)
+    groups = args.group_size
+    width = args.beam_size // groups
     rows = batch.rows(np.arange(items).repeat(args.beam_size))
-    state, going = model.start(rows), torch.arange(items, device=device)
-    history = rows.item.new_zeros(len(rows.item), 0)
+    state = model.initial_state(rows)
+    going = torch.arange(items, device=device)  # (I,) those still being searched
+    history = rows.item.new_zeros(len(rows.item), 0)  # (I * G * W, time)
     scores = torch.full((items, groups, width), -math.inf, device=device)  # with the diversity penalties
     scores[:, :, 0] = 0
-    best = torch.full((items, groups), -math.inf, device=device)
     winners = rows.item.new_full((items, groups, args.max_length), END)
-    for length in range(1, args.max_length + 1):
-        state, logits = model.next_logits(encoded, rows, history, state)
-        size, count_going = logits.size(1), len(going)
-        totals = scores[..., None] + logits.log_softmax(1).view(count_going, groups, width, size)
-        taken, choices = logits.new_zeros(count_going, size), []
-        for group in range(groups):
-            own = totals[:, group] - args.diversity_lambda * taken[:, None] if group else totals[:, group]
-            scores[:, group], choice = own.flatten(1).topk(width)
-            taken.scatter_add_(1, choice % size, (scores[:, group] > NEVER / 2).float())
-            choices.append(choice)
-        chosen = torch.stack(choices, 1)  # (items going, groups, width)
-        parents = (
-            torch.arange(count_going * groups, device=device).view(-1, groups, 1) * width + chosen // size
-        ).flatten()
-        history, state = torch.cat([history[parents], (chosen % size).view(-1, 1)], 1), state.select(parents)
+    winner_scores = torch.full((items, groups), -math.inf, device=device)
 
-        ended = (chosen % size == END) | (length == args.max_length)
-        ranks, slots = scores.where(ended, -math.inf).div(length_divisor(args.length_penalty, length)).max(2)
-        better = ranks > best[going]
-        captions = history.view(count_going, groups, width, -1).take_along_dim(slots[:, :, None, None], 2)[:, :, 0]
-        winners[going, :, :length] = captions.where(better[:, :, None], winners[going, :, :length])
-        best[going] = ranks.where(better, best[going])
+    for length in range(1, args.max_length + 1):
+        # Extend the hypotheses.
+        state, logits = model.next_logits(encoded, rows, history, state)
+        log_probs = model.constrained(logits, history).log_softmax(1).unflatten(0, scores.shape)  # (I, G, W, V)
+        scores, parents, words = best_extensions(scores[..., None] + log_probs, args.diversity_lambda)
+        first_rows = torch.arange(0, scores.numel(), width, device=device).view(-1, groups, 1)
+        parent_rows = (first_rows + parents).flatten()
+        history = torch.cat([history[parent_rows], words.view(-1, 1)], 1)
+        state = state.select(parent_rows)
+
+        # The best that has ended in a group may replace its winner.
+        ended = (words == END) | (length == args.max_length)
+        ended_scores, slots = (scores.where(ended, -math.inf) / length_divisor(args.length_penalty, length)).max(2)
+        captions = history[first_rows[:, :, 0] + slots]  # (I, G, time)
+        is_better = ended_scores > winner_scores[going]
+        winners[going, :, :length] = captions.where(is_better[:, :, None], winners[going, :, :length])
+        winner_scores[going] = ended_scores.where(is_better, winner_scores[going])
         scores = scores.masked_fill(ended, -math.inf)
 
         # Scores only fall, so an item is done once no hypothesis could win even at the greatest length.
-        hopes = scores.amax(2) / length_divisor(args.length_penalty, args.max_length)
-        if not len(kept := (hopes > best[going]).any(1).nonzero()[:, 0]):
+        best_in_reach = scores.amax(2) / length_divisor(args.length_penalty, args.max_length)
+        kept = (best_in_reach > winner_scores[going]).any(1).nonzero()[:, 0]
+        if not len(kept):
             break
-        if len(kept) < count_going:
-            index = (kept[:, None] * args.beam_size + torch.arange(args.beam_size, device=device)).flatten()
-            going, scores, history = going[kept], scores[kept], history[index]
-            rows, state = rows.select(index), state.select(index)
-    ranked = winners.take_along_dim(best.argsort(dim=1, descending=True, stable=True)[:, :, None], 1)
-    return [[[word for word in caption if word != END] for caption in own] for own in ranked.tolist()]
+        if len(kept) < len(going):
+            kept_rows = (kept[:, None] * args.beam_size + torch.arange(args.beam_size, device=device)).flatten()
+            going = going[kept]
+            scores = scores[kept]
+            history = history[kept_rows]
+            rows = rows.select(kept_rows)
+            state = state.select(kept_rows)
+
+    ranking = winner_scores.argsort(dim=1, descending=True, stable=True)
+    ranked = winners.take_along_dim(ranking[:, :, None], 1).tolist()
+    return [[[word for word in caption if word != END] for caption in captions] for captions in ranked]
 
 
 def search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[str]]]:
     """The words of each item's captions, by whichever search the flags choose."""
     args = model.args
     if args.beam_size > 1:
-        found = beam_search(model, encoded, batch)
+        item_captions = beam_search(model, encoded, batch)
     else:
         uniform = np.zeros((len(batch.items), args.max_length))
         if args.sample_method != "greedy":
-            keys = (keyed_rng(args.seed, "predict", item.number, item.style) for item in batch.items)
-            uniform = np.stack([1 - rng.random(args.max_length) for rng in keys])
+            rngs = (keyed_rng(args.seed, "predict", item.number, item.style) for item in batch.items)
+            uniform = np.stack([1 - rng.random(args.max_length) for rng in rngs])
         rows = batch.rows(np.arange(len(batch.items)))
-        found = [[each] for each in sample(model, encoded, rows, uniform, args.sample_method, args.temperature)[0]]
-    vocabulary, bad_endings = model.setting.vocabulary, model.setting.bad_endings if args.trim_bad_endings else []
-    return [[text.trimmed(vocabulary.decode(caption), bad_endings) for caption in captions] for captions in found]
+        samples, _ = sample(model, encoded, rows, uniform, args.sample_method, args.temperature)
+        item_captions = [[caption] for caption in samples]
+    bad_endings = model.spec.bad_endings if args.trim_bad_endings else []
+    return [
+        [text.trimmed(model.spec.vocabulary.decode(caption), bad_endings) for caption in captions]
+        for captions in item_captions
+    ]
 
 
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
-LOSS = metrics.Metric("loss", higher_is_better=False)
+LOSS = Metric("loss", higher_is_better=False)
 
 
-@torch.no_grad()
 def evaluate(
-    model: Captioner, dataset: data.Dataset, world: World, write: bool = True, run: Run | None = None
-) -> tuple[dict[str, Any], list[dict[str, Any]]] | None:
-    """The metrics, and if captions are to be written each with its scores. None if a signal cut it short."""
+    model: Captioner, dataset: data.Dataset, world: World, write: bool = True
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The metrics, and if captions are to be written each with its scores."""
 
-    def work(parts: Sequence[list[Item]]) -> list[tuple[Tensor, dict[int, str]]]:
-        found = []
-        for items in run.until_signal(parts) if run else progress(parts, "evaluating", "batches"):
-            batch = Batch(items, dataset.features, model.device)
-            with compiling.eager(model.args.compile), precision.autocast(model.args.precision, model.device):
-                encoded = model.encode(batch)
-                sums, written = cross_entropy(model, encoded, batch), search(model, encoded, batch) if write else []
-            texts = {item.number: model.setting.text_of(best) for item, (best, *_) in zip(items, written, strict=False)}
-            found.append((sums.double().cpu(), texts))
-        return found
+    def score(items: list[Item]) -> tuple[dict[str, float], dict[int, str]]:
+        batch = Batch(items, dataset.features, model.device)
+        encoded = model.encode(batch)
+        sums = {name: float(total) for name, total in cross_entropy(model, encoded, batch).items()}
+        if not write:
+            return sums, {}
+        written = zip(items, search(model, encoded, batch), strict=True)
+        return sums, {item.number: model.spec.text_of(captions[0]) for item, captions in written}
 
-    results = world.map(work, list(own_parts(dataset.items, 0, 1, model.args.micro_batch)))
-    if run and run.signalled():
-        return None
-    loss = {"loss": float(mixed(model, torch.stack([sums for sums, _ in results]).sum(0), dataset.items))}
+    sums: Counter[str] = Counter()
+    texts: dict[int, str] = {}
+    batches = list(micro_batches(dataset.items, model.args.micro_batch))
+    for batch_sums, batch_texts in map_batches(score, batches, world, model.args):
+        sums.update(batch_sums)
+        texts |= batch_texts
+    terms = LossTerms(loss_counts(model, dataset.items), World(model.device), loss_weights(model))
+    loss = sum(terms.factor(name) * total for name, total in sums.items())
     if not write:
-        return loss | {"n": len(dataset.items)}, []
-    captions = {number: caption for _, own in results for number, caption in own.items()}
-    scores, details = scoring.score([captions.get(n, "") for n in range(len(dataset.records))], dataset.records)
-    return loss | scores, details
+        return {"loss": loss, "n": len(dataset.items)}, []
+    scores, details = scoring.score([texts.get(number, "") for number in range(len(dataset.records))], dataset.records)
+    return {"loss": loss} | scores, details
 
 
 # Training ------------------------------------------------------------------------------------------------------------
 
-CURVES = (("train_loss", "loss"), ("CIDEr",), ("Bleu_4", "ROUGE_L"), ("sample_reward", "greedy_reward"), ("lr",))
+CURVES = (  # the panels of curves.png
+    ("train_loss", "loss", "train_*_loss"),
+    ("CIDEr",),
+    ("Bleu_4", "ROUGE_L"),
+    ("sample_reward", "greedy_reward"),
+    ("lr",),
+)
 
 
-def update(model: Captioner, gradients: Gradients, lr: float) -> Tensor:
-    """Apply the gradients that each process has summed. Returns their norm from before the clamp."""
-    gradients.exchange()
-    norm = gradients.clip(None)
-    if model.args.grad_clip:
-        nn.utils.clip_grad_value_(gradients.params, model.args.grad_clip)
-    gradients.step(norm, lr)
-    return norm
+@dataclass
+class TrainState:
+    """All that changes in training. Every field is saved with the run, and restored when it resumes."""
+
+    model: Captioner
+    optimizers: list[Optimizer]
+    schedulers: list[LRScheduler]
+    scaler: torch.amp.GradScaler
+    skipped: gradients.SkippedUpdates
+    epochs: Epochs[list[Item]]  # the place in the data
+    tally: Tally  # means since the last record
+    baseline: RewardBaseline
+    plateau: Plateau
+    features: Features = field(metadata=NOT_SAVED)  # of the training photos
+    step: int = 0  # updates made so far
 
 
-def train_step(
-    model: Captioner,
-    gradients: Gradients,
-    items: list[Item],
-    features: Features,
-    lr: float,
-    own_words: float,
-    world: World,
-) -> tuple[dict[str, Tensor | float], Tensor]:
-    """One cross-entropy update on a global batch. Returns what to log, and the gradient norm."""
-    args, total = model.args, torch.zeros((), device=world.device)
-    gradients.zero()
-    for part in own_parts(items, world.rank, world.size, args.micro_batch):
-        batch = Batch(part, features, world.device)
-        with precision.autocast(args.precision, world.device):
-            loss = training_loss(model, batch, items, own_words)
-        gradients.scale(loss).backward()
-        total += loss.detach()
-    norm = update(model, gradients, lr)
-    return {"train_loss": world.sum(total)}, norm
+def train_step(state: TrainState, examples: Sequence[Item], world: World) -> dict[str, Any]:
+    """One cross-entropy update, given this process's shard of it. Returns the metrics of the whole update."""
+    model = state.model
+    args = model.args
+    terms = LossTerms(loss_counts(model, examples), world, loss_weights(model))
+
+    model.zero_grad()
+    for micro_batch in micro_batches(examples, args.micro_batch):
+        batch = Batch(micro_batch, state.features, world.device)
+        with devices.autocast(args.precision, world.device):
+            losses = training_loss(model, batch)
+        loss = terms.add(losses)  # the weighted sum of each term over its count in the whole update
+        state.scaler.scale(loss).backward()
+    gradients.all_reduce(model, world)
+
+    grad_norm = clip_gradients(state)
+    if state.skipped.allows(state.optimizers, grad_norm):  # unless it is not finite
+        for optimizer in state.optimizers:
+            optimizer.step()
+    state.scaler.update()
+    for scheduler in state.schedulers:
+        scheduler.step()
+    state.step += 1
+    return terms.metrics() | {"grad_norm": grad_norm}
+
+
+def clip_gradients(state: TrainState) -> Tensor:
+    """Element by element, in both kinds of update. Returns their norm from before."""
+    for optimizer in state.optimizers:
+        state.scaler.unscale_(optimizer)
+    params = list(state.model.parameters())
+    grad_norm = nn.utils.get_total_norm([param.grad for param in params if param.grad is not None])
+    if state.model.args.grad_clip:
+        nn.utils.clip_grad_value_(params, state.model.args.grad_clip)
+    return grad_norm
 
 
 class Rollout(NamedTuple):
@@ -916,101 +1178,145 @@ class Rollout(NamedTuple):
 @torch.no_grad()
 def roll_out(model: Captioner, batch: Batch, reward: Reward, step: int) -> Rollout:
     """Each item's samples and its greedy caption, written together."""
-    args, size = model.args, len(batch.items)
+    args = model.args
+    items = len(batch.items)
     draws = args.train_sample_n
-    uniform = np.zeros((size, draws + 1, args.max_length))
+    uniform = np.zeros((items, draws + 1, args.max_length))
     for index, item in enumerate(batch.items):
         uniform[index, :draws] = 1 - keyed_rng(args.seed, "sample", step, item.number).random((draws, args.max_length))
-    rows, uniform = batch.rows(np.arange(size).repeat(draws + 1)), uniform.reshape(-1, args.max_length)
-    with compiling.eager(args.compile), precision.autocast(args.precision, model.device):
-        captions, log_probs = sample(model, model.encode(batch), rows, uniform, temperature=args.rl_temperature)
-    rewards = reward(captions, [item.number for item in batch.items for _ in range(draws + 1)]).reshape(size, -1)
-    samples = [own[:draws] for own in windows(captions, draws + 1)]
-    return Rollout(batch, samples, log_probs.view(size, -1)[:, :draws].flatten(), rewards)
+    rows = batch.rows(np.arange(items).repeat(draws + 1))
+    with devices.eager(args.compile), devices.autocast(args.precision, model.device):
+        encoded = model.encode(batch)
+        noise = uniform.reshape(-1, args.max_length)
+        captions, log_probs = sample(model, encoded, rows, noise, temperature=args.rl_temperature)
+    rewards = reward(captions, [item.number for item in batch.items for _ in range(draws + 1)]).reshape(items, -1)
+    samples = [item_captions[:draws] for item_captions in chunks(captions, draws + 1)]
+    return Rollout(batch, samples, log_probs.view(items, -1)[:, :draws].flatten(), rewards)
 
 
-def reinforce_step(
-    model: Captioner, gradients: Gradients, rollouts: list[Rollout], steering: Steering, lr: float, world: World
-) -> tuple[dict[str, Tensor | float], Tensor]:
-    """SCST's update or PPO's several, given this process's rollouts. Returns what to log, and the gradient norm."""
+def reinforce_step(state: TrainState, rollouts: Sequence[Rollout], world: World) -> dict[str, Any]:
+    """SCST's update or PPO's several, given this process's rollouts. Returns the metrics of the whole update."""
+    model = state.model
     args = model.args
-    rewards = np.concatenate([np.zeros((0, args.train_sample_n + 1)), *(each.rewards for each in rollouts)])
-    sampled, greedy = rewards[:, :-1], rewards[:, -1:]
-    lengths = [len(caption) for each in rollouts for own in each.samples for caption in own]
-    own = [sampled.sum(), greedy.sum() * args.train_sample_n, sum(lengths), len(lengths)]
-    sample_total, greedy_total, tokens, captions = world.sum(torch.tensor(own, dtype=torch.float64)).tolist()
-    means = {"sample_reward": sample_total / captions, "greedy_reward": greedy_total / captions}
-    advantages = to_device(
-        (sampled - steering.baselines(sampled, greedy, means, args)).ravel().astype("f"), world.device
-    )
+    lengths = [len(caption) for rollout in rollouts for captions in rollout.samples for caption in captions]
+    totals = world.sum_by_name({
+        "captions": len(lengths),
+        "sample_length": sum(lengths),
+        "sample_reward": sum(rollout.rewards[:, :-1].sum() for rollout in rollouts),
+        "greedy_reward": sum(rollout.rewards[:, -1].sum() for rollout in rollouts) * args.train_sample_n,
+    })  # fmt: skip
+    captions = totals.pop("captions")
+    metrics: dict[str, Any] = {name: total / captions for name, total in totals.items()}
+    state.baseline.observe(metrics["sample_reward"], metrics["greedy_reward"])
+    advantages = []
+    for rollout in rollouts:
+        sampled = rollout.rewards[:, :-1]
+        advantage = sampled - state.baseline.of(sampled, rollout.rewards[:, -1:], args)
+        advantages.append(to_device(advantage.ravel().astype(np.float32), world.device))
 
     passes = args.ppo_iters if args.ppo else 1
-    sums, norms = torch.zeros(3, device=world.device), []
+    count = captions if args.ppo else totals["sample_length"]  # SCST's loss is a mean over tokens
+    sums = torch.zeros(3, device=world.device)  # of advantages, probability ratios, and clipped captions
+    grad_norms = []
     for _ in range(passes):
-        gradients.zero()
-        for rollout, advantage in zip(rollouts, advantages.split([len(x.log_probs) for x in rollouts]), strict=False):
-            with precision.autocast(args.precision, world.device):
+        model.zero_grad()
+        for rollout, advantage in zip(rollouts, advantages, strict=True):
+            with devices.autocast(args.precision, world.device):
                 log_probs = caption_log_probs(model, rollout.batch, rollout.samples)
             losses, ratio = policy_loss(log_probs, rollout.log_probs, advantage, args)
-            gradients.scale(losses.sum() / (captions if args.ppo else tokens)).backward()
-            sums += torch.stack(
-                [advantage.sum(), ratio.sum(), ((ratio - 1).abs() > args.ppo_clip_param).sum()]
-            ).detach()
-        norms.append(update(model, gradients, lr))
-    advantage, ratio, clipped = world.sum(sums) / (captions * passes)
-    of_ppo = {"ppo_ratio": ratio, "ppo_clipped": clipped} if args.ppo else {}
-    return {**means, "advantage": advantage, "sample_length": tokens / captions, **of_ppo}, torch.stack(norms).mean()
+            state.scaler.scale(losses.sum() / count).backward()
+            is_clipped = (ratio - 1).abs() > args.ppo_clip_param
+            sums += torch.stack([advantage.sum(), ratio.detach().sum(), is_clipped.sum()])
+        gradients.all_reduce(model, world)
+
+        grad_norms.append(clip_gradients(state))
+        if state.skipped.allows(state.optimizers, grad_norms[-1]):
+            for optimizer in state.optimizers:
+                optimizer.step()
+        state.scaler.update()
+    for scheduler in state.schedulers:
+        scheduler.step()
+    state.step += 1
+
+    mean_advantage, mean_ratio, clipped_share = world.sum(sums) / (captions * passes)
+    if args.ppo:
+        metrics |= {"ppo_ratio": mean_ratio, "ppo_clipped": clipped_share}
+    return metrics | {"advantage": mean_advantage, "grad_norm": torch.stack(grad_norms).mean()}
 
 
-def limit_reached(args: Namespace, step: int, epochs: Epochs[Any]) -> str | None:
-    if limit := schedules.step_limit(step, args.max_steps):
+def limit_reached(args: Namespace, state: TrainState) -> str | None:
+    """Why training is over, if it is."""
+    if limit := schedules.step_limit(state.step, args.max_steps):
         return limit
-    return f"max_epochs {args.max_epochs}" if args.max_epochs is not None and epochs.done >= args.max_epochs else None
+    if args.max_epochs is not None and state.epochs.done >= args.max_epochs:
+        return f"max_epochs {args.max_epochs}"
+    return None
 
 
-def validate(
-    run: Run, model: Captioner, valid: data.Dataset, epochs: Epochs[Any], steering: Steering, tally: Tally
-) -> None:
-    """Record the validation metrics, and keep the model wherever it is the best."""
-    args, began = model.args, time.perf_counter()
-    reinforced = reinforcing(args, epochs.done - (epochs.position == 0))  # was the last update?
-    write = args.language_eval or reinforcing(args, epochs.done)
-    if valid.items:
-        if (outcome := evaluate(model.eval(), valid, run.world, write, run)) is None:
-            return
-        result, details = outcome
-        run.record("valid", {"epoch": epochs.elapsed} | result, logged=False)
-        shown = {key: result[key] for key in ("loss", "Bleu_4", "ROUGE_L", "CIDEr", "bad_count_rate") if key in result}
-        styles = {style: own["CIDEr"] for style, own in result.get("by_style", {}).items()}
-        of_styles = f"  (CIDEr {describe(styles)})" if 0 < len(styles) <= 5 else ""
-        log.info("valid %s%s", describe({"step": run.step, "epoch": epochs.elapsed} | shown), of_styles)
-        metric = LOSS if result.get("CIDEr") is None else scoring.CIDER
-        if run.improves(metric, result[metric.name]):
-            run.keep("best")
-        metric = metric if args.language_eval else LOSS
-        if not reinforced and run.improves(metric._replace(name=f"xe_{metric.name}"), result[metric.name]):
-            run.keep("best-xe")
-        if epochs.just_ended:
-            steering.note_epoch(metric.gain(result[metric.name]), args)
-        if details and run.world.is_main:
-            predictions.write(str(run.folder / "predictions-valid.json"), details)
-    tally.note_validation(run.step, time.perf_counter() - began)
+def self_check(run: Run, model: Captioner) -> None:
+    """Does the code still do what it says? The fast recurrence must equal the plain one, and search teacher forcing."""
+    photos = model.probe_input()
+    batch = model.probe_batch(photos)
+    run.check_fast_path("fast_recurrence", lambda: training_loss(model, batch))
+
+    def stepwise() -> Tensor:
+        """As `sample` and `beam_search` run the model."""
+        encoded = model.encode(batch)
+        targets = Targets(batch, photos["captions"])
+        state = model.initial_state(targets.rows)
+        logits = []
+        for time_step in range(len(targets.sizes)):
+            state, step_logits = model.next_logits(encoded, targets.rows, targets.words[:, :time_step], state)
+            logits.append(step_logits[:, :PROBED_IDS])
+        return torch.cat(logits)
+
+    run.check_decoding(lambda: model.probe(photos), stepwise)
+
+
+def validate(run: Run, state: TrainState, model: Captioner, valid: data.Dataset) -> None:
+    """Score `model` on the validation records, and keep its weights wherever they are the best."""
+    args = model.args
+    epochs = state.epochs
+    if not valid.items:
+        return
+    writes = args.language_eval or reinforcing(args, epochs.done)
+    scores, details = evaluate(model.eval(), valid, run.world, writes)
+    run.record("valid", {"epoch": epochs.elapsed} | scores, logged=False)
+    headlines = {key: scores[key] for key in ("loss", "Bleu_4", "ROUGE_L", "CIDEr", "bad_count_rate") if key in scores}
+    by_style = {style: style_scores["CIDEr"] for style, style_scores in scores.get("by_style", {}).items()}
+    of_styles = f"  (CIDEr {describe(by_style)})" if 0 < len(by_style) <= 5 else ""
+    log.info("valid %s%s", describe({"step": state.step, "epoch": epochs.elapsed} | headlines), of_styles)
+    if details and run.world.is_main:
+        predictions.write(str(run.folder / "predictions-valid.json"), details)
+
+    metric = LOSS if scores.get("CIDEr") is None else scoring.CIDER
+    if run.improves(metric, scores[metric.name]):
+        run.save_as("best", model)
+    xe_metric = metric if args.language_eval else LOSS
+    last_epoch = epochs.done - 1 if epochs.position == 0 else epochs.done  # that of the last update
+    best_xe = xe_metric._replace(name=f"xe_{xe_metric.name}")
+    if not reinforcing(args, last_epoch) and run.improves(best_xe, scores[xe_metric.name]):
+        run.save_as("best-xe", model)
+    if epochs.just_ended:
+        state.plateau.note_epoch(xe_metric.gain(scores[xe_metric.name]), args)
+        for scheduler in state.schedulers:
+            if isinstance(scheduler, schedules.Schedule):
+                scheduler.refresh()
 
 
 def prepare(
-    args: Namespace, world: World, origin: dict[str, Any] | None, run: Run | None = None
-) -> tuple[data.Setting, data.Dataset, data.Dataset, Reward | None]:
+    args: Namespace, world: World, start: Checkpoint | None, run: Run | None = None
+) -> tuple[DataSpec, data.Dataset, data.Dataset, Reward | None]:
+    """The training and the validation set, with their features. Refuses to resume another experiment."""
     with world.main_first():
-        records = corpus.Corpus(args, origin, run.saved if run else None)
+        run_data = corpus.Corpus(args, start)
     if run:
-        run.check(records.digests, MAY_CHANGE, VALIDATION)
+        run.check(run_data.digests, scored=corpus.VALIDATION_DIGESTS)
     with world.main_first():
-        backbone = records.backbone()
-    setting, dataset, valid = records.prepare(backbone, world.device)
-    if args.self_critical_after is None:
-        return setting, dataset, valid, None
-    weights = args.cider_reward_weight, args.bleu_reward_weight
-    return setting, dataset, valid, Reward(dataset.words, setting.vocabulary, Path(args.cache_dir), *weights)
+        backbone = run_data.backbone()
+    spec, dataset, valid = run_data.prepare(backbone, world.device)
+    reward = None if args.self_critical_after is None else Reward(dataset.words, spec.vocabulary, args)
+    return spec, dataset, valid, reward
 
 
 def check_phases(args: Namespace, resuming: bool) -> None:
@@ -1026,235 +1332,283 @@ def check_phases(args: Namespace, resuming: bool) -> None:
 
 def train(args: Namespace, world: World) -> None:
     with Run(args, world, __file__, task="caption") as run:
-        origin = stored.origin(args, run.saved, ARCHITECTURE, __file__, "caption")
+        checkpoint_io.migrate(run.saved)
+        start = checkpoint_io.starting_point(args, run.saved, __file__)
         check_phases(args, resuming=bool(run.saved))
-        setting, dataset, valid, reward = prepare(complete(args, world.device), world, origin, run)
+        finalize_args(args, world.device)
+        spec, dataset, valid, reward = prepare(args, world, start, run)
 
-        torch.manual_seed(args.seed)
-        model = Captioner(args, setting)
-        if origin and not run.saved:
-            model.start_from_model(origin["model"], args.init_from)
-        elif not origin:
+        seed_everything(args.seed)
+        model = Captioner(args, spec)
+        if start is None:
             model.start_from_data(dataset)
+        elif not start.resumed:
+            model.start_from_model(start)
+        del start  # its weights would stay in memory
         model.to(world.device)
         if args.compile:
-            compiling.compile_each(branch.attention for branch in model.branches)
-        gradients = Gradients(make_optimizers(model, args), world, precision.resolve(args.precision, world.device))
-        epochs, steering = Epochs(dataset.plan), Steering()
-        tally = Tally(world, "captions", validated_step=-1 if args.init_from else 0)
-        run.start(model, setting.carried(), CURVES, gradients=gradients, epochs=epochs, steering=steering, tally=tally)
-        del origin
+            devices.compile_each(branch.attention for branch in model.branches)
+        epochs = Epochs(dataset.plan)
+        plateau = Plateau()
+        optimizers = make_optimizers(model, args)
+        state = TrainState(
+            model=model,
+            optimizers=optimizers,
+            schedulers=make_schedulers(optimizers, args, epochs, plateau),
+            scaler=gradients.make_scaler(args.precision, world.device),
+            skipped=gradients.SkippedUpdates(world.device),
+            epochs=epochs,
+            tally=Tally("captions"),
+            baseline=RewardBaseline(),
+            plateau=plateau,
+            features=dataset.features,
+        )
+        run.start(state, spec.metadata(), CURVES, validate_first=bool(args.init_from))
         if run.scored_anew:
-            tally.validated_step, steering.best_score, steering.epochs_since_best = -1, -math.inf, 0
+            plateau.best = -math.inf
+            plateau.epochs_without_gain = 0
+        self_check(run, model)
 
         while True:
-            limit = limit_reached(args, run.step, epochs)
-            due = epochs.position == 0 or (args.save_checkpoint_every and run.step % args.save_checkpoint_every == 0)
-            if (due or limit or tally.validated_step < 0) and tally.validated_step != run.step:
-                validate(run, model, valid, epochs, steering, tally)
-                # If a signal cut it short, the run is not finished yet.
-                limit = limit if tally.validated_step == run.step else None
-            if limit or run.must_stop():
+            is_due = args.save_checkpoint_every and state.step % args.save_checkpoint_every == 0
+            if run.needs_validation(is_due or epochs.position == 0 or limit_reached(args, state)):
+                with run.validation(), state.tally.paused():
+                    self_check(run, model)
+                    validate(run, state, model, valid)
+            if run.must_stop(limit_reached(args, state)):
                 break
-            if run.save_due:
-                run.save()
+            run.save_if_due()
 
+            # An update is the same whatever the number of processes; each takes its shard.
+            seed_noise(args.seed, state.step, world.rank)
             epoch = epochs.done
             if epochs.position == 0:
-                steering.ratio_sum, steering.ratios = 0.0, 0
+                state.baseline = RewardBaseline()
             items = epochs.next_update()
-            lr = learning_rate(args, epoch, run.step + 1, steering)
-            seed_noise(args.seed, run.step, world.rank)
+            lr = optimizers[0].param_groups[0]["lr"]
             if reward and reinforcing(args, epoch):
                 model.eval()  # with dropout, samples would come from another policy than the one that is updated
-                parts = own_parts(items, world.rank, world.size, args.micro_batch)
-                rollouts = [roll_out(model, Batch(x, dataset.features, world.device), reward, run.step) for x in parts]
-                means, norm = reinforce_step(model, gradients, rollouts, steering, lr, world)
-                tally.add(means | {"grad_norm": norm}, norm, len(items) * args.train_sample_n)
+                rollouts = [
+                    roll_out(model, Batch(micro_batch, dataset.features, world.device), reward, state.step)
+                    for micro_batch in micro_batches(shard_by_photo(items, world.rank, world.size), args.micro_batch)
+                ]
+                metrics = reinforce_step(state, rollouts, world)
+                captions = len(items) * args.train_sample_n
             else:
-                items, own_words = [dataset.drawn(item) for item in items], own_word_share(args, epoch)
-                means, norm = train_step(model.train(), gradients, items, dataset.features, lr, own_words, world)
-                means |= {"own_words": own_words} if own_words else {}
-                tally.add(means | {"grad_norm": norm}, norm, sum(len(item.captions) for item in items))
-            run.step += 1
+                model.train()
+                model.scheduled_sampling_prob = scheduled_sampling_prob(args, epoch)
+                items = [dataset.drawn(item) for item in items]
+                metrics = train_step(state, shard_by_photo(items, world.rank, world.size), world)
+                if model.scheduled_sampling_prob:
+                    metrics["own_words"] = model.scheduled_sampling_prob
+                captions = sum(len(item.captions) for item in items)
 
-            if run.step % args.losses_log_every == 0:
-                extras = {"lr": lr, "skipped_updates": gradients.skipped_updates()}
-                run.record("train", {"epoch": epochs.elapsed} | tally.report() | extras)
+            state.tally.add(metrics, metrics["grad_norm"], captions)
+            if state.step % args.losses_log_every == 0:
+                report = state.tally.report() | {"lr": lr, "skipped_updates": state.skipped.total()}
+                run.record("train", {"epoch": epochs.elapsed} | report)
 
-        run.finish(limit)
-        if limit and run.step > run.step_at_launch and world.is_main:
+        run.finish()
+        if run.finished and state.step > run.step_at_launch and world.is_main:
             show_result(run, model, valid)
 
 
 def show_result(run: Run, model: Captioner, valid: data.Dataset) -> None:
     """Some captions by the last weights, the best metrics, and what to try next."""
-    args, photos = model.args, Path("photos")
+    args = model.args
     for items in by_photo(valid.items)[:2]:
         for item, result in zip(items, caption(model.eval(), items, valid.features), strict=True):
             record = valid.records[item.number]
-            log.info(
-                "sample, %s: %s\n  reference: %s", record.identity()["image_id"], result["caption"], record.captions[0]
-            )
-    if run.shelf.bests:
-        log.info("best on validation: %s", describe(run.shelf.bests))
-    if not (args.data_dir or args.captions or args.input_json):
-        photos = demo.write(Path(args.cache_dir), args.demo_scenes) / "unseen"
-    then = ["predict", "--input", photos, "--html", "gallery.html"] if model.setting.backbone else ["eval"]
-    log.info("next: %s", command.how_to_run(__file__, then[0], "--model", run.folder, *then[1:]))
+            photo = record.identity()["image_id"]
+            log.info("sample, %s: %s\n  reference: %s", photo, result["caption"], record.captions[0])
+    if run.kept.bests:
+        log.info("best on validation: %s", describe(run.kept.bests))
+    next_command = ["eval", "--model", run.folder]
+    if model.spec.backbone:
+        is_demo = not (args.data_dir or args.captions or args.input_json)
+        photos = demo.write(Path(args.cache_dir), args.demo_scenes) / "unseen" if is_demo else "photos"
+        next_command = ["predict", "--model", run.folder, "--input", photos, "--html", "gallery.html"]
+    log.info("next: %s", command.how_to_run(__file__, *next_command))
 
 
 # From a notebook -----------------------------------------------------------------------------------------------------
 
 
-def settings_of(content: dict[str, Any], args: Namespace) -> Namespace:
-    """The model's settings under the user's. Its paths and columns hold only for the data that it was trained on."""
-    trained, not_inherited = content["config"], {*OF_ONE_USE, "seed"}
-    if args.verb == "predict" or "data_dir" in args.given:
-        not_inherited |= {*inputs.PATHS}
-    if args.input or args.given & {"captions", "input_json"}:
-        dense_texts = {"densecap_dir"} if str(trained["densecap_dir"]).endswith("json") else set()
-        not_inherited |= {*inputs.CAPTION_PATHS} - dense_texts
-    if args.given & {"images", "input_att_dir"}:
-        not_inherited |= {*inputs.FEATURE_PATHS, *(["data_dir"] if args.input else [])}
-    settings = stored.settings_under(content, args, not_inherited)
-    if args.verb == "eval" and not args.input and "encoding" not in args.given:
-        settings.encoding = trained.get("encoding", "utf-8")
-    for name in sorted({*ARCHITECTURE, "label_smoothing", "gate_loss_weight"} - {"use_dense_captions"}):
-        if name in args.typed and getattr(args, name) != trained[name]:
-            raise InputError(f"--{name} was {trained[name]} in training, and is a part of the model; leave it out")
-        setattr(settings, name, trained[name])
-    if not content["has_dense"] and args.use_dense_captions and args.typed & {"densecap_dir", "use_dense_captions"}:
-        raise InputError("this model was trained without dense captions, and cannot read any")
-    settings.max_length = settings.max_length or trained["max_length"]
-    return settings
+def build(checkpoint: Checkpoint, args: Namespace, device: torch.device) -> Captioner:
+    """A stored model, with its own settings under those that the user gave."""
+    settings = finalize_args(checkpoint_io.settings_under(checkpoint, args), device)
+    return stored.build(checkpoint, lambda: Captioner(settings, DataSpec.of(checkpoint.content)), device)
 
 
-def build(content: dict[str, Any], path: str | Path, args: Namespace, device: torch.device) -> Captioner:
-    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-        model = Captioner(complete(settings_of(content, args), device), data.Setting.of(content))
-    checkpoints.load_weights(model, content["model"], str(path))
-    return model.to(device).eval()
+def fit(**settings: Any) -> dict[str, Any]:
+    """Train or resume, with flags as keywords, as in `fit(config="demo", seed=2)`. Returns the best dev metrics."""
+    return command.fit(train, parse_args(config.as_argv(settings)), __file__)
 
 
 def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) -> Captioner:
     """A checkpoint or a run folder. `settings` are flags, such as `style="romantic"` or `beam_size=5`."""
-    if files := sorted(settings.keys() & {"model", "input", "output", "html"}):
-        raise InputError(f"{files[0]} is for the command; `predict(model, items)` takes photos and returns captions")
-    args = parse(["predict", *config.as_argv(settings)])
-    return build(stored.read(path, __file__, "caption"), path, args, distributed.pick_device(device))
+    if file_flags := sorted(settings.keys() & {"model", "input", "output", "html"}):
+        raise InputError(
+            f"{file_flags[0]} is for the command; `predict(model, items)` takes photos and returns captions"
+        )
+    args = parse_args(["predict", *config.as_argv(settings)])
+    return build(stored.read(path, __file__, "caption"), args, devices.pick_device(device))
+
+
+def attention_of(model: Captioner, encoded: Encoded, batch: Batch, captions: list[list[str]]) -> list[list[dict]]:
+    """For each item's caption, each word with its weights over the photo's regions."""
+    targets = Targets(batch, [[[*model.spec.vocabulary.encode(words), END]] for words in captions])
+    _, weights = model(encoded, targets)  # (N, R)
+    weights = weights.double().round(decimals=4)
+    attention = []
+    for index, words in enumerate(captions):
+        rows = weights[targets.caption == index][:, batch.att_mask[batch.photo[index]]].tolist()
+        attention.append([{"word": word, "weights": row} for word, row in zip(words, rows, strict=False)])
+    return attention
 
 
 @torch.no_grad()
 def caption(model: Captioner, items: Sequence[Item], features: Features) -> list[dict[str, Any]]:
     """For each item its `caption`; with the flags for them, also `alternatives` and `attention`."""
     batch = Batch(items, features, model.device)
-    with compiling.eager(model.args.compile), precision.autocast(model.args.precision, model.device):
+    with devices.eager(model.args.compile), devices.autocast(model.args.precision, model.device):
         encoded = model.encode(batch)
-        found = search(model, encoded, batch)
-        texts = [list(map(model.setting.text_of, captions)) for captions in found]
-        results: list[dict[str, Any]] = [
-            {"caption": best} | ({"alternatives": others} if others else {}) for best, *others in texts
-        ]
-        if model.args.attention:
-            targets = Targets(batch, [[[*model.setting.vocabulary.encode(own[0]), END]] for own in found])
-            weights = model(encoded, targets)[1].double().round(decimals=4)
-            for index, result in enumerate(results):
-                own = weights[targets.caption == index][:, batch.real_cells[batch.photo[index]]].tolist()
-                result["attention"] = [{"word": x, "weights": y} for x, y in zip(found[index][0], own, strict=False)]
+        item_captions = search(model, encoded, batch)
+        best_captions = [captions[0] for captions in item_captions]
+        attention = attention_of(model, encoded, batch, best_captions) if model.args.attention else None
+    results = []
+    for index, (best, *others) in enumerate(item_captions):
+        result: dict[str, Any] = {"caption": model.spec.text_of(best)}
+        if others:
+            result["alternatives"] = list(map(model.spec.text_of, others))
+        if attention:
+            result["attention"] = attention[index]
+        results.append(result)
     return results
 
 
 def answer(model: Captioner, numbered: Sequence[tuple[int, requests.Request]]) -> list[list[dict[str, Any]]]:
     """For each request, a result in each of its styles."""
-    items, features = requests.items_of(numbered, model.setting, model.backbone, model.args)
+    items, features = requests.items_of(numbered, model.spec, model.backbone, model.args)
     written = iter(caption(model, items, features) if items else [])
-    return [
-        [each.identity(x) | ({"error": each.error} if each.error else next(written)) for x in each.styles]
-        for _, each in numbered
-    ]
+    answers = []
+    for _, request in numbered:
+        results = [{"error": request.error} if request.error else next(written) for _ in request.styles]
+        answers.append(
+            [request.identity(style) | result for style, result in zip(request.styles, results, strict=True)]
+        )
+    return answers
 
 
 def predict(model: Captioner, items: Iterable[Any]) -> list[dict[str, Any]]:
     """A result for each photo and style. An item is a path, a Pillow image, or {image, style, dense_captions}."""
     if isinstance(items, str | dict):
         raise TypeError("predict takes a list of photos, not one")
-    asked = list(enumerate(requests.requests_of(list(items), model.args, model.setting), model.requests_answered))
+    asked = list(enumerate(requests.requests_of(list(items), model.args, model.spec), model.requests_answered))
     model.requests_answered += len(asked)
-    return [result for some in windows(asked, model.args.micro_batch) for own in answer(model, some) for result in own]
+    answers = [results for numbered in chunks(asked, model.args.micro_batch) for results in answer(model, numbered)]
+    return [result for results in answers for result in results]
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
 
 
 def run_prepare(args: Namespace, world: World) -> None:
-    origin = stored.origin(args, None, ARCHITECTURE, __file__, "caption")
-    prepare(complete(args, world.device), world, origin)
+    start = checkpoint_io.starting_point(args, None, __file__)
+    prepare(finalize_args(args, world.device), world, start)
     log.info("the data is ready in %s", args.cache_dir)
 
 
-def report(args: Namespace, world: World, result: dict[str, Any], details: list[dict[str, Any]]) -> None:
+def score_model(args: Namespace, world: World) -> Scored:
+    command.check_stdin(*args.input or [])
+    checkpoint = stored.read(args.model, __file__, "caption")
+    model = build(checkpoint, args, world.device)
+    if args.style and not model.spec.styles:
+        raise InputError("--style: this model was trained without styles")
+    dataset = eval_set.evaluation_set(model.args, model.spec, checkpoint, world.device)
+    scores, details = evaluate(model, dataset, world)
     if args.predictions and world.is_main:
         predictions.write(args.predictions, details)
-    command.write(args.output, world, [metrics.as_json(result)])
+    means_over_items = [key for key in ("CIDEr", "ROUGE_L") if scores[key] is not None]
+    ratios = {key: [(item_scores[key], 1.0) for item_scores in details] for key in means_over_items}
+    return Scored(scores, data=[[record.style, record.captions] for record in dataset.records], ratios=ratios)
 
 
 def run_eval(args: Namespace, world: World) -> None:
-    command.check_stdin(*args.input or [])
-    content = stored.read(args.model, __file__, "caption")
-    model = build(content, args.model, args, world.device)
-    if args.style and not model.setting.styles:
-        raise InputError("--style: this model was trained without styles")
-    outcome = evaluate(model, corpus.evaluation_set(model.args, model.setting, content, world.device), world)
-    assert outcome
-    report(args, world, *outcome)
+    command.write(args.output, world, [records.as_json(score_model(args, world).metrics)])
+
+
+def run_test(args: Namespace, world: World) -> None:
+    """As `eval`, for each run that `--model` holds; the scores are kept in its folder, for `compare`.
+
+    Without `--input`, the set is the records of the run's own files whose split is test.
+    """
+    if args.split in ("train", "val") or (args.split and not args.input and args.split != "test"):
+        raise InputError(f"--split {args.split} is no test set; `eval` scores it")
+    if not args.input:
+        args.split = "test"
+    test_scores.score_runs(args, world, score_model, default_name="test")
 
 
 def run_predict(args: Namespace, world: World) -> None:
-    def results() -> Iterator[dict[str, Any]]:
-        for numbered in progress(
-            list(windows(enumerate(asked), model.args.micro_batch * world.size)), "captioning", "batches"
-        ):
-            for (_, request), own in zip(numbered, world.map(functools.partial(answer, model), numbered), strict=True):
-                if args.html:
-                    shown.append((request, own))
-                if "error" in own[0]:
-                    failed.note("photo(s) have no caption", f"{request.record.image} ({own[0]['error']})")
-                yield from own
-
     command.check_stdin(*args.input or ["-"])
-    model = build(stored.read(args.model, __file__, "caption"), args.model, args, world.device)
-    failed, shown = Skipped(), list[Any]()
-    asked = requests.requests_of(args.input or ["-"], model.args, model.setting)
+    model = build(stored.read(args.model, __file__, "caption"), args, world.device)
+    asked = requests.requests_of(args.input or ["-"], model.args, model.spec)
+    failed = Skipped()
+    for_gallery = []
+
+    def results() -> Iterator[dict[str, Any]]:
+        rounds = list(chunks(enumerate(asked), model.args.micro_batch * world.size))
+        for numbered in progress(rounds, "captioning", "batches"):
+            answers = unshard(world.gather(answer(model, shard(numbered, world.rank, world.size))))
+            for (_, request), photo_results in zip(numbered, answers, strict=True):
+                if args.html:
+                    for_gallery.append((request, photo_results))
+                if error := photo_results[0].get("error"):
+                    failed.note("photo(s) have no caption", f"{request.record.image} ({error})")
+                yield from photo_results
+
     command.write(args.output, world, predictions.as_lines(results(), args.output))
     if args.html and world.is_main:
-        command.write(args.html, world, gallery.page(shown))
+        command.write(args.html, world, gallery.page(for_gallery))
     if failed.counts.total() == len(asked):
         raise InputError(failed.lines()[0])
     failed.report()
 
 
 def run_score(args: Namespace, world: World) -> None:
-    if not complete(args, world.device).reference:
+    finalize_args(args, world.device)
+    if not args.reference:
         raise InputError("name the caption files to score against as --reference")
-    command.check_stdin(*args.input or ["-"])
-    options, style = columns.Options.of(args), args.style and args.style[0]
-    pairs = predictions.paired(args.input or ["-"], args.reference, options, style, args.split, args.partial)
-    report(args, world, *scoring.score(*pairs))
+    paths = args.input or ["-"]
+    command.check_stdin(*paths)
+    style = args.style[0] if args.style else None
+    pairs = predictions.paired(paths, args.reference, columns.Options.of(args), style, args.split, args.partial)
+    scores, details = scoring.score(*pairs)
+    if args.predictions and world.is_main:
+        predictions.write(args.predictions, details)
+    command.write(args.output, world, [records.as_json(scores)])
 
 
-VERBS = {"train": train, "prepare": run_prepare, "eval": run_eval, "predict": run_predict, "score": run_score}
+VERBS = {
+    "train": train,
+    "prepare": run_prepare,
+    "eval": run_eval,
+    "test": run_test,
+    "predict": run_predict,
+    "score": run_score,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
 
     def work(argv: Sequence[str]) -> None:
-        args = parse(argv)
+        args = parse_args(argv)
         with distributed.launch(args.device) as world:
             VERBS[args.verb](args, world)
 
-    return command.exit_status(work, __file__, argv)
+    return command.exit_status(work, __file__, argv, "caption")
 
 
 if __name__ == "__main__":

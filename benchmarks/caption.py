@@ -32,6 +32,7 @@ import train_caption
 from common import distributed
 from common.cli import config
 from tasks.caption import batch, data, scoring
+from tasks.caption.spec import DataSpec
 
 SHAPE = (
     "--backbone microsoft/resnet-50 --input_encoding_size 256 --rnn_size 512 --word_gate false --use_styles false "
@@ -42,7 +43,7 @@ SCST = "--self_critical_after 0 --baseline greedy"
 WARMUP = 5
 
 
-def time_peer(clone: Path, dataset: data.Dataset, setting: data.Setting, steps: dict[str, int]) -> dict[str, float]:
+def time_peer(clone: Path, dataset: data.Dataset, spec: DataSpec, steps: dict[str, int]) -> dict[str, float]:
     """Run in a folder of its own, where the peer's reward looks for its n-gram table."""
     sys.path += [str(clone / each) for each in ("", "cider", "coco-caption")]
     options, models, wrapper, rewards = (
@@ -50,9 +51,9 @@ def time_peer(clone: Path, dataset: data.Dataset, setting: data.Setting, steps: 
         for each in ("utils.opts", "models", "modules.loss_wrapper", "utils.rewards")
     )
     sys.argv[1:] = ["--caption_model=updown", "--input_encoding_size=256", "--rnn_size=512", "--train_sample_n=1"]
-    settings, words = options.parse_opt(), setting.vocabulary.words
+    settings, words = options.parse_opt(), spec.vocabulary.words
     vars(settings).update(vocab={str(at): x for at, x in enumerate(words, 1)}, vocab_size=len(words), max_length=16)
-    vars(settings).update(fc_feat_size=setting.widths[0], att_feat_size=setting.widths[1])
+    vars(settings).update(fc_feat_size=spec.widths[0], att_feat_size=spec.widths[1])
     documents = (
         {tuple(map(str, x[at : at + n])) for x in item.captions for n in range(1, 5) for at in range(len(x) - n + 1)}
         for item in dataset.items
@@ -71,7 +72,7 @@ def time_peer(clone: Path, dataset: data.Dataset, setting: data.Setting, steps: 
             labels = torch.tensor([[0, *(dataset.drawn(x).captions[0] + [0] * 17)[:17]] for x in items])
             masks = (torch.arange(18) < (labels > 0).sum(1, keepdim=True) + 2).float()
             references = [np.array([(x + [0] * 16)[:16] for x in item.captions]) for item in items]
-            inputs = ready.whole[ready.photo], ready.cells[ready.photo], labels, masks, None, references
+            inputs = ready.fc_feats[ready.photo], ready.att_feats[ready.photo], labels, masks, None, references
             optimizer.param_groups[0]["lr"], began = 4e-4 if phase == "cross-entropy" else 3e-6, time.perf_counter()
             optimizer.zero_grad()
             model(*inputs, torch.arange(len(items)), phase == "SCST", False, False)["loss"].backward()
@@ -113,9 +114,11 @@ def main() -> None:
     flags, steps = [*SHAPE.split(), *extra], {"cross-entropy": args.steps, "SCST": args.steps // 2}
     rates: dict[str, dict[str, float]] = {}
     torch.set_num_threads(args.threads)
-    settings = train_caption.complete(config.parse(train_caption.make_parser(), flags, "caption"), torch.device("cpu"))
+    settings = train_caption.finalize_args(
+        config.parse(train_caption.make_parser(), flags, "caption"), torch.device("cpu")
+    )
     settings.cache_dir = os.path.abspath(settings.cache_dir)
-    setting, dataset, _, _ = train_caption.prepare(settings, distributed.World(torch.device("cpu")), None)
+    spec, dataset, _, _ = train_caption.prepare(settings, distributed.World(torch.device("cpu")), None)
     with tempfile.TemporaryDirectory() as name:
         for processes in sorted({1, args.threads}):
             runs, own = [Path(name, f"{processes}-{each}") for each in steps], dict[str, float]()
@@ -134,11 +137,11 @@ def main() -> None:
         if args.icp:
             clone = args.icp.absolute()
             os.chdir(name)
-            rates["ImageCaptioning.pytorch"] = time_peer(clone, dataset, setting, steps)
+            rates["ImageCaptioning.pytorch"] = time_peer(clone, dataset, spec, steps)
             os.chdir(measure.ROOT)
     cider, gflops = time_cider(dataset), measure.matmul_gflops(args.threads)
 
-    print(f"{len(setting.vocabulary):,} words, {args.threads} cores, {gflops:.0f} GFLOP/s in a large matrix product")
+    print(f"{len(spec.vocabulary):,} words, {args.threads} cores, {gflops:.0f} GFLOP/s in a large matrix product")
     print(f"{'captions/s':26}" + "".join(f"{phase:>15}{'our best / this':>17}" for phase in steps))
     for system, own in rates.items():
         print(f"{system:26}" + "".join(f"{own[phase]:15.1f}{best[phase] / own[phase]:17.2f}" for phase in steps))

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 import train_mrp
-from common import cpu, distributed
+from common import devices, distributed
 from common.cli import config
 from tasks.mrp import reading
 from tasks.mrp.batch import Batch
@@ -35,16 +35,15 @@ CPU = torch.device("cpu")
 
 
 def gflop_per_sentence(flags: list[str], steps: int) -> float:
-    args = train_mrp.complete(config.parse(train_mrp.make_parser(), flags, "mrp"), CPU)
+    args = train_mrp.finalize_args(config.parse(train_mrp.make_parser(), flags, "mrp"), CPU)
     _, dataset, _ = train_mrp.prepare(args, distributed.World(CPU), None)
-    model = train_mrp.Parser(args, dataset.setting)
-    train_mrp.make_optimizers(model, args)  # which freezes what does not learn
+    model = train_mrp.Parser(args, dataset.spec)
     timed = sorted(np.concatenate(dataset.plan(0)[WARMUP : WARMUP + steps]), key=lambda each: dataset.lengths[each])
     counted = timed[COUNTED_EVERY // 2 :: COUNTED_EVERY]
     with arithmetic.counted() as counter:
         for index in counted:
             batch = Batch([dataset[index]], args.query_length, CPU)
-            train_mrp.in_a_row(train_mrp.training_loss(model, model(batch), batch)).sum().backward()
+            torch.stack(list(train_mrp.training_loss(model, batch).values())).sum().backward()
     return counter.get_total_flops() / len(counted) / 1e9
 
 
@@ -88,5 +87,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with cpu.tuned():
+    with devices.tuned_cpu():
         main()

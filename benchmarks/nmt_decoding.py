@@ -22,7 +22,6 @@ import torch
 
 sys.path.insert(0, str(measure.ROOT))
 import train_nmt
-from common import cpu
 from common.data.lines import read_lines
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 import train_caption
 from common.cli import config
-from tasks.caption import data
 from tasks.caption.batch import Batch, Item
+from tasks.caption.spec import DataSpec
 from tasks.caption.text import Vocabulary
 
 SCRIPT = helpers.ROOT / "train_caption.py"
@@ -33,14 +33,14 @@ def train(*arguments):
 
 def parse(*arguments):
     args = config.parse(train_caption.make_parser(), helpers.words(arguments), "caption", warn_unused=False)
-    return train_caption.complete(args, helpers.CPU)
+    return train_caption.finalize_args(args, helpers.CPU)
 
 
 def random_model(flags="", words=("a", "with", "dog", "cat", "runs"), styles=("x", "y"), dense=True):
     """With weights large enough for every term to matter."""
     torch.manual_seed(0)
-    setting = data.Setting(Vocabulary(words), list(styles), dense, [5, 7], None)
-    model = train_caption.Captioner(parse("predict --max_length 16", SHAPE, flags), setting)
+    spec = DataSpec(Vocabulary(words), list(styles), dense, [5, 7], None)
+    model = train_caption.Captioner(parse("predict --max_length 16", SHAPE, flags), spec)
     with torch.no_grad():
         for param in model.parameters():
             param += 0.3 * torch.randn_like(param)

@@ -12,8 +12,9 @@ from common.batches import keyed_rng
 from common.cli import config
 from common.data.skipped import Skipped
 from common.distributed import World
-from tasks.mrp import data, demo, graphs, metric, reading
+from tasks.mrp import demo, graphs, metric, reading
 from tasks.mrp.graphs import Edge, Graph, Node
+from tasks.mrp.pieces import pieces_of
 from tasks.mrp.tokens import Companion, tokenize
 
 SCRIPT = helpers.ROOT / "train_mrp.py"
@@ -43,7 +44,7 @@ def train(*arguments):
 
 
 def parse(*arguments):
-    return train_mrp.complete(config.parse(train_mrp.make_parser(), helpers.words(arguments), "mrp"), helpers.CPU)
+    return train_mrp.finalize_args(config.parse(train_mrp.make_parser(), helpers.words(arguments), "mrp"), helpers.CPU)
 
 
 def write_graphs(name, found):
@@ -124,7 +125,7 @@ def random_model(golds, flags=""):
     args = parse(SHAPE, flags, "--train_data", path, "--dev_share 0")
     _, dataset, _ = train_mrp.prepare(args, World(helpers.CPU), None)
     torch.manual_seed(0)
-    model = train_mrp.Parser(args, dataset.setting)
+    model = train_mrp.Parser(args, dataset.spec)
     with torch.no_grad():
         for param in model.parameters():
             param += 0.3 * torch.randn_like(param)
@@ -132,7 +133,7 @@ def random_model(golds, flags=""):
 
 
 def pieces(model, found: list[Graph]):
-    return data.pieces_of(found, model.setting, model.args, Companion(None), Skipped())
+    return pieces_of(found, model.spec, model.args, Companion(None), Skipped())
 
 
 def encoder_folder(kind):
@@ -154,5 +155,6 @@ def encoder_folder(kind):
         "vocab_size": 300,
     }
     shape |= {"d_ff": 8, "d_kv": 4, "d_model": 8, "num_layers": 2} if kind == "t5" else {}
+    shape |= {"relative_attention": True, "pos_att_type": ["c2p"]} if kind == "deberta-v2" else {}
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **shape)).save_pretrained("encoder")
     return "encoder"

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import to_device
-from common.batches import keyed_rng, share_of
-from common.data.lines import windows
+from common.batches import chunks, keyed_rng, shard
+from common.devices import to_device
 from tasks.caption.text import END
 
 DENSE_CAPTIONS = 5
@@ -40,9 +39,13 @@ def by_photo(items: Sequence[Item]) -> list[list[Item]]:
     return list(groups.values())
 
 
-def own_parts(items: Sequence[Item], rank: int, processes: int, most_photos: int) -> Iterator[list[Item]]:
-    """One process's share of a global batch, in micro-batches. A photo's items stay together."""
-    for groups in windows(share_of(by_photo(items), rank, processes), most_photos):
+def shard_by_photo(items: Sequence[Item], rank: int, processes: int) -> list[Item]:
+    """One process's shard of a global batch. A photo's items stay together."""
+    return [item for group in shard(by_photo(items), rank, processes) for item in group]
+
+
+def micro_batches(items: Sequence[Item], most_photos: int) -> Iterator[list[Item]]:
+    for groups in chunks(by_photo(items), most_photos):
         yield [item for group in groups for item in group]
 
 
@@ -57,22 +60,27 @@ class Rows(NamedTuple):
 
 
 class Batch:
+    """The features and dense captions of the items' photos, each photo once."""
+
     def __init__(self, items: Sequence[Item], features: Features, device: torch.device) -> None:
-        self.items, self.device = items, device
-        places: dict[tuple[str, tuple[tuple[int, ...], ...]], int] = {}
-        self._photo = np.array([places.setdefault((item.photo, item.dense), len(places)) for item in items])
-        wholes, regions = zip(*(features[key] for key, _ in places), strict=True)
-        sizes = np.array([len(each) for each in regions])
-        cells = np.zeros((len(places), sizes.max(), regions[0].shape[1]), np.float16)
-        longest = max((len(caption) for _, captions in places for caption in captions), default=1)
-        dense = np.zeros((len(places), DENSE_CAPTIONS, longest), np.int64)
-        for index, (_, captions) in enumerate(places):
-            cells[index, : sizes[index]] = regions[index]
+        self.items = items
+        self.device = device
+        photos = list(dict.fromkeys((item.photo, item.dense) for item in items))
+        index_of = {photo: index for index, photo in enumerate(photos)}
+        self._photo = np.array([index_of[item.photo, item.dense] for item in items])
+
+        pooled, regions = zip(*(features[key] for key, _ in photos), strict=True)
+        sizes = np.array(list(map(len, regions)))
+        att_feats = np.zeros((len(photos), sizes.max(), regions[0].shape[1]), np.float16)
+        longest = max((len(caption) for _, captions in photos for caption in captions), default=1)
+        dense = np.zeros((len(photos), DENSE_CAPTIONS, longest), np.int64)
+        for index, (_, captions) in enumerate(photos):
+            att_feats[index, : sizes[index]] = regions[index]
             for number, caption in enumerate(captions):
                 dense[index, number, : len(caption)] = caption
-        self.whole = to_device(np.stack(wholes), device).float()  # (P, width)
-        self.cells = to_device(cells, device).float()  # (P, R, width)
-        self.real_cells = to_device(np.arange(sizes.max()) < sizes[:, None], device)  # (P, R)
+        self.fc_feats = to_device(np.stack(pooled), device).float()  # (P, width) of the whole photo
+        self.att_feats = to_device(att_feats, device).float()  # (P, R, width) of its regions
+        self.att_mask = to_device(np.arange(sizes.max()) < sizes[:, None], device)  # (P, R) False for padding
         self.dense = to_device(dense, device)  # (P, 5, longest)
         self.photo = to_device(self._photo, device)  # (I,)
         self.style = to_device(np.array([item.style for item in items]), device)  # (I,)

@@ -5,16 +5,16 @@ from argparse import Namespace
 import torch
 from torch import Tensor
 
-from tasks.caption.data import Setting
+from tasks.caption.spec import DataSpec
 from tasks.caption.text import END, is_letter
 
 
 class Constraints:
-    def __init__(self, setting: Setting, args: Namespace) -> None:
-        words, doubled = setting.vocabulary.words, set(setting.doubled_words)
-        self.args, self.size, self.unk = args, len(setting.vocabulary), setting.vocabulary.unk
-        letters = {word for word in words if setting.any_script and is_letter(word)}
-        kinds = setting.bad_endings, letters, doubled
+    def __init__(self, spec: DataSpec, args: Namespace) -> None:
+        words, doubled = spec.vocabulary.words, set(spec.doubled_words)
+        self.args, self.size, self.unk = args, len(spec.vocabulary), spec.vocabulary.unk
+        letters = {word for word in words if spec.any_script and is_letter(word)}
+        kinds = spec.bad_endings, letters, doubled
         self.kinds = torch.tensor([[False, *(word in kind for word in words)] for kind in kinds])  # (3, V)
 
     def forbidden(self, history: Tensor) -> Tensor:

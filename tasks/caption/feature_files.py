@@ -19,16 +19,18 @@ from common.logs import progress
 from common.storage import checkpoints
 from tasks.caption import photos, splits
 
-VERSION = 2
 LARGEST = float(np.finfo(np.float16).max)
 
 
 class FeatureFiles:
     """Like a `FeatureStore`, but indexed by id, and with any number of regions."""
 
-    def __init__(self, ids: Sequence[str], fc_source: str | None, att_source: str, cache_dir: Path) -> None:
-        self.ids, self.cache_dir = list(dict.fromkeys(ids)), cache_dir
-        self.fc, self.att = (source and Path(source) for source in (fc_source, att_source))
+    def __init__(self, ids: Sequence[str], args: Namespace) -> None:
+        self.args = args
+        self.ids = list(dict.fromkeys(ids))
+        self.cache_dir = Path(args.cache_dir)
+        self.fc = Path(args.input_fc_dir) if args.input_fc_dir else None
+        self.att = Path(args.input_att_dir)
         self.digest = cache.key_of([self.ids, [self._digests(each) for each in (self.fc, self.att) if each]])
         self.unreadable: dict[str, str] = {}
 
@@ -41,7 +43,7 @@ class FeatureFiles:
         return photos.digests(files, self.cache_dir)
 
     def fill(self) -> None:
-        self.file = cache.cached(self.cache_dir, "caption-feature-files", [VERSION, self.digest], self._gather)
+        self.file = cache.cached(self.args, "caption-feature-files", self.digest, self._gather, without=["encoding"])
         self.unreadable = json.loads(self.file["unreadable"][()])
         ends = self.file["ends"][:].tolist()
         self.places = dict(zip(self.ids, zip(range(len(ends)), [0, *ends], ends, strict=False), strict=True))

@@ -5,21 +5,21 @@ Processes and launches share the work by claiming shards, outside any collective
 """
 
 import time
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from common.batches import chunks
 from common.cli.errors import InputError
 from common.data import cache
-from common.data.lines import windows
 from common.logs import log, progress
 from common.storage.lock import BusyError, Lock
 from tasks.caption.backbone import Backbone
 from tasks.caption.photos import Photo, UnreadableError
 
-VERSION = 2
 SHARD = 128  # photos
 LOG_SECONDS = 60
 
@@ -37,9 +37,12 @@ class _Array(NamedTuple):
 
 
 class FeatureStore:
-    def __init__(self, cache_dir: Path, backbone: Backbone) -> None:
-        self.backbone, self.cache_dir = backbone, cache_dir
-        self.folder = cache_dir / f"caption-features-{VERSION}-{backbone.stored['key']}"
+    def __init__(self, args: Namespace, backbone: Backbone) -> None:
+        self.args = args
+        self.backbone = backbone
+        self.cache_dir = Path(args.cache_dir)
+        key = cache.key_for(args, backbone.stored["key"], self._extract, without=["encoding"])
+        self.folder = self.cache_dir / f"caption-features-{key}"
         self.places: dict[str, tuple[_Array, _Array, int]] = {}
         self.unreadable: dict[str, str] = {}  # digest -> cause
         self._indexed: set[Path] = set()
@@ -55,8 +58,9 @@ class FeatureStore:
         if not (lacking := len(self._lacking(list(photos)))):
             return
         log.info("extracting the features of %s photos with %s", f"{lacking:,}", self.backbone.stored["name"])
+        cache.tell_of_new_flags(self.args)
         with progress(None, "extracting", "photos", total=lacking) as bar:
-            while groups := [group for group in windows(photos, SHARD) if self._lacking(group)]:
+            while groups := [group for group in chunks(photos, SHARD) if self._lacking(group)]:
                 left = [len(self._lacking(group)) for group in groups]
                 for number, group in enumerate(groups):
                     self._claim_and_extract(group, photos)
@@ -105,7 +109,7 @@ class FeatureStore:
 
     def _extract(self, photos: dict[str, Photo]) -> None:
         def build(file: cache.Draft) -> None:
-            parts = [self.backbone.features(batch) for batch in windows(pixels.values(), self.backbone.batch_size)]
+            parts = [self.backbone.features(batch) for batch in chunks(pixels.values(), self.backbone.batch_size)]
             file["digests"] = np.array(list(pixels), "S")
             for name, arrays in zip(("whole", "cells"), zip(*parts, strict=True), strict=True):
                 file[name] = np.concatenate(arrays).astype("<f2")

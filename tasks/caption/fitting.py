@@ -6,17 +6,18 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from common.cli.errors import InputError
 from common.data import limits
 from common.data.skipped import Skipped
 from common.logs import log
 from common.storage.checkpoints import FORMAT_VERSION
+from common.storage.stored import Checkpoint
 from tasks.caption import ptb
 from tasks.caption.batch import DENSE_CAPTIONS
-from tasks.caption.data import Setting, passes_per_epoch, sentences_of
+from tasks.caption.data import passes_per_epoch, sentences_of
 from tasks.caption.records import Record
+from tasks.caption.spec import DataSpec
 from tasks.caption.text import Vocabulary, end_of_words, words_of
 
 LONGEST = 1000  # words that a model may write
@@ -27,24 +28,24 @@ USUAL_EPOCH_UPDATES = 30
 USUAL_WARMUP = 2000
 
 
-def start(records: Sequence[Record], origin: dict[str, Any] | None, prepared: bool) -> Setting:
-    """What a new run's setting grows from: that of --init_from, or an empty one."""
-    if not origin:
-        return Setting(Vocabulary([]), [], False, [], None, any_script=not prepared)
-    setting = replace(Setting.of(origin), first_format=FORMAT_VERSION)
+def start(records: Sequence[Record], initial: Checkpoint | None, prepared: bool) -> DataSpec:
+    """What a new run's spec grows from: that of --init_from, or an empty one."""
+    if not initial:
+        return DataSpec(Vocabulary([]), [], False, [], None, any_script=not prepared)
+    spec = replace(DataSpec.of(initial.content), first_format=FORMAT_VERSION)
     # To 3M's tokens a Chinese clause is one word, which cannot be learned.
     unspaced = not prepared and any(ptb.UNSPACED_LETTER.search(record.captions[0]) for record in records)
-    return replace(setting, any_script=setting.any_script or unspaced)
+    return replace(spec, any_script=spec.any_script or unspaced)
 
 
 def without_outliers(
-    records: Sequence[Record], setting: Setting, args: Namespace, saved: dict[str, Any] | None, skipped: Skipped
+    records: Sequence[Record], spec: DataSpec, args: Namespace, saved: Checkpoint | None, skipped: Skipped
 ) -> list[Record]:
     """Settle `max_length`. Captions far longer than the rest are left out, unless a given limit admits them."""
-    lengths = Counter(len(words) for x in records for words in sentences_of(x, args.rm_punc, setting.any_script))
+    lengths = Counter(len(words) for x in records for words in sentences_of(x, args.rm_punc, spec.any_script))
     usual = min(LONGEST, limits.length_limit(lengths))
     limits.settle(args, saved, "max_length", lambda: usual)
-    if setting.first_format == 1:
+    if spec.first_format == 1:
         return list(records)
     limit = max(usual, args.max_length)
     for record in records:
@@ -58,39 +59,39 @@ def without_outliers(
 
 
 def learn(
-    records: Sequence[Record], setting: Setting, args: Namespace, prepared_words: list[str] | None, is_new: bool
-) -> Setting:
-    """The setting for these training records. A starting model keeps its parts, and gains the words that it lacks."""
+    records: Sequence[Record], spec: DataSpec, args: Namespace, prepared_words: list[str] | None, is_new: bool
+) -> DataSpec:
+    """The spec for these training records. A starting model keeps its parts, and gains the words that it lacks."""
     dense = {record.image: record.dense[:DENSE_CAPTIONS] for record in records if args.use_dense_captions}
     styles = sorted({record.style for record in records if record.style and args.use_styles})
     if is_new:
-        setting = replace(setting, styles=styles, has_dense=any(dense.values()))
+        spec = replace(spec, styles=styles, has_dense=any(dense.values()))
     else:
-        _check_fit(records, setting, args)
+        _check_fit(records, spec, args)
     captions = [words for record in records for words in record.words or ()]
-    dense_captions = [words_of(text, args.rm_punc, setting.any_script) for texts in dense.values() for text in texts]
+    dense_captions = [words_of(text, args.rm_punc, spec.any_script) for texts in dense.values() for text in texts]
     if prepared_words and is_new:
         vocabulary = Vocabulary(prepared_words)
     else:
         counts = Counter(word for words in captions + dense_captions for word in words)
-        vocabulary = _vocabulary(counts, args, [] if is_new else setting.vocabulary.words)
+        vocabulary = _vocabulary(counts, args, [] if is_new else spec.vocabulary.words)
     endings = {words[end - 1] for words in captions if (end := end_of_words(words))}
     doubled = {word for words in captions for word, following in itertools.pairwise(words) if word == following}
     return replace(
-        setting,
+        spec,
         vocabulary=vocabulary,
-        bad_endings=sorted(set(setting.bad_endings) - endings),
-        doubled_words=sorted(doubled.union(setting.doubled_words)),
-        dense_length=limits.length_limit(Counter(map(len, dense_captions)), at_least=setting.dense_length),
-        needs_dense=setting.has_dense and all(dense.values()),
+        bad_endings=sorted(set(spec.bad_endings) - endings),
+        doubled_words=sorted(doubled.union(spec.doubled_words)),
+        dense_length=limits.length_limit(Counter(map(len, dense_captions)), at_least=spec.dense_length),
+        needs_dense=spec.has_dense and all(dense.values()),
     )
 
 
-def _check_fit(records: Sequence[Record], setting: Setting, args: Namespace) -> None:
+def _check_fit(records: Sequence[Record], spec: DataSpec, args: Namespace) -> None:
     """A model that is gone on from cannot gain or lose a part."""
     for flag, in_model, in_data in (
-        ("use_styles", bool(setting.styles), any(record.style for record in records)),
-        ("use_dense_captions", setting.has_dense, any(record.dense for record in records)),
+        ("use_styles", bool(spec.styles), any(record.style for record in records)),
+        ("use_dense_captions", spec.has_dense, any(record.dense for record in records)),
     ):
         if in_model != (wanted := getattr(args, flag)) and (in_data or not wanted):
             raise InputError(f"the starting model was trained as with --{flag} {str(in_model).lower()}; give that")
@@ -115,10 +116,10 @@ def _vocabulary(counts: Counter[str], args: Namespace, known: Sequence[str]) -> 
     return vocabulary
 
 
-def settle_schedule(records: int, args: Namespace, saved: dict[str, Any] | None) -> None:
+def settle_schedule(records: int, args: Namespace, saved: Checkpoint | None) -> None:
     """`max_steps` plays no part: a short trial is the start of the whole run."""
-    if saved and saved["first_format"] == 1 and "min_epoch_updates" not in args.typed:  # its epoch was one pass
-        args.min_epoch_updates = saved["config"].get("min_epoch_updates", 1)
+    if saved and saved.content["first_format"] == 1 and "min_epoch_updates" not in args.typed:  # its epoch was one pass
+        args.min_epoch_updates = saved.settings.get("min_epoch_updates", 1)
     limits.settle(args, saved, "min_epoch_updates", lambda: 1 if "max_epochs" in args.given else USUAL_EPOCH_UPDATES)
     if (passes := passes_per_epoch(records, args)) > 1:
         log.info("the data is small, so an epoch goes through it %d times (--min_epoch_updates)", passes)

@@ -1,41 +1,49 @@
-"""A matrix that every step of a recurrence multiplies by.
+"""The fast path of `--fast_recurrence`: a linear layer that every step of a recurrence calls.
 
 Autograd would form the whole matrix's gradient at each step and add them up, which takes longer than the steps
 themselves. Here each step's inputs and output gradients are set aside, and one product gives their sum.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common import devices
 
 FEW_ROWS = 64  # up to here, a CPU is a third faster with the matrix on the left
 
 
-class Reused:
-    """`Reused(weight)(x, add)` is `add + x @ weight.T`. Make one for each forward pass."""
+def for_many_steps(layer: nn.Linear, fast: bool) -> Callable[[Tensor], Tensor]:
+    """The layer, or a faster stand-in for one forward pass. One that is wrapped, hooked or replaced stays itself."""
+    return _Reused(layer) if fast and devices.is_bare(layer, nn.Linear) else layer
 
-    def __init__(self, weight: Tensor) -> None:
-        kind = weight.device.type
-        self.weight = weight.detach().to(
-            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-        )
-        self.uses: list[tuple[Tensor, Tensor]] = []
-        self.link = (
-            _WeightGradient.apply(weight, self.uses) if torch.is_grad_enabled() and weight.requires_grad else None
-        )
 
-    def __call__(self, x: Tensor, add: Tensor) -> Tensor:
-        x, add = x.to(self.weight.dtype), add.to(self.weight.dtype)
+class _Reused:
+    def __init__(self, layer: nn.Linear) -> None:
+        device_type = layer.weight.device.type
+        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else layer.weight.dtype
+        self.weight = layer.weight.detach().to(dtype)
+        self.bias = None if layer.bias is None else layer.bias.to(dtype)
+        self.uses: list[tuple[Tensor, Tensor]] = []  # each step's input, and the gradient of its output
+        self.link = None
+        if torch.is_grad_enabled() and layer.weight.requires_grad:
+            self.link = _WeightGradient.apply(layer.weight, self.uses)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
         if self.link is None:
-            return _product(x, add, self.weight)
-        return _Use.apply(x, add.expand(len(x), -1), self.link, self.weight, self.uses)
+            return _linear(x, self.weight, self.bias)
+        return _Use.apply(x, self.weight, self.bias, self.link, self.uses)
 
 
-def _product(x: Tensor, add: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cpu and len(x) <= FEW_ROWS:
-        return add.expand(len(x), -1).clone(memory_format=torch.contiguous_format).add_((weight @ x.T.contiguous()).T)
-    return torch.addmm(add, x, weight.T)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not x.is_cpu or len(x) > FEW_ROWS:
+        return F.linear(x, weight, bias)
+    product = (weight @ x.T.contiguous()).T.contiguous()
+    return product if bias is None else product + bias
 
 
 class _WeightGradient(torch.autograd.Function):
@@ -48,20 +56,23 @@ class _WeightGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        inputs, grads = (torch.cat(each) for each in zip(*ctx.uses, strict=True))
+        inputs = torch.cat([x for x, _ in ctx.uses])
+        grads = torch.cat([grad for _, grad in ctx.uses])
         ctx.uses.clear()
         return grads.T @ inputs, None
 
 
 class _Use(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, add: Tensor, link: Tensor, weight: Tensor, uses: list[Any]) -> Tensor:
-        ctx.save_for_backward(x, link, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, link: Tensor, uses: list[Any]) -> Tensor:
+        ctx.save_for_backward(x, weight, link)
         ctx.uses = uses
-        return _product(x, add, weight)
+        return _linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, link, weight = ctx.saved_tensors
+        x, weight, link = ctx.saved_tensors
         ctx.uses.append((x.detach(), grad))
-        return grad @ weight if ctx.needs_input_grad[0] else None, grad, link.detach(), None, None
+        x_grad = grad @ weight if ctx.needs_input_grad[0] else None
+        bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return x_grad, None, bias_grad, link.detach(), None

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from common.batches import chunks
 from common.cli.errors import InputError
-from common.data.lines import COMPRESSED, read_lines, windows
+from common.data.lines import COMPRESSED, read_lines
 from common.data.skipped import Skipped
 from tasks.caption import data, inputs, layouts, photos, splits
 from tasks.caption.backbone import Backbone
@@ -18,6 +19,7 @@ from tasks.caption.batch import Item
 from tasks.caption.columns import Options
 from tasks.caption.feature_files import FeatureFiles, check_bare_names
 from tasks.caption.records import Record, merged, texts_of
+from tasks.caption.spec import DataSpec
 
 LISTS = frozenset({".json", ".jsonl", ".csv", ".tsv", ".txt", *COMPRESSED})
 
@@ -37,7 +39,7 @@ class Request:
         return self.photo.open() if isinstance(self.photo, photos.Photo) else photos.upright_rgb(self.photo)
 
 
-def requests_of(items: Sequence[Any], args: Namespace, setting: data.Setting) -> list[Request]:
+def requests_of(items: Sequence[Any], args: Namespace, spec: DataSpec) -> list[Request]:
     """An input is a path, `-` for paths on standard input, a Pillow image, or a dict like a line of a caption file."""
     skipped = Skipped()
     requests = [request for number, item in enumerate(items) for request in _of_input(item, number, args, skipped)]
@@ -47,23 +49,23 @@ def requests_of(items: Sequence[Any], args: Namespace, setting: data.Setting) ->
         if isinstance(request.photo, photos.Photo):
             request.photo.note_read()
     inputs.add_dense([request.record for request in requests], args, skipped)
-    setting.check_dense([request.record for request in requests], args, skipped)
+    spec.check_dense([request.record for request in requests], args, skipped)
     skipped.report()
     asked = (
-        [] if args.style is None else setting.styles if [each.lower() for each in args.style] == ["all"] else args.style
+        [] if args.style is None else spec.styles if [each.lower() for each in args.style] == ["all"] else args.style
     )
-    if asked and not setting.styles:
+    if asked and not spec.styles:
         raise InputError("--style: this model was trained without styles")
     for request in requests:
         own = [request.record.style] if request.record.style and args.style is None else []
         place = "--style" if asked else request.record.place
-        names = (asked or own or setting.styles) if setting.styles else []
-        request.styles = [setting.styles[setting.style_id(name, place)] for name in names] or [None]
+        names = (asked or own or spec.styles) if spec.styles else []
+        request.styles = [spec.styles[spec.style_id(name, place)] for name in names] or [None]
     if args.split not in (None, splits.ALL) and not all(request.record.split for request in requests):
         raise InputError("--split chooses among the records of a caption file, and photos have none; name that file")
     if args.input_att_dir:
-        _add_feature_files(requests, args, setting)
-    elif setting.backbone is None:
+        _add_feature_files(requests, args, spec)
+    elif spec.backbone is None:
         raise InputError("this model was trained on features from elsewhere; list ids, and give --input_att_dir")
     return requests
 
@@ -99,20 +101,20 @@ def _of_list(path: Path, args: Namespace, skipped: Skipped) -> Iterator[Request]
         yield Request(record, photo, error=None if photo else "not found; name its folder with --images")
 
 
-def _add_feature_files(requests: Sequence[Request], args: Namespace, setting: data.Setting) -> None:
+def _add_feature_files(requests: Sequence[Request], args: Namespace, spec: DataSpec) -> None:
     ids = [request.record.feature_id for request in requests]
     check_bare_names(ids, args, with_training_photos=False)
-    store = FeatureFiles(ids, args.input_fc_dir, args.input_att_dir, Path(args.cache_dir))
+    store = FeatureFiles(ids, args)
     store.fill()
     for request, name in zip(requests, ids, strict=True):
         request.error = store.unreadable.get(name)
-        if not request.error and (widths := data.widths_of(store, name)) != setting.widths:
-            raise InputError(f"these features have the widths {widths}, but the model takes {setting.widths}")
+        if not request.error and (widths := data.widths_of(store, name)) != spec.widths:
+            raise InputError(f"these features have the widths {widths}, but the model takes {spec.widths}")
         request.stored = None if request.error else (store, name)
 
 
 def items_of(
-    requests: Sequence[tuple[int, Request]], setting: data.Setting, backbone: Backbone | None, args: Namespace
+    requests: Sequence[tuple[int, Request]], spec: DataSpec, backbone: Backbone | None, args: Namespace
 ) -> tuple[list[Item], dict[str, tuple[np.ndarray, np.ndarray]]]:
     """An item for each style of each numbered request, and their features. Those that have none get an `error`."""
     features, pixels = {}, {}
@@ -124,11 +126,11 @@ def items_of(
                 pixels[str(number)] = backbone.pixels(request.open())
             except photos.UnreadableError as error:
                 request.error = str(error)
-    for keys in windows(pixels, backbone.batch_size) if backbone else ():
+    for keys in chunks(pixels, backbone.batch_size) if backbone else ():
         assert backbone
         features |= dict(zip(keys, zip(*backbone.features([pixels[key] for key in keys]), strict=True), strict=True))
     items = [
-        Item(number, str(number), setting.style_id(style, ""), setting.dense_ids(each.record.dense, args), [])
+        Item(number, str(number), spec.style_id(style, ""), spec.dense_ids(each.record.dense, args), [])
         for number, each in requests
         for style in each.styles
         if not each.error

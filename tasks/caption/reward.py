@@ -1,8 +1,8 @@
 """The reward of a caption: CIDEr-D and BLEU-4 on ids, end token included, with frequencies from the training set."""
 
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -10,8 +10,6 @@ from common.data import cache
 from common.logs import log
 from tasks.caption import ngrams
 from tasks.caption.text import END, UNK, Vocabulary
-
-VERSION = 1
 
 
 def reference_ids(references: Iterable[Sequence[Sequence[str]]], vocabulary: Vocabulary) -> list[list[list[int]]]:
@@ -26,9 +24,7 @@ class Reward:
         self,
         references: Sequence[Sequence[Sequence[str]]],
         vocabulary: Vocabulary,
-        cache_dir: Path,
-        cider_weight: float,
-        bleu_weight: float,
+        args: Namespace,
     ) -> None:
         """`references` has the words of each caption of each training record."""
 
@@ -37,12 +33,13 @@ class Reward:
             file.update(ngrams.tabulate(reference_ids(references, vocabulary)))
 
         # Mapped, so that the processes of a node share one copy, and only what is looked up is read.
-        with cache.cached(cache_dir, "caption-ngrams", [VERSION, references, vocabulary.words], build) as file:
+        with cache.cached(args, "caption-ngrams", [references, vocabulary.words], build) as file:
             self.table = {
                 name: np.asarray(np.memmap(file.filename, array.dtype, "r", array.id.get_offset(), array.shape))
                 for name, array in file.items()
             }
-        self.cider_weight, self.bleu_weight = cider_weight, bleu_weight
+        self.cider_weight = args.cider_reward_weight
+        self.bleu_weight = args.bleu_reward_weight
 
     def __call__(self, captions: Sequence[Sequence[int]], records: Sequence[int]) -> np.ndarray:
         matches = ngrams.Matches(self.table, captions, records)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from common.storage.metrics import Metric
+from common.evaluation import Metric
 from tasks.caption import ngrams, ptb
 from tasks.caption.records import Record
 from tasks.caption.text import FUNCTION_WORDS

@@ -41,7 +41,7 @@ class Sources:
 
     def _feature_files(self, records: Sequence[Record]) -> FeatureFiles:
         ids = {record.image: record.feature_id for record in records}
-        return FeatureFiles(list(ids.values()), self.args.input_fc_dir, self.args.input_att_dir, self.cache_dir)
+        return FeatureFiles(list(ids.values()), self.args)
 
     def _note_unreadable(self, causes: dict[str, str]) -> None:
         for name, key in self.key_of.items():
@@ -72,7 +72,7 @@ class Sources:
             return
         if stored is None:
             raise InputError("this model was trained on features from elsewhere; give them with --input_att_dir")
-        self._store = self._store or FeatureStore(self.cache_dir, backbone.Backbone(stored, device))
+        self._store = self._store or FeatureStore(self.args, backbone.Backbone(stored, device))
         names = [record.image for record in records if record.image in self._photos]
         self._store.fill({self.key_of[name]: self._photos[name] for name in names})
         self._note_unreadable(self._store.unreadable)

@@ -11,44 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.attention import Packed, to_device
-from tasks.mrp.examples import CLASSES, SOURCE, TOP, UNSEEN, Example
-from tasks.mrp.inventory import Inventory
+from common.attention import Packed
+from common.devices import to_device
+from tasks.mrp.examples import UNSEEN, Example
 from tasks.mrp.rules import ANYWHERE
 
 MOST_PADDING = 100  # tokens; about what a further forward pass costs on a CPU
-LOSSES = "label", "anchor", "edge_presence", "edge_label", "edge_attribute", "property", "top"
 
 
-def cut(examples: Sequence[Example], most_tokens: int, device: torch.device) -> Iterator[list[int]]:
-    """The examples' places, in micro-batches of one pair and of similar lengths, all with a target or none."""
-    keys = [(each.pair, len(each.nodes) > 0, each.length) for each in examples]
-    part: list[int] = []
-    for index in sorted(range(len(keys)), key=keys.__getitem__):
-        *kind, length = keys[index]
-        if part:
-            *kind_before, length_before = keys[part[-1]]
-            wasteful = device.type == "cpu" and (length - length_before) * len(part) > MOST_PADDING
-            if kind != kind_before or (len(part) + 1) * length > most_tokens or wasteful:
-                yield part
-                part = []
-        part.append(index)
-    if part:
-        yield part
-
-
-def weights_of(example: Example, inventory: Inventory, per_token: int, blank_weight: float) -> list[float]:
-    """What each of the LOSSES is a mean over, in this sentence."""
-    framework, nodes = inventory.framework, example.nodes
-    return [
-        len(np.unique(example.rules[:, 0])) + blank_weight * (example.length * per_token - len(nodes)),
-        len(nodes) * example.length * (framework.anchors is not None),
-        nodes[:, SOURCE].sum() * (len(nodes) - 1),
-        len(np.unique(example.edge_labels[:, 0])),
-        len(example.edges) * bool(inventory.attributes),
-        len(nodes) if framework.has_flags else (nodes[:, CLASSES:] != UNSEEN).sum(),
-        {"one": nodes[:, TOP].sum(), "any": len(nodes), None: 0}[framework.tops],
-    ]
+def micro_batches(examples: Sequence[Example], most_tokens: int, device: torch.device) -> Iterator[list[int]]:
+    """The examples' places, in runs of one pair and of similar lengths, all with a target or none."""
+    kinds = [(example.pair, len(example.nodes) > 0) for example in examples]
+    lengths = [example.length for example in examples]
+    places: list[int] = []
+    for index in sorted(range(len(examples)), key=lambda index: (kinds[index], lengths[index])):
+        if places:
+            is_full = (len(places) + 1) * lengths[index] > most_tokens
+            new_padding = (lengths[index] - lengths[places[-1]]) * len(places)
+            is_wasteful = device.type == "cpu" and new_padding > MOST_PADDING
+            if kinds[index] != kinds[places[-1]] or is_full or is_wasteful:
+                yield places
+                places = []
+        places.append(index)
+    if places:
+        yield places
 
 
 def padded(arrays: Sequence[np.ndarray], filler: int = 0) -> np.ndarray:
@@ -79,9 +65,16 @@ class Batch:
         return to_device(np.ascontiguousarray(array), self.device)
 
     def words(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The distinct forms and lemmas as characters, their lengths (on the host), and (tokens, 2) which is whose."""
-        distinct, which = np.unique(np.concatenate([x.characters for x in self.examples]), axis=0, return_inverse=True)
-        return self.tensor(distinct), torch.from_numpy((distinct > 0).sum(1)), self.tensor(which.reshape(-1, 2))
+        """The distinct forms and lemmas as characters, their lengths (on the host), and (tokens, 2) which is whose.
+
+        The longest come first, as an RNN takes them.
+        """
+        characters = np.concatenate([example.characters for example in self.examples])
+        distinct, which = np.unique(characters, axis=0, return_inverse=True)
+        lengths = (distinct > 0).sum(1)
+        order = (-lengths).argsort(kind="stable")
+        which = order.argsort()[which].reshape(-1, 2)
+        return self.tensor(distinct[order]), torch.from_numpy(lengths[order]), self.tensor(which)
 
     def with_sentence(self, field: str) -> np.ndarray:
         """The rows of that array of all examples, each with its sentence in front."""

@@ -4,23 +4,24 @@ from argparse import Namespace
 
 import numpy as np
 
-from tasks.mrp import data, examples
+from tasks.mrp import examples
 from tasks.mrp.decoding import Draft, Guess, joined
 from tasks.mrp.examples import CLASSES, FLAG, TOP
 from tasks.mrp.frameworks import target_of
 from tasks.mrp.graphs import Graph
+from tasks.mrp.spec import DataSpec
 from tasks.mrp.tokens import Companion
 
 
-def restored(gold: Graph, setting: data.Setting, args: Namespace, companion: Companion) -> Graph:
+def restored(gold: Graph, spec: DataSpec, args: Namespace, companion: Companion) -> Graph:
     """Decoded from probabilities of 0 and 1. Limits on tokens and queries do not apply; unseen labels are lost."""
-    if gold.pair not in setting.pairs or not gold.nodes:
+    if gold.pair not in spec.pairs or not gold.nodes:
         return joined(gold, [])
-    tokens, inventory = setting.tokens_of(gold, companion, args.forms_as_lemmas), setting.inventory_of(gold.pair)
+    tokens, inventory = spec.tokens_of(gold, companion, args.forms_as_lemmas), spec.inventory_of(gold.pair)
     if not tokens:
         return joined(gold, [])
     target = target_of(gold, tokens, inventory.framework, args.normalize)
-    example = examples.with_target(setting.example(gold.pair, tokens), target, inventory)
+    example = examples.with_target(spec.example(gold.pair, tokens), target, inventory)
     size, framework = len(example.nodes), inventory.framework
 
     def marked(rows: np.ndarray, *shape: int) -> np.ndarray:

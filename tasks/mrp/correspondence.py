@@ -132,7 +132,7 @@ class Search:
 
     def _explore(self, branch: Branch, rounds: int, step: float) -> None:
         problem, tightest, least = branch.problem, None, math.inf
-        self.work += 4 * problem.round_work  # for setting it up
+        self.work += 4 * problem.round_work  # for spec it up
         for relaxed in itertools.islice(_relaxations(problem, branch.shifts, step), rounds):
             self.work += problem.round_work
             if branch.value + problem.value(relaxed.choice) > self.value:

@@ -7,27 +7,24 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.batches import keyed_rng
+from common.batches import chunks, keyed_rng
 from common.cli.errors import InputError
 from common.data import cache, limits
-from common.data.lines import windows
 from common.data.skipped import Skipped
 from common.logs import log, progress
+from common.storage.stored import Checkpoint
 from tasks.mrp import encoders, examples, inventory, matching, reading, splits, tokens
-from tasks.mrp.data import Setting
 from tasks.mrp.examples import Example
 from tasks.mrp.frameworks import FRAMEWORKS, Target, framework_of, target_of
 from tasks.mrp.graphs import Graph
+from tasks.mrp.locating import Files
+from tasks.mrp.spec import DataSpec
 
-VERSION = 2
 INPUTS = "train_data", "dev_data", "test_data", "unused_held_out", "companion"
-READING = "frameworks", "normalize", "dev_share", "skip_bad_graphs", "input_format", "encoding"
-LEARNING = "max_tokens", "query_length", "char_embedding", "rule_min_overlap"
 PUBLISHED_MAX_TOKENS, PUBLISHED_QUERY_LENGTH = 80, 4  # the data may raise these, but not lower them
 MOST_DROPPED = 0.05  # share of the graphs that a limit may drop, unless it was typed
 FEW_OUTLIERS = 2  # so many it may drop from the smallest bank
@@ -36,7 +33,7 @@ POOL = 40  # batches whose sentences are sorted by length together
 
 
 class Dataset:
-    """The training examples, read from the cache one at a time. A `known` setting is kept; else one is learned.
+    """The training examples, read from the cache one at a time. A `known` spec is kept; else one is learned.
 
     It settles `max_tokens` and `query_length` in `args`, from the data or as the `saved` run had them.
     """
@@ -44,24 +41,22 @@ class Dataset:
     def __init__(
         self,
         args: Namespace,
-        files: splits.Files,
+        files: Files,
         encoder: dict[str, Any] | None = None,
-        known: Setting | None = None,
-        saved: dict[str, Any] | None = None,
+        known: DataSpec | None = None,
+        saved: Checkpoint | None = None,
     ) -> None:
         self.args, self._files, self._encoder, self._known = args, files, encoder, known
         self._skipped = Skipped()
         self._encoded: list[Example | None] = []
-        reading_flags = [getattr(args, name) for name in READING]
-        self._source = [VERSION, files.digests(INPUTS, args.cache_dir), files.first_format > 1, reading_flags]
+        self._source = [files.digests(INPUTS, args.cache_dir), files.first_format > 1]
         limits.settle(args, saved, "max_tokens", lambda: self._survey["max_tokens"])
         limits.settle(args, saved, "query_length", lambda: self._survey["query_length"])
-        self.setting = known or Setting.of(self._survey["setting"])
+        self.spec = known or DataSpec.of(self._survey["spec"])
 
         # Without the counts, which come from the examples: so a run that resumes finds the file that it began with.
-        uncounted = replace(self.setting, inventories=[replace(x, counts={}) for x in self.setting.inventories])
-        key = [self._source, args.max_tokens, args.query_length, uncounted.carried()]
-        with cache.cached(Path(args.cache_dir), "mrp", key, self._write_examples) as file:
+        uncounted = replace(self.spec, inventories=[replace(x, counts={}) for x in self.spec.inventories])
+        with cache.cached(args, "mrp", [self._source, uncounted.metadata()], self._write_examples) as file:
             self.ends, self.lengths, stored = file["ends"][:], file["lengths"][:], file["examples"]
             self.flat = np.memmap(file.filename, stored.dtype, "r", stored.id.get_offset(), stored.shape)
             summary, skipped = json.loads(file["summary"][()]), Skipped.from_json(file["skipped"][()])
@@ -69,7 +64,7 @@ class Dataset:
         if not saved:
             self._check_learnable(summary)
         skipped.report()
-        for pair_inventory, counts in zip(self.setting.inventories, summary["counts"], strict=True):
+        for pair_inventory, counts in zip(self.spec.inventories, summary["counts"], strict=True):
             pair_inventory.counts = pair_inventory.counts or counts
             if counts:
                 sizes = f"{counts['sentences']:,} graphs, {counts['nodes']:,} nodes"
@@ -88,7 +83,7 @@ class Dataset:
         order = np.concatenate([pool[self.lengths[pool].argsort(kind="stable")] for pool in pools])
         batches = np.array_split(order, range(size, len(order), size))
         shuffled = (batches[each] for each in rng.permutation(len(batches)))
-        return [np.concatenate(some) for some in windows(shuffled, self.args.accumulation_steps)]
+        return [np.concatenate(some) for some in chunks(shuffled, self.args.accumulation_steps)]
 
     @functools.cached_property
     def _split(self) -> tuple[list[Graph], list[str]]:
@@ -130,25 +125,24 @@ class Dataset:
 
     @functools.cached_property
     def _survey(self) -> dict[str, Any]:
-        """The setting and the limits that these graphs call for."""
-        args, start = self.args, self._known.carried() if self._known else self._encoder
+        """The spec and the limits that these graphs call for."""
+        args, start = self.args, self._known.metadata() if self._known else self._encoder
         lexicon = self._files.digests(["valency_lexicon"], args.cache_dir)
-        key = [self._source, lexicon, [getattr(args, name) for name in LEARNING], start]
-        with cache.cached(Path(args.cache_dir), "mrp-rules", key, self._write_survey) as file:
+        with cache.cached(args, "mrp-rules", [self._source, lexicon, start], self._write_survey) as file:
             return json.loads(file["survey"][()])
 
     def _write_survey(self, file: cache.Draft) -> None:
         lengths = Counter(len(target.tokens) for target in self._targets)
         max_tokens = self.args.max_tokens or limits.length_limit(lengths, PUBLISHED_MAX_TOKENS)
-        setting = self._known or self._learn(max_tokens)
+        spec = self._known or self._learn(max_tokens)
         query_length = self.args.query_length
         if query_length is None:
-            encoded = filter(None, self._encode(setting, max_tokens))
+            encoded = filter(None, self._encode(spec, max_tokens))
             query_length = limits.length_limit(Counter(map(matching.queries_needed, encoded)), PUBLISHED_QUERY_LENGTH)
-        survey = {"setting": setting.carried(), "max_tokens": max_tokens, "query_length": query_length}
+        survey = {"spec": spec.metadata(), "max_tokens": max_tokens, "query_length": query_length}
         file["survey"] = json.dumps(survey)
 
-    def _learn(self, max_tokens: int) -> Setting:
+    def _learn(self, max_tokens: int) -> DataSpec:
         args, files, inventories = self.args, self._files, []
         lexicon = [entry for path in files.valency_lexicon for entry in inventory.read_lexicon(path, files.encoding)]
         short = [target for target in self._targets if len(target.tokens) <= max_tokens]
@@ -166,23 +160,23 @@ class Dataset:
             log.warning("--valency_lexicon has no effect: no training graph has a `frame` property")
         sentences = [target.tokens for target in self._targets]
         characters = examples.learn_characters(sentences) if args.char_embedding else None
-        return Setting(self._encoder or encoders.from_scratch(sentences), characters, inventories, tokens.VERSION)
+        return DataSpec(self._encoder or encoders.from_scratch(sentences), characters, inventories, tokens.VERSION)
 
-    def _encode(self, setting: Setting, max_tokens: int) -> list[Example | None]:
+    def _encode(self, spec: DataSpec, max_tokens: int) -> list[Example | None]:
         """An example for each target, or None where there can be none."""
         for target in () if self._encoded else progress(self._targets, "encoding", "graphs"):
-            example = setting.learnable(target, max_tokens)
+            example = spec.learnable(target, max_tokens)
             if isinstance(example, str):
                 self._skipped.note(f"training graph(s) were skipped, which {example}", target.place)
             self._encoded.append(None if isinstance(example, str) else example)
         return self._encoded
 
     def _write_examples(self, file: cache.Draft) -> None:
-        args, setting, skipped = self.args, self.setting, self._skipped
+        args, spec, skipped = self.args, self.spec, self._skipped
         kept: list[Example] = []
         dropped_by: Counter[str] = Counter()
         unmade_labels = 0
-        for target, example in zip(self._targets, self._encode(setting, args.max_tokens), strict=True):
+        for target, example in zip(self._targets, self._encode(spec, args.max_tokens), strict=True):
             if example is None:
                 dropped_by["max_tokens"] += bool(target.tokens and target.points)
                 continue
@@ -195,13 +189,13 @@ class Dataset:
             if unmade := len(example.nodes) - len(np.unique(example.rules[:, 0])):
                 skipped.note("training graph(s) have a label that the model's rules cannot make", target.place)
                 unmade_labels += unmade
-            edge_ids = setting.inventories[example.pair].edge_ids
+            edge_ids = spec.inventories[example.pair].edge_ids
             if any(edge.label is not None and edge.label.lower() not in edge_ids for edge in target.edges):
                 skipped.note("training graph(s) have an edge label that the model lacks", target.place)
             if any(edge.source == edge.target for edge in target.edges):
                 skipped.note("training graph(s) lost an edge from a node to itself", target.place)
         counts = []
-        for index, pair_inventory in enumerate(setting.inventories):
+        for index, pair_inventory in enumerate(spec.inventories):
             of_pair = [example for example in kept if example.pair == index]
             if not (of_pair or (self._known and kept)):
                 raise InputError(f"no {pair_inventory.pair} graph is left to train on: {skipped.summary()}")
@@ -212,8 +206,7 @@ class Dataset:
             "counts": counts,
             "graphs": len(self._targets),
             "dropped": dropped_by,
-            "unknown_subwords": np.isin(subword_ids, list(setting.subwords.unknown_ids)).sum()
-            / max(1, len(subword_ids)),
+            "unknown_subwords": np.isin(subword_ids, list(spec.subwords.unknown_ids)).sum() / max(1, len(subword_ids)),
             "unmade_labels": unmade_labels / sum(len(example.nodes) for example in kept),
             "test_overlap": cache.key_of(in_test_set) if in_test_set else None,
         }
@@ -224,7 +217,7 @@ class Dataset:
 
     def _check_learnable(self, summary: dict[str, Any]) -> None:
         """Refuse a run that would lose much of its data, or could not read or write it."""
-        args, longest = self.args, self.setting.subwords.longest
+        args, longest = self.args, self.spec.subwords.longest
         more_queries = "Train without --init_from" if self._known else "Give --query_length none, which fits the data"
         causes = {
             "max_tokens": f"are over --max_tokens, or the {longest} subwords that the encoder reads. Split them up",
@@ -236,7 +229,7 @@ class Dataset:
                     f"{dropped:,} of the {summary['graphs']:,} training graphs {causes[flag]}; "
                     f"or leave them out, by adding --{flag} {getattr(args, flag)} to the command"
                 )
-        learns_characters = self.setting.characters is not None and not self._known
+        learns_characters = self.spec.characters is not None and not self._known
         if (unknown := summary["unknown_subwords"]) > MOST_UNKNOWN and not learns_characters:
             way_on = "train without --init_from" if self._known else "give one for this language, or --encoder scratch"
             raise InputError(f"--encoder {args.encoder} does not know {unknown:.0%} of the training text; {way_on}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from common.cli.errors import InputError, require
 from common.data import pretrained
@@ -32,7 +32,9 @@ def fetch(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = network.config
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 514) - 2
     described = {"config": json.loads(config.to_json_string(False)), "tokenizer": tokenizer.backend_tokenizer.to_str()}
-    return without_path(described) | {"longest": min(longest, 510)}, stack_of(network).state_dict()
+    stack = stack_of(network)
+    tables = [f"{name}.weight" for name, module in stack.named_modules() if isinstance(module, nn.Embedding)]
+    return without_path(described) | {"longest": min(longest, 510), "tables": tables}, stack.state_dict()
 
 
 def without_path(described: dict[str, Any]) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Inventory:
     def edge_kinds(self) -> np.ndarray:
         return np.array([next((x for x in (ROLE, PROPERTY) if each.startswith(x)), "") for each in self.edge_labels])
 
-    def carried(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return asdict(self)
 
 

@@ -1,11 +1,14 @@
 """What a run records of the MRP metric."""
 
 import json
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from common.evaluation import Metric
 from common.storage import files, paths
-from common.storage.metrics import Metric
+from tasks.mrp.graphs import Graph
 from tasks.mrp.metric import KINDS
 
 F1 = Metric("f1", higher_is_better=True)
@@ -23,6 +26,21 @@ def scores(result: Result, of_pairs: dict[str, Result]) -> dict[str, float]:
     if len(of_pairs) > 1:
         record |= {f"{pair}/f1": of_pair["all"]["f"] for pair, of_pair in of_pairs.items()}
     return record | {"precision": result["all"]["p"], "recall": result["all"]["r"], "n": result["n"]}
+
+
+def by_pair(result: Result, golds: Sequence[Graph]) -> dict[str, Result]:
+    return result.get("by_framework", {golds[0].pair: result})
+
+
+def f1_ratios(golds: Sequence[Graph], counts: Sequence[Counter[str]]) -> dict[str, list[tuple[float, float]]]:
+    """For each F1 of one framework and language, what each graph adds to 2 c and to g + s."""
+    pairs = sorted({gold.pair for gold in golds})
+    ratios: dict[str, list[tuple[float, float]]] = {pair: [] for pair in pairs}
+    for gold, graph_counts in zip(golds, counts, strict=True):
+        gold_tuples, system_tuples, correct = (sum(graph_counts[f"{kind}/{key}"] for kind in KINDS) for key in "gsc")
+        for pair in pairs:
+            ratios[pair].append((2 * correct, gold_tuples + system_tuples) if pair == gold.pair else (0, 0))
+    return {f"{pair}/f1" if len(pairs) > 1 else F1.name: ratios[pair] for pair in pairs}
 
 
 def write_results(folder: Path, of_pairs: dict[str, Result]) -> None:

@@ -19,6 +19,7 @@ from PIL import Image
 import train_caption
 from common import distributed
 from common.cli.errors import InputError
+from common.storage.stored import Checkpoint
 from tasks.caption import backbone, corpus, demo, feature_store
 from tasks.caption.text import END
 
@@ -46,7 +47,7 @@ def data(*groups, name="c.json"):
 
 
 def read(*flags):
-    return corpus.Corpus(parse(FLAGS, *flags), None, None)
+    return corpus.Corpus(parse(FLAGS, *flags), None)
 
 
 def prepared(*flags):
@@ -142,7 +143,7 @@ def test_a_run_of_format_1_keeps_its_split_and_its_cut_captions():
     flags = data(rows("a", range(4), split="train"), rows("b", [0, 1], split="val")), "--max_length 2"
     train(QUICK, *flags)
     saved = stored() | {"first_format": 1}
-    records = corpus.Corpus(parse(FLAGS, *flags), saved, saved)
+    records = corpus.Corpus(parse(FLAGS, *flags), Checkpoint("run", saved, resumed=True))
     _, dataset, _ = records.prepare(records.backbone(), helpers.CPU)
     assert len(dataset.items) == 4 and all(item.captions[0][2:] == [END] for item in dataset.items)
 
@@ -297,9 +298,9 @@ def test_updown_is_obeyed():
 
 def test_lengths_of_training_follow_the_data_and_not_a_trial():
     flags = data(rows("a", range(10)))
-    args, setting, dataset, _ = prepared(flags, "--noamopt --max_steps 1")
-    assert len(dataset.plan(0)) == 30 and args.noamopt_warmup == 90 and "red" in setting.vocabulary.words
-    assert train_caption.learning_rate(args, 0, 90, train_caption.Steering()) == pytest.approx((12 * 2000) ** -0.5)
+    args, spec, dataset, _ = prepared(flags, "--noamopt --max_steps 1")
+    assert len(dataset.plan(0)) == 30 and args.noamopt_warmup == 90 and "red" in spec.vocabulary.words
+    assert train_caption.learning_rate(args, 0, 90, train_caption.Plateau()) == pytest.approx((12 * 2000) ** -0.5)
     assert len(prepared(flags, "--max_epochs 3")[2].plan(0)) == 1
     assert len(prepared(flags, "--config flickr_style")[2].plan(0)) == 100
 
@@ -325,10 +326,11 @@ def test_only_outliers_are_dropped_and_no_end_is_taught_at_a_cut():
 
 
 def test_scheduled_sampling_does_not_depend_on_the_batch():
-    model, (items, features) = random_model(), random_items()
+    model, (items, features) = random_model("--drop_prob_lm 0").train(), random_items()
+    model.scheduled_sampling_prob = 0.5
 
     def loss(part):
-        return train_caption.training_loss(model, batch_of(part, features), items, 0.5).item()
+        return train_caption.training_loss(model, batch_of(part, features))["word"].item()
 
     assert loss(items) == pytest.approx(sum(loss([item]) for item in items), abs=1e-4)
     assert loss(items) != pytest.approx(loss([item._replace(visit=1) for item in items]), abs=1e-4)

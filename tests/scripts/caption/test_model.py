@@ -8,10 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from caption_helpers import batch_of, parse, random_items, random_model
+from helpers import CPU
 
 import train_caption
-from tasks.caption import data
+from common.distributed import World
+from common.losses import LossTerms
 from tasks.caption.batch import Targets
+from tasks.caption.spec import DataSpec
 from tasks.caption.text import FUNCTION_WORDS, Vocabulary
 
 
@@ -51,7 +54,7 @@ def plain_logits(model, item, features, words):
 
 
 def allowed(model, words, word):
-    names = [None, *model.setting.vocabulary.words]
+    names = [None, *model.spec.vocabulary.words]
     trigrams = {tuple(words[at : at + 3]) for at in range(len(words) - 2)}
     ends_badly = word == 0 and words and names[words[-1]] in FUNCTION_WORDS
     return not (names[word] == "UNK" or words[-1:] == [word] or (*words[-2:], word) in trigrams or ends_badly)
@@ -64,11 +67,14 @@ def plain_log_prob(model, item, features, words):
 
 
 @pytest.mark.parametrize("whole_model", [True, False], ids=["3M", "UpDown"])
-def test_loss_and_gradients_equal_the_plain_ones(whole_model):
+@pytest.mark.parametrize("fast", [True, False])
+def test_loss_and_gradients_equal_the_plain_ones(whole_model, fast):
     model = random_model() if whole_model else random_model("--word_gate false", styles=(), dense=False)
+    model.args.fast_recurrence = fast
     items, features = random_items(whole_model)
     batch = batch_of(items, features)
-    ours = train_caption.mixed(model, train_caption.cross_entropy(model, model.encode(batch), batch), items)
+    terms = LossTerms(train_caption.loss_counts(model, items), World(CPU), train_caption.loss_weights(model))
+    ours = terms.add(train_caption.training_loss(model, batch))
     pairs = [(item, caption) for item in items for caption in item.captions]
     logits = torch.cat([plain_logits(model, item, features, caption[:-1]) for item, caption in pairs])
     plain = F.cross_entropy(logits, torch.tensor([word for _, caption in pairs for word in caption]))
@@ -81,14 +87,24 @@ def test_loss_and_gradients_equal_the_plain_ones(whole_model):
     torch.testing.assert_close(torch.autograd.grad(ours, params), torch.autograd.grad(plain, params))
 
 
+def test_a_hook_on_any_layer_is_called():
+    model, (items, features) = random_model(), random_items()
+    layers = {name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    called = set()
+    for name in layers:
+        model.get_submodule(name).register_forward_hook(lambda *_, name=name: called.add(name))
+    train_caption.training_loss(model, batch_of(items, features))
+    assert called == layers
+
+
 def test_the_published_size():
-    setting = data.Setting(Vocabulary([*map(str, range(10450))]), [*map(str, range(217))], True, [2048, 2048], None)
+    spec = DataSpec(Vocabulary([*map(str, range(10450))]), [*map(str, range(217))], True, [2048, 2048], None)
     with torch.device("meta"):
         sizes = "--input_encoding_size 1024 --rnn_size 2048 --label_smoothing 0"
         args = parse(sizes)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(train_caption, "LabelSmoothing", lambda *_, **__: None)  # it reads its tensors
-            model = train_caption.Captioner(args, setting)
+            model = train_caption.Captioner(args, spec)
     assert sum(map(torch.numel, model.parameters())) == pytest.approx(394.6e6, abs=0.1e6)
 
 
@@ -96,9 +112,9 @@ def test_two_branches_do_not_blow_the_cell_state_up():
     model, (items, features) = random_model(), random_items()
     batch = batch_of(items, features)
     encoded, rows = model.encode(batch), batch.rows(np.arange(4))
-    state = model.start(rows)
+    state = model.initial_state(rows)
     for _ in range(30):
-        state, _, _ = model.step(encoded, rows, model.inputs(encoded, torch.ones(4).long(), rows.item), state)
+        state, _, _ = model.step(encoded, rows, model.word_gates(encoded, torch.ones(4).long(), rows.item), state)
     assert state.c_lang.abs().max() <= 30
 
 
@@ -176,43 +192,45 @@ def test_diverse_groups_start_differently_and_no_item_depends_on_its_batch():
     ],
 )
 def test_sampling_distributions(method, wanted):
-    chances = train_caption.narrowed(torch.tensor([[0.1, 0.5, 0.0, 0.4]]).expand(1000, -1), method)
+    chances = train_caption.top_filtered(torch.tensor([[0.1, 0.5, 0.0, 0.4]]).expand(1000, -1), method)
     drawn = train_caption.draw(chances, torch.arange(1, 1001) / 1000)
     assert (drawn.bincount(minlength=4) / 1000).tolist() == pytest.approx(wanted, abs=0.002)
 
 
 def test_scheduled_sampling_feeds_back_words_from_the_second_on():
-    model, (items, features) = random_model(), random_items()
+    model, (items, features) = random_model("--drop_prob_lm 0").train(), random_items()
     batch = batch_of(items, features)
     targets = Targets(batch, [item.captions for item in items])
-    true, own = (model(model.encode(batch), targets, share)[0] for share in (0.0, 1.0))
+    true, _ = model(model.encode(batch), targets)
+    model.scheduled_sampling_prob = 1.0
+    own, _ = model(model.encode(batch), targets)
     assert torch.equal(true[:7], own[:7]) and not torch.allclose(true[7:], own[7:])
 
 
 def test_baselines():
-    steering, sampled, greedy = train_caption.Steering(), np.array([[1.0, 2, 6]]), np.array([[4.0]])
-    assert steering.baselines(sampled, greedy, {}, parse("--baseline mean")).tolist() == [[4, 3.5, 1.5]]
-    assert steering.baselines(sampled, greedy, {}, parse("--baseline greedy")) == 4
+    baseline, sampled, greedy = train_caption.RewardBaseline(), np.array([[1.0, 2, 6]]), np.array([[4.0]])
+    assert baseline.of(sampled, greedy, parse("--baseline mean")).tolist() == [[4, 3.5, 1.5]]
+    assert baseline.of(sampled, greedy, parse("--baseline greedy")) == 4
     for sample, best, mean_ratio in [(1, 0, 0), (1, 2, 0.5), (3, 0, 0.5), (1, 1, 0.75)]:
-        totals = {"sample_reward": sample, "greedy_reward": best}
-        assert steering.baselines(sampled, greedy, totals, parse()) == pytest.approx(0.8 * mean_ratio * 4)
+        baseline.observe(sample, best)
+        assert baseline.of(sampled, greedy, parse()) == pytest.approx(0.8 * mean_ratio * 4)
 
 
 def test_schedules():
-    steering = train_caption.Steering()
+    plateau = train_caption.Plateau()
 
     def rates(flags, epochs=range(6)):
         return [
-            train_caption.learning_rate(parse("--learning_rate 1", flags), each, each + 1, steering) for each in epochs
+            train_caption.learning_rate(parse("--learning_rate 1", flags), each, each + 1, plateau) for each in epochs
         ]
 
     stepped = "--learning_rate_decay_start 1 --learning_rate_decay_every 2 --learning_rate_decay_rate 0.5"
     assert rates(f"{stepped} --self_critical_after 5") == [1, 1, 1, 0.5, 0.5, 3e-6]
     assert rates("--noamopt --noamopt_warmup 4 --rnn_size 16", [0, 3, 15]) == pytest.approx([1 / 32, 1 / 8, 1 / 16])
     for score in (1, 2, 2, 1, 3, 3):
-        steering.note_epoch(score, parse("--reduce_on_plateau --reduce_on_plateau_patience 1"))
+        plateau.note_epoch(score, parse("--reduce_on_plateau --reduce_on_plateau_patience 1"))
     assert rates("--reduce_on_plateau", [6]) == [0.5]
     args = parse(
         "--scheduled_sampling_start 1 --scheduled_sampling_increase_every 2 --scheduled_sampling_max_prob 0.08"
     )
-    assert [train_caption.own_word_share(args, each) for each in range(6)] == [0, 0, 0, 0.05, 0.05, 0.08]
+    assert [train_caption.scheduled_sampling_prob(args, each) for each in range(6)] == [0, 0, 0, 0.05, 0.05, 0.08]

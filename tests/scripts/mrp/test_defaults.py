@@ -18,7 +18,8 @@ from common.data import cache
 from common.data.skipped import Skipped
 from common.distributed import World
 from common.storage import checkpoints
-from tasks.mrp import demo, splits
+from common.storage.stored import Checkpoint
+from tasks.mrp import demo, locating, splits
 from tasks.mrp.graphs import Edge, Graph, Node
 
 
@@ -57,7 +58,7 @@ def test_no_held_out_sentence_is_trained_on(training, dev, named_test, lying_tes
     if dev:
         write_graphs("data/devSet.mrp", [originals[number] for number in dev])
     args = parse("--data_dir data --dev_share 0.3 --test_data", write("in", [originals[n].input for n in named_test]))
-    files = splits.locate(args)
+    files = locating.locate(args)
     _, dev_share = splits.validation_graphs(files, args, ["amr:eng"], Skipped())
     held = {*dev, *named_test, *lying_test, *(int(graph.id[0]) for graph in dev_share)}
     expected = [graph for graph in copies if int(graph.id[0]) not in held]
@@ -71,14 +72,14 @@ def test_no_held_out_sentence_is_trained_on(training, dev, named_test, lying_tes
 def test_what_is_held_out_is_counted_and_teaches_nothing():
     secret = Graph("x", "A zyzzyva, a zyzzyva.", "amr", nodes=[Node("weevil")], tops=[0])
     write_graphs("data/train.mrp", [*amr(range(6)), secret]), write_graphs("data/dev.mrp", amr([0]))
-    assert "weevil" in str(prepared("--data_dir data")[1].setting.carried())
+    assert "weevil" in str(prepared("--data_dir data")[1].spec.metadata())
     write_graphs("data/test.mrp", [replace(secret, id="y")])
     for _ in range(2):  # also from the cache
         err = train("prepare", SHAPE, "--data_dir data").err
         assert all(
             f"1 training graph(s) were left out, as they are also in the {x} set" in err for x in ("dev", "test")
         )
-    learned = str(prepared("--data_dir data")[1].setting.carried())
+    learned = str(prepared("--data_dir data")[1].spec.metadata())
     assert "weevil" not in learned and "zyzzyva" not in learned
     assert call(TINY, "--train_data data/train.mrp --dev_data data/train.mrp").refused("nothing is left")
     assert call(TINY, "--train_data data/train.mrp data/test.mrp").refused("named as a test set")
@@ -89,7 +90,7 @@ def test_what_is_held_out_is_counted_and_teaches_nothing():
 def test_the_dev_share_is_the_first_formats_whose_runs_keep_their_split():
     golds = amr(range(20))
     args = parse("--dev_share 0.1 --train_data", write_graphs("bank", golds), "--test_data bank")
-    files = splits.locate(args, first_format=1)
+    files = locating.locate(args, first_format=1)
     _, dev_share = splits.validation_graphs(files, args, ["amr:eng"], Skipped())
     assert {graph.input for graph in dev_share} == set(sorted((graph.input for graph in golds), key=cache.key_of)[:2])
     assert len(splits.training_graphs(files, args, Skipped())[0]) == 18
@@ -193,7 +194,8 @@ def test_the_warm_up_and_the_length_follow_the_data():
     assert planned("--config perin_eds", 1000) == (100, 6000, 2000)
     assert planned("", 30) == planned("--max_steps 3", 30) == (100, 300, 100)
     assert (planned("--config amr", 80), planned("--config amr", 2)) == ((18, 100, 50), (250, 100, 50))
-    assert planned("", 2, {"config": {"epochs": 7, "warmup_steps": 6000, "encoder_delay_steps": 9}}) == (7, 6000, 9)
+    saved = Checkpoint("run", {"config": {"epochs": 7, "warmup_steps": 6000, "encoder_delay_steps": 9}})
+    assert planned("", 2, saved) == (7, 6000, 9)
     assert planned("--warmup_steps 6000 --max_steps 3", 30)[1] == 6000
     for flag in ("--warmup_steps", "--encoder_delay_steps"):
         with pytest.raises(InputError, match=flag):
@@ -232,9 +234,9 @@ def test_a_model_is_not_tuned_on_what_it_cannot_read_or_write(folder):
 
 def test_a_model_of_the_first_format_keeps_its_tokenization(folder):
     content = checkpoints.load(folder / "run/best.pth")
-    assert train_mrp.load(folder / "run").setting.tokenization == content.pop("tokenization") == 2
+    assert train_mrp.load(folder / "run").spec.tokenization == content.pop("tokenization") == 2
     checkpoints.save(Path("old.pth"), content)
-    assert train_mrp.load("old.pth").setting.tokenization == 1
+    assert train_mrp.load("old.pth").spec.tokenization == 1
 
 
 LANGUAGES = {

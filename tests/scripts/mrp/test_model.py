@@ -4,28 +4,30 @@ import itertools
 import math
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import CPU
-from mrp_helpers import NO_DROPOUT, made_up, parse, pieces, random_model, read, shuffled
+from mrp_helpers import NO_DROPOUT, encoder_folder, made_up, parse, pieces, random_model, read, shuffled
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse.csgraph import connected_components
 
 import train_mrp
+from common import gradients
 from common.distributed import World
-from common.gradients import Gradients
 from tasks.mrp import matching
-from tasks.mrp.batch import LOSSES, Batch, Gold
+from tasks.mrp.batch import Batch, Gold
 from tasks.mrp.examples import Example
 from tasks.mrp.frameworks import FRAMEWORKS
+from train_mrp import LOSSES
 
 
 def losses(model, golds):
     batch = Batch([each.example for each in pieces(model, golds)], model.args.query_length, CPU)
-    return train_mrp.training_loss(model, model(batch), batch)
+    return train_mrp.training_loss(model, batch)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -154,15 +156,18 @@ def test_each_loss_weight_is_applied_once_and_measured_at_the_last_layer():
     model = random_model(golds := [made_up("eds", number) for number in range(4)], f"{NO_DROPOUT} --micro_batch 20")
     examples, world, weights = [each.example for each in pieces(model, golds)], World(CPU), train_mrp.LossWeights(model)
     weights.values *= torch.arange(1, 8)
-    gradients = Gradients(train_mrp.make_optimizers(model, model.args), world, "fp32")
-    total, means, norms = train_mrp.sum_gradients(model, gradients, weights, examples, 4, True, world)
-    layer, divisors, plain = list(model.layers[-1].parameters()), train_mrp.divisors(model, examples)[0], 0
+    state = SimpleNamespace(model=model, weights=weights, scaler=gradients.make_scaler("fp32", CPU))
+    terms = train_mrp.loss_terms(state, examples, world)
+    norms = train_mrp.sum_gradients(state, examples, terms, True, world)
+    metrics = terms[0].metrics()
+    layer, counts, plain = list(model.layers[-1].parameters()), train_mrp.loss_counts(model, examples), 0
     for name, loss in losses(model, golds).items():
-        mean = loss / divisors[at := LOSSES.index(name)]
+        mean, at = loss / counts[name], LOSSES.index(name)
         norm = torch.cat([each.flatten() for each in torch.autograd.grad(mean, layer, retain_graph=True)]).norm()
-        assert (means[0, at].item(), norms[0, at].item()) == pytest.approx((mean.item(), norm.item()), rel=1e-3)
+        total, count = metrics[f"train_{name}_loss"]
+        assert (total.item() / count, norms[0, at].item()) == pytest.approx((mean.item(), norm.item()), rel=1e-3)
         plain = plain + weights.values[0, at] * mean
-    assert total.item() == pytest.approx(plain.item(), rel=1e-4)
+    assert metrics["train_loss"].item() == pytest.approx(plain.item(), rel=1e-4)
     torch.testing.assert_close(
         [each.grad for each in layer], list(torch.autograd.grad(plain, layer)), rtol=1e-3, atol=1e-4
     )
@@ -182,31 +187,36 @@ def test_loss_weights_even_out_the_gradients_and_stay_positive():
 
 
 def test_autoclip():
-    params = [torch.zeros(2, requires_grad=True) for _ in range(2)]
-    clip = train_mrp.AutoClip(params)
+    params = torch.nn.ParameterList(torch.zeros(2) for _ in range(3))
+    clip = train_mrp.AutoClip(CPU)
     for step in range(1, 502):
         params[0].grad, params[1].grad = torch.tensor([3.0, 4.0]), torch.zeros(2)
-        assert clip() == 5 and params[1].grad is None
+        assert clip(params) == 5 and not params[1].grad.any()
         assert params[0].grad.norm().item() == pytest.approx(0.1 if step < 500 else 5)
-    params[0].grad, params[1].grad = torch.zeros(2), torch.zeros(2)
-    assert clip() == 0
+    params[0].grad, params[2].grad = torch.tensor([math.inf, 0]), torch.ones(2)
+    assert not clip(params).isfinite() and clip.seen.tolist() == [501, 0, 0]
 
 
 def test_rates_and_groups():
     args = parse("--warmup_steps 4")
-    shares = [train_mrp.share_of_rate(args, update, delay=3) for update in (1, 2, 3, 6, 18)]
+    shares = [train_mrp.delayed_multiplier(args, update, delay=3) for update in (1, 2, 3, 6, 18)]
     assert shares == [0, 0, 0.25, 1, math.sqrt(4 / 16)]
     for flags, levels in [
         ("", [1, 0]),
         ("--encoder_freeze_embedding false", [2, 1, 0]),
         ("--encoder_freeze_layers 1", [0]),
     ]:
-        model = random_model([made_up("amr", 0)], flags)
-        (adam,) = train_mrp.make_optimizers(model, model.args)
-        assert [group["below_top"] for group in adam.param_groups[:-1]] == levels
-        assert {x for group in adam.param_groups for x in group["params"]} == {
-            x for x in model.parameters() if x.requires_grad
-        }
+        model = random_model([made_up("amr", 0)], f"{flags} --layerwise_lr_decay 0.5")
+        encoder, decoder = train_mrp.make_optimizers(model, model.args)
+        learning = [group for group in encoder.param_groups if group["params"][0].requires_grad]
+        assert [group["lr_factor"] for group in learning] == [0.5**level for level in levels]
+        groups = encoder.param_groups + decoder.param_groups
+        assert {param for group in groups for param in group["params"]} == set(model.parameters())
+
+
+def test_embeddings_outside_the_embedding_module_are_frozen_too():
+    model = random_model([made_up("amr", 0)], f"--encoder {encoder_folder('deberta-v2')}")
+    assert not model.encoder.network.encoder.rel_embeddings.weight.requires_grad
 
 
 def test_layer_dropout_never_drops_every_layer():

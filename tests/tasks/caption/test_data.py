@@ -15,7 +15,7 @@ import lmdb
 import numpy as np
 import pytest
 import torch
-from caption_helpers import TINY, call, photos, train, write_json
+from caption_helpers import TINY, call, parse, photos, train, write_json
 from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
@@ -203,7 +203,7 @@ def test_an_interrupted_extraction_keeps_its_work_and_new_photos_cost_only_their
 
         photos("photos", count)
         pixels.features, found = counted, list_photos(["photos"])
-        store, keys = feature_store.FeatureStore(Path("cache"), pixels), digests(found, Path("cache"))
+        store, keys = feature_store.FeatureStore(parse(), pixels), digests(found, Path("cache"))
         store.fill(dict(zip(keys, found, strict=True)))
         for key, photo in zip(keys, found, strict=True):
             assert np.array_equal(store[key][1], features([pixels.pixels(photo.open())])[1][0])
@@ -282,13 +282,13 @@ def test_features_in_every_container():
         for name in found:
             writing.put(name.encode(), Path(f"att/{name}.npz").read_bytes())
     for source in ("att", "old.pth", "att.h5", "att.lmdb"):
-        store = feature_files.FeatureFiles([*found, "9"], None, source, Path("cache"))
+        store = feature_files.FeatureFiles([*found, "9"], parse("--input_att_dir", Path(source)))
         store.fill()
         assert list(store.unreadable) == ["9"]
         assert all(np.array_equal(store[name][1], cells.astype("e")) for name, cells in found.items())
     torch.save({"0": Path("x")}, "code.pth")
     with pytest.raises(InputError, match="not loaded"):
-        feature_files.FeatureFiles(["0"], None, "code.pth", Path("cache")).fill()
+        feature_files.FeatureFiles(["0"], parse("--input_att_dir code.pth")).fill()
 
 
 def test_the_prepared_files_of_3m_and_of_its_successor_train_alike():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from caption_helpers import call, write_json
+from caption_helpers import call, parse, write_json
 from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
@@ -113,11 +113,12 @@ def test_trimming():
 def test_the_reward_counts_the_end_token_and_gives_nothing_for_unk():
     vocabulary = text.Vocabulary(["a", "dog", "cat"])
     references = [[["a", "dog"]], [["a", "cat", "UNK"]], [["zebra"]]]
-    whole, cut, unk, rare = Reward(references, vocabulary, Path("cache"), 1, 0)(
-        [[1, 2, 0], [1, 2], [4], [4]], [0, 0, 1, 2]
-    )
+    whole, cut, unk, rare = Reward(references, vocabulary, parse())([[1, 2, 0], [1, 2], [4], [4]], [0, 0, 1, 2])
     assert whole > cut > unk == rare == 0
-    assert Reward(references, vocabulary, Path("cache"), 0, 2)([[1, 3, 2, 0]], [1]) < 0.1
+    assert (
+        Reward(references, vocabulary, parse("--cider_reward_weight 0 --bleu_reward_weight 2"))([[1, 3, 2, 0]], [1])
+        < 0.1
+    )
 
 
 def test_score_pairs_predictions_by_any_name():
