@@ -11,6 +11,7 @@ in training and its K newest ones in search.
 """
 
 import functools
+import itertools
 import json
 import math
 import sys
@@ -34,7 +35,6 @@ from common.cli.errors import InputError
 from common.cli.flags import Switch, amount, fraction, non_negative_int, optional, positive_float, positive_int
 from common.cli.roles import DATA, FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
 from common.cli.shared import add_run_flags
-from common.data.skipped import Skipped
 from common.distributed import World
 from common.dropout import dropout
 from common.evaluation import Patience, map_by_length
@@ -45,27 +45,19 @@ from common.run import Run
 from common.smoothing import LabelSmoothing
 from common.storage import checkpoints, records, stored, test_scores
 from common.storage.test_scores import Scored
-from tasks.nmt import (
-    checkpoint_io,
-    data,
-    defaults,
-    evaluation,
-    export,
-    fused_loss,
-    inputs,
-    neutron,
-    neutron_flags,
-    paragraphs,
-    scoring,
-    streams,
-    text,
-)
+from tasks.nmt import checkpoint_io, eval_set, export, fused_loss, paragraphs, predict_io, scoring, text, weights
+from tasks.nmt.batch import Batch, Example, examples_of, pack_sources
 from tasks.nmt.checkpoint_io import StoredModel
-from tasks.nmt.corpus import Corpus
+from tasks.nmt.data import defaults
+from tasks.nmt.data.corpus import Corpus
+from tasks.nmt.data.dataset import Dataset
 from tasks.nmt.dev import DevSet
+from tasks.nmt.embeddings import read_embeddings
+from tasks.nmt.fused_loss import FORBIDDEN_LOGIT
+from tasks.nmt.neutron import flags as neutron_flags
 from tasks.nmt.paragraphs import Source, Translation
 from tasks.nmt.text import Pair
-from tasks.nmt.updates import Batch, Example, UpdateStream, examples_of, pack_sources
+from tasks.nmt.updates import UpdateStream
 from tasks.nmt.vocabulary import EOS, PAD, SOS, Vocabulary
 
 # Flags ---------------------------------------------------------------------------------------------------------------
@@ -82,25 +74,33 @@ def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
     training = "train prepare"
     with_model = "train prepare eval predict rank average prune export"
+    # What a verb that refuses a flag says.
+    use_input = "the text to translate or score is --input"
+    use_train_src = "the text to train on is --train_src and --train_tgt"
+    kept_by_model = "a model keeps those that it was trained with"
+    drops_nothing = "every line is read, and none is dropped or cut"
     # fmt: off
     flag = parser.group("models", "eval predict rank average prune export")
     flag("--model", role=LAUNCH, reads=True, nargs="+",
+         if_unread="to start from a model, give --init_from; to score one, use eval",
          help="checkpoint, run folder or Neutron .h5; several are an ensemble")
     flag = parser.group("input", "eval predict score rank prune")
-    flag("--input", role=LAUNCH, reads=True,
+    flag("--input", role=LAUNCH, reads=True, if_unread=use_train_src,
          help="source text or Neutron data; for score, translations; - is standard input")
     flag = parser.group("references", "eval score rank prune")
     flag("--reference", role=LAUNCH, reads=True, nargs="+",
+         if_unread=f"{use_train_src}; to score a model, use eval",
          help="target text, line for line; eval and score take several")
     flag = parser.group("output", "eval predict score rank average prune export")
-    flag("--output", role=LAUNCH, writes=True, default="-",
+    flag("--output", role=LAUNCH, writes=True, default="-", if_unread="a run is written to --run_dir",
          help="file to write, or for export a folder; - is standard output")
 
     flag = parser.group("data", "train prepare eval")
     flag("--train_src", role=FREE, reads=True, help="source text, a sentence a line; may be compressed")
     flag("--train_tgt", role=FREE, reads=True, help="translation of --train_src, line for line")
-    flag("--dev_src", role=FREE, reads=True, help="source text to validate on [--dev_size pairs of the training text]")
-    flag("--dev_tgt", role=FREE, reads=True, help="translation of --dev_src, line for line")
+    flag("--dev_src", role=FREE, reads=True, if_unread=use_input,
+         help="source text to validate on [--dev_size pairs of the training text]")
+    flag("--dev_tgt", role=FREE, reads=True, if_unread=use_input, help="translation of --dev_src, line for line")
     # A larger one would hold out pairs that the model of --init_from was trained on.
     flag("--dev_size", role=DATA | Role.INHERITED, type=positive_int, default=1000,
          help="most pairs to hold out without a dev set; never over 1 in 20")
@@ -109,14 +109,14 @@ def make_parser() -> flags.Parser:
          help="target language, which ends the names of the target files in --data_dir")
     flag("--train_set", role=FREE, reads=False, nargs="+", default=["train"],
          help="names of the training set in --data_dir; the first that is found counts")
-    flag("--dev_set", role=FREE, reads=False, nargs="+", default=["dev", "val", "valid"],
+    flag("--dev_set", role=FREE, reads=False, nargs="+", default=["dev", "val", "valid"], if_unread=use_input,
          help="names of the dev set in --data_dir; the first that is found counts")
     flag("--train_data", role=FREE, reads=True, help="Neutron .h5 data in place of training text; its batches are kept")
-    flag("--dev_data", role=FREE, reads=True, help="Neutron .h5 data in place of dev text")
+    flag("--dev_data", role=FREE, reads=True, if_unread=use_input, help="Neutron .h5 data in place of dev text")
     flag("--demo_pairs", role=TRAINING, type=optional(positive_int),
          help="train on this many synthetic pairs if no data is named")
     flag = parser.group("test data", "train prepare predict")
-    flag("--test_data", role=FREE, reads=True,
+    flag("--test_data", role=FREE, reads=True, if_unread=use_input,
          help="source text to keep out of training; what predict reads without --input")
 
     flag = parser.group("vocabulary", with_model)
@@ -136,11 +136,11 @@ def make_parser() -> flags.Parser:
          help="SentencePiece algorithm")
     flag("--character_coverage", role=DATA, type=positive_float, default=1.0,
          help="share of characters kept, from 0.98 to 1")
-    flag("--max_len", role=DATA, type=optional(positive_int),
+    flag("--max_len", role=DATA, type=optional(positive_int), if_unread=drops_nothing,
          help="drop training pairs with a side of more tokens than this [only the outliers]")
-    flag("--max_ratio", role=DATA, type=optional(positive_float),
+    flag("--max_ratio", role=DATA, type=optional(positive_float), if_unread=drops_nothing,
          help="drop training pairs with one side over this many times as long as the other")
-    flag("--max_unk_share", role=DATA, type=optional(fraction),
+    flag("--max_unk_share", role=DATA, type=optional(fraction), if_unread=drops_nothing,
          help="drop training pairs with a side whose share of unknown tokens is above this")
     flag("--max_tokens_gpu", role=DATA, type=positive_int, default=6144,
          help="size of a batch, in source plus target tokens")
@@ -171,8 +171,10 @@ def make_parser() -> flags.Parser:
          help="Lipschitz initialisation, for deep post-norm stacks; if false, Glorot uniform")
     flag("--lipschitz_scale", role=TRAINING, type=positive_float, default=1.0,
          help="factor on the bounds of the Lipschitz initialisation")
-    flag("--src_emb", role=FREE, reads=True, help="pretrained source embeddings: text, or Neutron .h5")
-    flag("--tgt_emb", role=FREE, reads=True, help="pretrained target embeddings: text, or Neutron .h5")
+    flag("--src_emb", role=FREE, reads=True, if_unread=kept_by_model,
+         help="pretrained source embeddings: text, or Neutron .h5")
+    flag("--tgt_emb", role=FREE, reads=True, if_unread=kept_by_model,
+         help="pretrained target embeddings: text, or Neutron .h5")
     flag("--scale_down_emb", role=TRAINING, action=Switch, default=True,
          help="divide pretrained embeddings by sqrt(isize)")
     flag("--freeze_srcemb", role=TRAINING, action=Switch,
@@ -192,7 +194,7 @@ def make_parser() -> flags.Parser:
          help="the loss is the cross-entropy; if false, the KL divergence, with no smoothing on <pad>")
 
     flag = parser.group("optimisation", training)
-    flag("--forbidden_indexes", role=VALIDATION, reads=False, type=id_or_auto, nargs="+",
+    flag("--forbidden_indexes", role=VALIDATION, reads=False, type=id_or_auto, nargs="+", if_unread=kept_by_model,
          help="target ids never to produce; auto: all that no training target holds")
     flag("--fused_loss", role=FREE, action=Switch, default=True,
          help="compute the loss without holding all logits, for as long as that gives the same result")
@@ -229,7 +231,7 @@ def make_parser() -> flags.Parser:
          help="updates between training records, or none")
     flag("--report_eva", role=TRAINING, action=Switch,
          help="validate every --batch_report updates, not only after each epoch")
-    flag("--dev_beam_size", role=VALIDATION, type=optional(non_negative_int),
+    flag("--dev_beam_size", role=VALIDATION, type=optional(non_negative_int), if_unread="search has --beam_size",
          help="beam of validation; 0 skips BLEU and chrF [beam_size]")
     flag("--best_metric", role=TRAINING, type=str.lower, choices=list(scoring.METRICS),
          help="dev metric that chooses best.pth [bleu, or loss without BLEU]")
@@ -272,7 +274,6 @@ def make_parser() -> flags.Parser:
 
 def parse_args(argv: Sequence[str], warn_unused: bool = True) -> Namespace:
     args = config.parse(make_parser(), argv, "nmt", warn_unused)
-    inputs.check_verb(args)
     neutron_flags.apply(args)
     if len(args.nlayer) == 1:
         args.nlayer = 2 * args.nlayer
@@ -316,7 +317,6 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
 
 # Model ---------------------------------------------------------------------------------------------------------------
 
-FORBIDDEN_LOGIT = -50.0  # no probability in fp32, yet every loss stays finite
 PROBED_IDS = 64
 
 
@@ -683,7 +683,7 @@ def translate(
 
     def search(sentences: Sequence[list[int]]) -> list[list[Translation]]:
         beams = beam_search(ensemble, sentences, width, args.length_penalty, nbest)
-        return [[(vocabulary.decode(ids), score) for ids, score in beam] for beam in beams]
+        return [[Translation(vocabulary.decode(ids), score) for ids, score in beam] for beam in beams]
 
     all_sentences = [ids for source in sources for ids in source]
     budget = SEARCH_BUDGET * args.micro_batch // width
@@ -715,7 +715,7 @@ def evaluate(ensemble: Sequence[Transformer], dev: DevSet, world: World, width: 
     texts = None
     if width:
         translations = translate(ensemble, dev.sources(source_vocabulary, args), world, width)
-        hypotheses = [nbest[0][0] for nbest in translations]
+        hypotheses = [nbest[0].text for nbest in translations]
         texts = scoring.for_sacrebleu(hypotheses, dev.references, args.bleu_tokenize)
         scores |= scoring.score(hypotheses, dev.references, args.bleu_tokenize)
         if target_vocabulary.kind == "ids":  # not to be compared with a score over words
@@ -828,7 +828,7 @@ def validate(run: Run, state: TrainState, model: Transformer, dev: DevSet) -> No
         return  # an untrained model sets the marks, but is not worth keeping
 
     best_metric = scoring.METRICS[args.best_metric]
-    if run.improves(scoring.choosing_best(best_metric), scoring.headline(best_metric, scores)):
+    if run.improves(scoring.choosing_best(best_metric), scoring.tie_broken(best_metric, scores)):
         run.save_as("best", model)
         if not args.save_auto_clean:
             run.save_as("top-", model)
@@ -853,7 +853,7 @@ def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: Store
     for embedding, vocabulary, path in zip(embeddings, vocabularies, (args.src_emb, args.tgt_emb), strict=True):
         if path and not (start and start.resumed):
             scale = args.isize**-0.5 if args.scale_down_emb else 1.0
-            embedding.weight.data.copy_(neutron.read_embeddings(path, vocabulary, args.isize, args.encoding) * scale)
+            embedding.weight.data.copy_(read_embeddings(path, vocabulary, args.isize, args.encoding) * scale)
     if args.freeze_srcemb:
         model.source_embedding.requires_grad_(False)
     if args.freeze_tgtemb:
@@ -864,7 +864,7 @@ def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: Store
 def prepare(run: Run, start: StoredModel | None) -> tuple[list[Vocabulary], Corpus, DevSet]:
     """The data, and the settings that follow from it. Refuses to resume another experiment."""
     args = run.args
-    dataset = data.Data(args, run.first_format)
+    dataset = Dataset(args, run.first_format)
     digests = run.world.on_main(lambda: dataset.digests(resuming=bool(run.saved)))
     if run.saved:
         defaults.keep_settled(args, run.saved)
@@ -948,7 +948,8 @@ def show_result(run: Run, model: Transformer, dev: DevSet) -> None:
     translations = translate([model.eval()], samples, World(model.device), model.args.beam_size)
     sources = dev.texts or [vocabulary.decode(pair.source) for pair in dev.pairs[:3]]
     for source, nbest, references in zip(sources, translations, dev.references, strict=False):
-        log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, nbest[0][0], references[0])
+        translation = nbest[0].text
+        log.info("sample\n  source       %s\n  translation  %s\n  reference    %s", source, translation, references[0])
     bests = {key: value for key, value in run.kept.bests.items() if key in scoring.METRICS}
     log.info("best on validation: %s", describe(bests))
     if vocabulary.kind != "ids":  # such a model cannot read text
@@ -989,11 +990,11 @@ def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) ->
     args = first.args
     if not all(checkpoint_io.encode_alike(first.vocabularies, other.vocabularies) for other in ensemble):
         raise InputError("the models of an ensemble must have the same vocabularies")
-    sources = streams.encode_sources(list(items), 1, first.vocabularies[0], args, "items", Skipped())
+    sources = predict_io.encode_sources(list(items), first.vocabularies[0], args, "items")
     translations = translate(ensemble, sources, World(first.device), args.beam_size, args.nbest or 1)
     if args.nbest:
-        return [streams.as_nbest(nbest) for nbest in translations]
-    return [nbest[0][0] for nbest in translations]
+        return [predict_io.as_nbest(nbest) for nbest in translations]
+    return [nbest[0].text for nbest in translations]
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
@@ -1005,14 +1006,14 @@ def load_ensemble(args: Namespace, world: World) -> list[Transformer]:
 
 def run_prepare(args: Namespace, world: World) -> None:
     start = checkpoint_io.starting_point(args, None, __file__)
-    data.Data(finalize_args(args, world.device)).prepare(world, start)
+    Dataset(finalize_args(args, world.device)).prepare(world, start)
     log.info("the data is ready in %s", args.cache_dir)
 
 
 def score_model(args: Namespace, world: World) -> Scored:
     stored_models = checkpoint_io.read_all(args, __file__)
     ensemble = [build(checkpoint, args, world.device) for checkpoint in stored_models]
-    dev = evaluation.chosen_set(args, stored_models)
+    dev = eval_set.choose(args, stored_models)
     return evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
 
 
@@ -1028,11 +1029,15 @@ def run_test(args: Namespace, world: World) -> None:
 def run_predict(args: Namespace, world: World) -> None:
     ensemble = load_ensemble(args, world)
     first = ensemble[0]
+    input_path = args.input or args.test_data or "-"
 
     def output_lines() -> Iterable[str]:
-        for sources in streams.read_sources(args.input or args.test_data or "-", first.vocabularies[0], first.args):
+        for sources in predict_io.read_sources(input_path, first.vocabularies[0], first.args):
             for nbest in translate(ensemble, sources, world, first.args.beam_size, args.nbest or 1):
-                yield json.dumps(streams.as_nbest(nbest), ensure_ascii=False) if args.nbest else nbest[0][0]
+                if args.nbest:
+                    yield json.dumps(predict_io.as_nbest(nbest), ensure_ascii=False)
+                else:
+                    yield nbest[0].text
 
     command.write(args.output, world, output_lines())
 
@@ -1052,7 +1057,7 @@ def run_rank(args: Namespace, world: World) -> None:
         return max(map(len, pair)) <= text.LONGEST_SENTENCE
 
     def output_lines() -> Iterable[str]:
-        for pairs in streams.read_pairs(args, ensemble[0].vocabularies):
+        for pairs in predict_io.read_pairs(args, ensemble[0].vocabularies):
             scores = iter(score_pairs(ensemble, list(filter(fits, pairs)), world))
             for pair in pairs:
                 loss = next(scores)[0] if fits(pair) else math.inf
@@ -1061,28 +1066,35 @@ def run_rank(args: Namespace, world: World) -> None:
     command.write(args.output, world, output_lines())
 
 
-def write_model(checkpoint: StoredModel, args: Namespace, world: World) -> None:
+def write_model(checkpoint: StoredModel, original: StoredModel, args: Namespace, world: World) -> None:
+    """`checkpoint` was made from `original`, which must be a model of this code."""
     if world.is_main:
+        build(original, args, torch.device("cpu"))
         model = build(checkpoint, args, torch.device("cpu"))
         checkpoint_io.write(args.output, checkpoint, model, model.args, __file__)
 
 
 def run_average(args: Namespace, world: World) -> None:
-    write_model(checkpoint_io.average(checkpoint_io.read_all(args, __file__)), args, world)
+    stored_models = checkpoint_io.read_all(args, __file__)
+    write_model(weights.average(stored_models, args), stored_models[0], args, world)
 
 
 def run_prune(args: Namespace, world: World) -> None:
     """Write the model without the ids that the given text does not hold."""
     (checkpoint,) = checkpoint_io.read_all(args, __file__)
-    pairs = (pair for chunk in streams.read_pairs(args, checkpoint.vocabularies) for pair in chunk)
-    write_model(checkpoint_io.prune(checkpoint, pairs, checkpoint.settings["share_emb"]), args, world)
+    pairs = itertools.chain.from_iterable(predict_io.read_pairs(args, checkpoint.vocabularies))
+    write_model(weights.prune(checkpoint, pairs), checkpoint, args, world)
 
 
 def run_export(args: Namespace, world: World) -> None:
     (model,) = load_ensemble(args, world)
     positions = sinusoids(torch.arange(2 * text.LONGEST_SENTENCE), model.args.isize)
+    pairs = [Pair(*pair) for pair in model.probe_input()]
+    batch = Batch(pairs, model.device)
+    with torch.no_grad():
+        sample = export.Sample(pairs, -F.cross_entropy(model.logits(model(batch)), batch.gold, reduction="none"))
     if world.is_main:
-        export.to_ctranslate2(model.state_dict(), model.args, model.vocabularies, positions, args.output)
+        export.to_ctranslate2(model.state_dict(), model.args, model.vocabularies, positions, sample, args.output)
 
 
 VERBS = {

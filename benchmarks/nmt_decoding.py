@@ -22,6 +22,7 @@ import torch
 
 sys.path.insert(0, str(measure.ROOT))
 import train_nmt
+from common import devices
 from common.data.lines import read_lines
 
 
@@ -32,7 +33,7 @@ def load(path: str, beam_size: int, threads: int) -> train_nmt.Transformer:
 
 
 def on_one_thread(path: str, beam_size: int, lines: list[str]) -> list[str]:
-    with cpu.tuned():
+    with devices.tuned_cpu():
         return train_nmt.predict(load(path, beam_size, 1), lines)
 
 
@@ -91,5 +92,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with cpu.tuned():  # as the command does; it serves both systems
+    with devices.tuned_cpu():  # as the command does; it serves both systems
         main()

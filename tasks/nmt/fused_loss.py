@@ -1,11 +1,16 @@
 """The label-smoothed loss of a linear classifier, without ever holding all the logits.
 
-Shapes: N tokens, D width, V classes, R rows of one chunk.
+For a state h, the logits are z = W h + b, and the smoothed target is q = spread + gold_excess * onehot(gold). Then
+
+    loss = logsumexp(z) - q . z        d loss / d z = softmax(z) - q
+
+Only logsumexp(z) needs all the logits, so they are formed a chunk of tokens at a time, together with the gradients.
+Shapes: N tokens; D width; V classes; R tokens of one chunk.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,69 +20,97 @@ from torch.overrides import TorchFunctionMode
 from common.devices import is_bare
 from common.smoothing import LabelSmoothing
 
+FORBIDDEN_LOGIT = -50.0  # no probability in fp32, yet every loss stays finite
 # Logits held at once: what stays in a CPU's cache, or enough to keep a GPU busy.
 CHUNK_LOGITS_CPU = 1 << 21
 CHUNK_LOGITS_GPU = 1 << 26
-FEWEST_CHUNK_ROWS = 48  # and chunks are a multiple of this, which is the width of a CPU's kernel
+KERNEL_ROWS = 48  # the width of a CPU's kernel; a chunk is two or more of these
 LARGEST_TOTAL = 2.0**64  # far enough from overflow for the products that follow
 
 
 def applies(smoothing: LabelSmoothing, logits_of: Callable[[Tensor], Tensor], classifier: nn.Linear) -> bool:
     """Whether `summed` computes what `smoothing(logits_of(states), gold)` would, and passes over no hook.
 
-    It does if all that `logits_of` does is to call the classifier and fill in the forbidden classes.
+    It does if all that `logits_of` does is to call the classifier and fill in the forbidden classes. That is read from
+    its calls, not its results, so an edit is seen even while it changes no value, as a loose cap does at first.
     """
     if not (is_bare(classifier, nn.Linear) and is_bare(smoothing, LabelSmoothing)):
         return False
-    states = classifier.weight.new_zeros(0, classifier.in_features)
-    with _Trace() as trace:
-        logits_of(states)
-    if [call[0] for call in trace.calls] != [F.linear, Tensor.index_fill]:
+    states, raw_logits, logits = (torch.empty(0, 0) for _ in range(3))  # placeholders, known by their identity
+    plain_calls = [
+        _Call(F.linear, (states, classifier.weight, classifier.bias), result=raw_logits),
+        _Call(Tensor.index_fill, (raw_logits, 1, smoothing.forbidden, FORBIDDEN_LOGIT), result=logits),
+    ]
+    try:
+        with _DryRun(plain_calls):
+            return logits_of(states) is logits
+    except _OtherCall:
         return False
-    (_, inputs, weight, bias), (_, *fill_arguments) = trace.calls
-    is_classifier = inputs is states and weight is classifier.weight and bias is classifier.bias
-    return is_classifier and any(argument is smoothing.forbidden for argument in fill_arguments)
 
 
 def summed(smoothing: LabelSmoothing, states: Tensor, classifier: nn.Linear, gold: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum to call `backward` on, and its detached terms (N,).
-
-    Logits are formed a chunk at a time, with their gradients, and not at all for forbidden classes.
-    """
-    weight: Tensor = classifier.weight
+    """States (N, D) and gold ids (N,) -> the sum to call `backward` on, and its detached terms (N,)."""
+    weight: Tensor = classifier.weight  # (V, D)
     bias: Tensor = weight.new_zeros(len(weight)) if classifier.bias is None else classifier.bias
-    spread = smoothing.spread
-    gold_excess = smoothing.gold_share - spread[gold]
-    if len(smoothing.forbidden):
+    spread = smoothing.spread  # (V,)
+    gold_excess = smoothing.gold_share - spread[gold]  # (N,)
+    if len(smoothing.forbidden):  # their logits are never formed
         weight = weight.index_select(0, smoothing.allowed)
         bias = bias.index_select(0, smoothing.allowed)
         spread = spread[smoothing.allowed]
         gold = torch.searchsorted(smoothing.allowed, gold)
-    kind = states.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-    with torch.autocast(kind, enabled=False):
-        return _FusedLoss.apply(
-            states.to(weight.dtype), weight, bias, gold, gold_excess, spread, smoothing.entropy, dtype
-        )
+
+    # Only the large products are in the autocast's precision.
+    device_type = states.device.type
+    product_dtype = weight.dtype
+    if torch.is_autocast_enabled(device_type):
+        product_dtype = torch.get_autocast_dtype(device_type)
+    with torch.autocast(device_type, enabled=False):
+        states = states.to(weight.dtype)
+        return _FusedLoss.apply(states, weight, bias, gold, gold_excess, spread, smoothing.entropy, product_dtype)
 
 
-class _Trace(TorchFunctionMode):
-    """Notes each call of a torch function, as (function, *arguments)."""
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    result: Tensor
 
-    def __init__(self) -> None:
+
+class _OtherCall(Exception):
+    """The code under a `_DryRun` does something else than was expected."""
+
+
+class _DryRun(TorchFunctionMode):
+    """Answers the expected calls of torch functions, in order, and raises at any other. None of them is run."""
+
+    def __init__(self, expected: list[_Call]) -> None:
         super().__init__()
-        self.calls: list[tuple[Any, ...]] = []
+        self.expected = iter(expected)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls.append((function, *args))
-        return function(*args, **(kwargs or {}))
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Tensor:
+        call = next(self.expected, None)
+        if call is None or function != call.function or kwargs:
+            raise _OtherCall
+        if list(map(_identity, args)) != list(map(_identity, call.arguments)):
+            raise _OtherCall
+        return call.result
+
+
+def _identity(argument: Any) -> Any:
+    return id(argument) if isinstance(argument, Tensor) else argument
+
+
+class _LogSumExp(NamedTuple):
+    """logsumexp(z) of each token, and the gradients of their sum."""
+
+    values: Tensor  # (N,)
+    grad_states: Tensor  # (N, D)
+    grad_weight: Tensor  # (V, D)
+    grad_bias: Tensor  # (V,)
 
 
 class _FusedLoss(torch.autograd.Function):
-    """loss = logsumexp(z) - q . z for z = W h + b, so d loss / d z = softmax(z) - q.
-
-    q = spread + gold_excess * onehot(gold). Only the softmax's part needs all the logits.
-    """
+    """The forward pass computes the gradients too, and the backward pass only scales them."""
 
     @staticmethod
     def forward(
@@ -89,65 +122,86 @@ class _FusedLoss(torch.autograd.Function):
         gold_excess: Tensor,
         spread: Tensor,
         entropy: float,
-        dtype: torch.dtype,
+        product_dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
-        spread_weight, gold_weight = spread @ weight, weight.index_select(0, gold)  # (D,), (N, D)
-        gold_logits = (states * gold_weight).sum(1) + bias[gold]
-        one_pass = states.is_cpu and dtype == weight.dtype
-        parts = _softmax_parts_in_one_pass(states, weight, bias, gold_logits) if one_pass else None
-        log_totals, grad_states, grad_weight, grad_bias = parts or _softmax_parts(states, weight, bias, dtype)
-        losses = log_totals - gold_excess * gold_logits - states @ spread_weight - spread @ bias - entropy
-        grad_states = (grad_states - spread_weight).addcmul_(gold_weight, gold_excess[:, None], value=-1)
-        grad_weight = grad_weight.addr(spread, -states.sum(0)).index_add_(0, gold, states * -gold_excess[:, None])
-        grad_bias = (grad_bias - spread * len(states)).index_add_(0, gold, -gold_excess)
+        spread_weight = spread @ weight  # (D,)
+        gold_weight = weight.index_select(0, gold)  # (N, D)
+        gold_logits = (states * gold_weight).sum(1) + bias[gold]  # (N,)
+
+        log_sum = None
+        if states.is_cpu and product_dtype == weight.dtype:
+            log_sum = _logsumexp_in_one_pass(states, weight, bias, gold_logits)
+        if log_sum is None:
+            log_sum = _logsumexp(states, weight, bias, product_dtype)
+
+        # Subtract q . z and its gradients, which have the spread's part and the gold class's.
+        losses = log_sum.values - gold_excess * gold_logits - states @ spread_weight - spread @ bias - entropy
+        grad_states = log_sum.grad_states - spread_weight
+        grad_states.addcmul_(gold_weight, gold_excess[:, None], value=-1)
+        grad_weight = log_sum.grad_weight.addr(spread, -states.sum(0))
+        grad_weight.index_add_(0, gold, states * -gold_excess[:, None])
+        grad_bias = log_sum.grad_bias - spread * len(states)
+        grad_bias.index_add_(0, gold, -gold_excess)
+
         ctx.save_for_backward(grad_states, grad_weight, grad_bias)
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *(saved * grad for saved in ctx.saved_tensors), None, None, None, None, None
+    def backward(ctx: Any, grad_total: Tensor, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
+        grad_states, grad_weight, grad_bias = (grad * grad_total for grad in ctx.saved_tensors)
+        return grad_states, grad_weight, grad_bias, None, None, None, None, None
 
 
 def _chunks(states: Tensor, classes: int) -> list[slice]:
     budget = CHUNK_LOGITS_CPU if states.is_cpu else CHUNK_LOGITS_GPU
-    size = FEWEST_CHUNK_ROWS * max(2, round(budget / classes / FEWEST_CHUNK_ROWS))
-    return [slice(start, start + size) for start in range(0, len(states), size)]
+    rows = KERNEL_ROWS * max(2, round(budget / classes / KERNEL_ROWS))
+    return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
 
-def _softmax_parts(states: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """logsumexp(z) (N,), and its sum's gradients by the states, the weight and the bias. Products are in `dtype`."""
-    log_totals, of_states = states.new_empty(len(states)), torch.empty_like(states)
-    of_weight, of_bias = torch.zeros_like(weight), torch.zeros_like(bias)
-    states, weight, bias = states.to(dtype), weight.to(dtype), bias.to(dtype)
+def _logsumexp(states: Tensor, weight: Tensor, bias: Tensor, product_dtype: torch.dtype) -> _LogSumExp:
+    """For any logits, device and precision."""
+    values = states.new_empty(len(states))
+    grad_states = torch.empty_like(states)
+    grad_weight = torch.zeros_like(weight)
+    grad_bias = torch.zeros_like(bias)
+    states, weight, bias = (tensor.to(product_dtype) for tensor in (states, weight, bias))
     for rows in _chunks(states, len(weight)):
-        z = torch.addmm(bias, states[rows], weight.T).to(of_weight.dtype)  # (R, V)
-        peak = z.amax(1, keepdim=True)
-        total = z.sub_(peak).exp_().sum(1, keepdim=True)
-        log_totals[rows] = (total.log() + peak)[:, 0]
-        of_bias += z.div_(total).sum(0)
-        z = z.to(dtype)
-        of_states[rows] = z @ weight
-        of_weight += z.T @ states[rows]
-    return log_totals, of_states, of_weight, of_bias
+        logits = torch.addmm(bias, states[rows], weight.T).to(values.dtype)  # (R, V)
+        peaks = logits.amax(1, keepdim=True)  # (R, 1)
+        exponentials = logits.sub_(peaks).exp_()
+        totals = exponentials.sum(1, keepdim=True)  # (R, 1)
+        values[rows] = (totals.log() + peaks)[:, 0]
+
+        probs = exponentials.div_(totals)  # (R, V) the gradient by the logits
+        grad_bias += probs.sum(0)
+        probs = probs.to(product_dtype)
+        grad_states[rows] = probs @ weight
+        grad_weight += probs.T @ states[rows]
+    return _LogSumExp(values, grad_states, grad_weight, grad_bias)
 
 
-def _softmax_parts_in_one_pass(
-    states: Tensor, weight: Tensor, bias: Tensor, gold_logits: Tensor
-) -> tuple[Tensor, ...] | None:
-    """The same, with one pass over the logits besides the products. None if a token's loss is too large for that.
+def _logsumexp_in_one_pass(states: Tensor, weight: Tensor, bias: Tensor, gold_logits: Tensor) -> _LogSumExp | None:
+    """The same for a CPU, with one pass over the logits besides the products. None if a token's loss is too large.
 
-    Two more columns let the products add the bias, shift by the gold logit, and sum the exponentials.
+    Two more columns make the products do the rest: [W, b, 1] . [h, 1, -z_gold] = z - z_gold, so the gold logit stands
+    in for the peak; and the product of the exponentials with the column of ones is their sum.
     """
     wide_weight = torch.cat([weight, bias[:, None], torch.ones_like(bias[:, None])], dim=1)  # (V, D + 2)
     wide_states = torch.cat([states, torch.ones_like(states[:, :1]), -gold_logits[:, None]], dim=1)  # (N, D + 2)
-    in_bits = wide_states / math.log(2)  # exp2 is much cheaper than exp
-    sums, of_weight = torch.empty_like(wide_states), torch.zeros_like(wide_weight)
+    states_in_bits = wide_states / math.log(2)  # exp2 is much cheaper than exp
+    weighted_sums = torch.empty_like(wide_states)  # of the rows of `wide_weight`, by the exponentials
+    wide_grad = torch.zeros_like(wide_weight)
     for rows in _chunks(states, len(weight)):
-        powers = (wide_weight @ in_bits[rows].T.contiguous()).exp2_()  # (V, R): the products are fastest this way round
-        sums[rows] = (wide_weight.T @ powers).T
-        of_weight.addmm_(powers, wide_states[rows] / sums[rows, -1:])
-    totals = sums[:, -1]
+        exponentials = (wide_weight @ states_in_bits[rows].T.contiguous()).exp2_()  # (V, R), the faster way round
+        weighted_sums[rows] = (wide_weight.T @ exponentials).T
+        wide_grad.addmm_(exponentials, wide_states[rows] / weighted_sums[rows, -1:])
+    totals = weighted_sums[:, -1]  # (N,)
     if not (totals < LARGEST_TOTAL).all():
         return None
-    return totals.log() + gold_logits, sums[:, :-2] / totals[:, None], of_weight[:, :-2], of_weight[:, -2]
+    return _LogSumExp(
+        values=totals.log() + gold_logits,
+        grad_states=weighted_sums[:, :-2] / totals[:, None],
+        grad_weight=wide_grad[:, :-2],
+        grad_bias=wide_grad[:, -2],
+    )

@@ -5,6 +5,7 @@ import html
 import itertools
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import regex
 
@@ -13,11 +14,10 @@ from tasks.nmt import text
 from tasks.nmt.vocabulary import CONTINUED, WORD_START, Vocabulary, single_spaced
 
 Source = list[list[int]]  # the ids of each sentence of a line; a blank line has none
-Translation = tuple[str, float]  # with its score
 
 USUAL_SPLIT_OVER = 64  # tokens, for a model that does not record what it was trained on
-PARTS_OF_A_RUN_ON = 3  # to `cut_over`, which makes each about half of the longest training sentence
-SAMPLE_CHARACTERS = 100
+RUNS_PER_CUT_OVER = 3  # a run of words is then about half as long as the longest training sentence
+CHARACTERS_TO_FIND_A_LETTER = 100
 ENDING_CHARACTERS = 6  # so many hold a space, if Chinese or Japanese has been split into words
 _LETTER = regex.compile(r"\p{L}")
 _SPACE = regex.compile(r"\s")
@@ -32,13 +32,20 @@ _ENDS_UNSPACED = regex.compile(rf"{_IDEOGRAPHIC}\p{{Pf}}*$")
 _SEGMENTED = regex.compile(f"{_IDEOGRAPHIC} {_IDEOGRAPHIC}")
 
 
+class Translation(NamedTuple):
+    text: str
+    score: float  # log p, under the length penalty
+
+
 def split(line: str, language: str, vocabulary: Vocabulary, inside_quotes: bool = False) -> list[str]:
+    """The sentences of a line, which together are that line. A quotation stays whole, unless `inside_quotes`."""
     parts = require("sentencex", "nmt").segment(language, _for_the_splitter(line, language, inside_quotes))
-    ends = list(itertools.accumulate(map(len, parts)))
-    sentences: list[str] = []
-    for start, end in itertools.pairwise([0, *ends[:-1], len(line)]):
+    borders = list(itertools.accumulate(map(len, parts[:-1])))
+    borders.append(len(line))
+    sentences = [line[: borders[0]]]
+    for start, end in itertools.pairwise(borders):
         part = line[start:end]
-        if not sentences or (_begins_word(line, start, vocabulary) and _has_words(part) and _has_words(sentences[-1])):
+        if _begins_word(line, start, vocabulary) and _has_words(part) and _has_words(sentences[-1]):
             sentences.append(part)
         else:
             sentences[-1] += part
@@ -47,13 +54,14 @@ def split(line: str, language: str, vocabulary: Vocabulary, inside_quotes: bool 
 
 def _for_the_splitter(line: str, language: str, inside_quotes: bool) -> str:
     """A copy of the same length, without what sentencex stumbles over."""
-    shown = _SPACE.sub(" ", line)  # it crashes on a no-break space between an initial and a full stop
-    shown = _BEFORE_A_WIDE_STOP.sub(" ", shown)  # from each stop it looks back for a space, which Chinese never has
+    copy = _SPACE.sub(" ", line)  # it crashes on a no-break space between an initial and a full stop
+    copy = _BEFORE_A_WIDE_STOP.sub(" ", copy)  # from each stop it looks back for a space, which Chinese never has
     if line.islower() and language != "en":  # other languages' rules wait for a capital
-        shown = _AFTER_A_STOP.sub(lambda letter: letter[0].upper()[0], shown)
+        copy = _AFTER_A_STOP.sub(lambda match: match.group().upper()[0], copy)  # the capital of ß has two letters
     if inside_quotes:  # it keeps together whatever lies between quotation marks or brackets
-        shown = _CLOSING.sub(" ", _OPENING.sub("X", shown))
-    return shown
+        copy = _OPENING.sub("X", copy)
+        copy = _CLOSING.sub(" ", copy)
+    return copy
 
 
 def _begins_word(line: str, start: int, vocabulary: Vocabulary) -> bool:
@@ -66,11 +74,11 @@ def _begins_word(line: str, start: int, vocabulary: Vocabulary) -> bool:
 
 def _has_words(part: str) -> bool:
     """A list's number or a closing `&quot;` is no sentence: given one alone, a model invents the rest."""
-    return bool(_LETTER.search(html.unescape(part[:SAMPLE_CHARACTERS])))
+    return bool(_LETTER.search(html.unescape(part[:CHARACTERS_TO_FIND_A_LETTER])))
 
 
 def encode(line: str, ids: list[int], vocabulary: Vocabulary, args: Namespace, place: str) -> Source:
-    """The sentences of a line, whose `ids` as a whole are known."""
+    """The ids of each sentence of a line. `ids` are those of the whole line, and `place` names it in messages."""
     line = single_spaced(line)
     if not line:
         return []
@@ -78,55 +86,66 @@ def encode(line: str, ids: list[int], vocabulary: Vocabulary, args: Namespace, p
     if len(ids) <= split_over:
         text.check_length(ids, place)
         return [ids]
+
     sentences = split(line, args.src_lang, vocabulary)
     encoded = vocabulary.encode(sentences) if len(sentences) > 1 else [ids]
-    too_long = min(text.LONGEST_SENTENCE, max(split_over, args.cut_over or USUAL_SPLIT_OVER))
+    longest = max(split_over, args.cut_over or USUAL_SPLIT_OVER)
+    longest = min(longest, text.LONGEST_SENTENCE)
     source = []
     for sentence, sentence_ids in zip(sentences, encoded, strict=True):
-        if len(sentence_ids) > too_long:
-            source += _encode_long(sentence, too_long, vocabulary, args, place)
+        if len(sentence_ids) > longest:
+            source += _encode_long(sentence, longest, vocabulary, args, place)
         else:
             source.append(sentence_ids)
     return source
 
 
-def _encode_long(passage: str, too_long: int, vocabulary: Vocabulary, args: Namespace, place: str) -> Source:
+def _encode_long(passage: str, longest: int, vocabulary: Vocabulary, args: Namespace, place: str) -> Source:
     """What is too long for a sentence is a quotation of several, or else is cut between words."""
     sentences = split(passage, args.src_lang, vocabulary, inside_quotes=True)
     source = []
     for sentence, ids in zip(sentences, vocabulary.encode(sentences), strict=True):
         text.check_length(ids, place)
-        if args.cut_over and len(ids) > too_long:
-            source += vocabulary.encode(list(_cut(sentence, vocabulary, args.cut_over // PARTS_OF_A_RUN_ON)))
+        if args.cut_over and len(ids) > longest:
+            runs = _runs_of_words(sentence, vocabulary, args.cut_over // RUNS_PER_CUT_OVER)
+            source += vocabulary.encode(list(runs))
         else:
             source.append(ids)
     return source
 
 
-def _cut(sentence: str, vocabulary: Vocabulary, most_tokens: int) -> Iterator[str]:
-    """Runs of whole words, for text that marks no ends of sentences, as Thai and transcripts of speech do not."""
+def _runs_of_words(sentence: str, vocabulary: Vocabulary, most_tokens: int) -> Iterator[str]:
+    """For text that marks no ends of sentences, as Thai and transcripts of speech do not."""
     word_end = _PIECES_WORD_END if vocabulary.kind == "pieces" else _WORD_END
     words = [word for word in word_end.split(sentence) if word]
-    part, tokens = "", 0
+    run = ""
+    tokens = 0
     for word, ids in zip(words, vocabulary.encode(words), strict=True):
-        if part and tokens + len(ids) > most_tokens:
-            yield part
-            part, tokens = "", 0
-        part += word
+        if run and tokens + len(ids) > most_tokens:
+            yield run
+            run = ""
+            tokens = 0
+        run += word
         tokens += len(ids)
-    yield part
+    yield run
 
 
 def join(sentences: Sequence[list[Translation]], nbest: int) -> list[Translation]:
-    """A line's best translations, from those of its sentences. Their scores add up."""
-    best = [("", 0.0)]
-    for choices in sentences:
-        longer = [(_joined(start, end), total + score) for start, total in best for end, score in choices]
-        best = heapq.nlargest(nbest, longer, key=lambda translation: translation[1])
+    """A line's `nbest` translations, from the best of each of its sentences. Their scores add up."""
+    best = [Translation("", 0.0)]
+    for translations in sentences:
+        extended = []
+        for prefix in best:
+            for sentence, score in translations:
+                extended.append(Translation(_concatenate(prefix.text, sentence), prefix.score + score))
+        best = heapq.nlargest(nbest, extended, key=lambda translation: translation.score)
     return best
 
 
-def _joined(start: str, end: str) -> str:
-    ending = start[-ENDING_CHARACTERS:]
-    unspaced = _ENDS_UNSPACED.search(ending) and not _SEGMENTED.search(ending)
-    return f"{start} {end}" if start and end and not unspaced else start + end
+def _concatenate(prefix: str, sentence: str) -> str:
+    """With a space between them, unless the script has none."""
+    ending = prefix[-ENDING_CHARACTERS:]
+    is_unspaced = _ENDS_UNSPACED.search(ending) and not _SEGMENTED.search(ending)
+    if is_unspaced or not prefix or not sentence:
+        return prefix + sentence
+    return f"{prefix} {sentence}"

@@ -1,5 +1,6 @@
 """The metrics: loss and error under teacher forcing, and corpus BLEU and chrF by sacreBLEU (Post 2018)."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,71 +27,88 @@ _WORD = regex.compile(r"\p{L}[\p{L}\p{M}]*")
 
 
 def choosing_best(metric: Metric) -> Metric:
-    """What `best.pth` follows, and `headline` computes."""
+    """The record that `best.pth` holds, when it follows this metric. Its values are those of `tie_broken`."""
     return Metric(f"best.pth by {metric.name}", higher_is_better=True)
 
 
-def headline(metric: Metric, result: dict[str, Any]) -> float:
-    return metric.gain(result[metric.name]) + 1e-9 * LOSS.gain(result[LOSS.name])  # the loss breaks ties
+def tie_broken(metric: Metric, scores: dict[str, Any]) -> float:
+    """The metric's value, so that more is better, and a lower loss wins a tie."""
+    return metric.gain(scores[metric.name]) + 1e-9 * LOSS.gain(scores[LOSS.name])
 
 
 def per_token(scores: Sequence[Sequence[float]], pairs: Sequence[Pair]) -> dict[str, float]:
     """Loss and error, from each pair's summed loss and count of wrong tokens."""
-    loss, wrong = np.sum(scores, axis=0).tolist()
-    tokens = sum(len(pair.target) + 1 for pair in pairs)
-    return {LOSS.name: loss / tokens, ERROR.name: 100 * wrong / tokens}
+    loss, errors = np.sum(scores, axis=0).tolist()
+    tokens = sum(len(pair.target) + 1 for pair in pairs)  # with <eos>
+    return {LOSS.name: loss / tokens, ERROR.name: 100 * errors / tokens}
 
 
 def tokenizer_for(references: Sequence[str], setting: str) -> str:
-    """MeCab is never chosen: a score must not depend on which packages are installed."""
+    """What `--bleu_tokenize` means for this text. Never MeCab: a score must not depend on what is installed."""
     if setting not in AUTOMATIC:
         return setting
     if setting == "if_raw" and _is_tokenised(references):
         return "none"
-    whole = "\n".join(references)
-    without_han, han = _HAN.subn(" ", whole)
-    rest, by_character = _BY_CHARACTER.subn(" ", without_han)
-    if han + by_character <= _WORD.subn("", rest)[1]:  # a few names in another script change nothing
+    rest, han_characters = _HAN.subn(" ", "\n".join(references))
+    rest, other_characters = _BY_CHARACTER.subn(" ", rest)
+    _, spaced_words = _WORD.subn("", rest)
+    if han_characters + other_characters <= spaced_words:  # a few names in another script change nothing
         return "13a"
-    return "char" if by_character > han / 10 else "zh"  # Japanese has kana among its Han characters
+    if other_characters > han_characters / 10:  # Japanese has kana among its Han characters
+        return "char"
+    return "zh"
 
 
 def _is_tokenised(references: Sequence[str]) -> bool:
     """Whether most final full stops stand alone."""
-    stops = [line for line in references if line.endswith((".", "\u3002"))]
-    return sum(line[-2:-1] == " " for line in stops) > len(stops) / 2
+    with_stop = [line for line in references if line.endswith((".", "\u3002"))]
+    with_lone_stop = [line for line in with_stop if line[:-1].endswith(" ")]
+    return len(with_lone_stop) > len(with_stop) / 2
 
 
 def for_sacrebleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]], setting: str) -> dict[str, Any]:
-    """`references` has those of each hypothesis. A blank one beside others is missing, not a very short one."""
-    present = [[line or None for line in lines] if any(lines) else lines for lines in references]
-    tokenize = tokenizer_for([line for lines in references for line in lines], setting)
-    return {"hypotheses": hypotheses, "references": list(zip(*present, strict=True)), "tokenize": tokenize}
+    """`references` has those of each hypothesis, and `setting` is `--bleu_tokenize`."""
+    return {
+        "hypotheses": hypotheses,
+        "references": list(zip(*map(_blanks_as_missing, references), strict=True)),  # by file
+        "tokenize": tokenizer_for(list(itertools.chain.from_iterable(references)), setting),
+    }
 
 
 def score(hypotheses: Sequence[str], references: Sequence[Sequence[str]], setting: str) -> dict[str, Any]:
+    """BLEU and chrF."""
     sacrebleu = require("sacrebleu", "nmt")
     texts = for_sacrebleu(hypotheses, references, setting)
-    tokenize = texts["tokenize"]
+    tokenizer = texts["tokenize"]
     try:
-        bleu, chrf = sacrebleu.BLEU(tokenize=tokenize, force=True), sacrebleu.CHRF()
+        bleu = sacrebleu.BLEU(tokenize=tokenizer, force=True)
     except RuntimeError as error:  # it says which package to install
-        raise InputError(f"--bleu_tokenize {tokenize}: {' '.join(str(error).split())}") from error
-    by_file = texts["references"]
+        raise InputError(f"--bleu_tokenize {tokenizer}: {vocabulary.plain_spaced(str(error))}") from error
+    reference_files = texts["references"]
     return {
-        BLEU.name: bleu.corpus_score(hypotheses, by_file).score,
-        CHRF.name: chrf.corpus_score(hypotheses, by_file).score,
+        BLEU.name: bleu.corpus_score(hypotheses, reference_files).score,
+        CHRF.name: sacrebleu.CHRF().corpus_score(hypotheses, reference_files).score,
         "bleu_signature": str(bleu.get_signature()),
     }
 
 
-def score_files(hypotheses: str, references: Sequence[str], setting: str, encoding: str) -> dict[str, Any]:
-    rows = text.read_to_score([hypotheses, *references], encoding)
-    translations, *by_file = map(_unsegmented, zip(*rows, strict=True))
-    return score(translations, list(zip(*by_file, strict=True)), setting) | {"n": len(rows)}
+def _blanks_as_missing(references: Sequence[str]) -> Sequence[str | None]:
+    """A blank reference beside others is a missing one, not a very short one."""
+    if not any(references):
+        return references
+    return [reference or None for reference in references]
+
+
+def score_files(hypothesis_path: str, reference_paths: Sequence[str], setting: str, encoding: str) -> dict[str, Any]:
+    """`score`, and the number of lines."""
+    rows = text.read_to_score([hypothesis_path, *reference_paths], encoding)
+    hypotheses, *reference_files = (_unsegmented(lines) for lines in zip(*rows, strict=True))
+    references = list(zip(*reference_files, strict=True))
+    return score(hypotheses, references, setting) | {"n": len(rows)}
 
 
 def _unsegmented(lines: Sequence[str]) -> list[str]:
-    """Subwords are joined, as they are by `predict` and `eval`."""
-    kind = vocabulary.segmentation_of(" ".join(lines[: vocabulary.LINES_TO_TELL_SEGMENTATION]).split())
-    return list(map(vocabulary.of_words([], kind, use_unk=True).join, lines))
+    """A file's lines with their subwords joined, as they are by `predict` and `eval`."""
+    sample = " ".join(lines[: vocabulary.LINES_TO_TELL_SEGMENTATION])
+    kind = vocabulary.segmentation_of(sample.split())
+    return [vocabulary.join_subwords(line, kind) for line in lines]

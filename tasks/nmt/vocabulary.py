@@ -1,40 +1,40 @@
 """Text to ids and back: by SentencePiece, or by white space for text that is already segmented."""
 
-import io
-import random
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from common.cli.errors import InputError, require
+from common.cli.errors import require
 from common.data import cache
-from common.storage import paths
 
 PAD, SOS, EOS, UNK = range(4)
 SPECIALS = "<pad>", "<sos>", "<eos>", "<unk>"
-WORD_START = "▁"
-CONTINUED = "@@"
-LEARNING_SAMPLE = 1_000_000  # sentences; bounds the memory that SentencePiece needs
-LEARNING_CHARACTERS = 1000  # of a sentence: SentencePiece passes over those of more than 4,192 bytes
-RESERVED = "\u2585"  # and those that hold this character
+WORD_START = "▁"  # begins the first piece of a word, in SentencePiece
+CONTINUED = "@@"  # ends every piece of a word but its last, in subword-nmt
 LINES_TO_TELL_SEGMENTATION = 2000
-DEFAULT_PIECES = 8000
-BYTES = 256
+_MISSING = -1  # in place of the id of a token that a vocabulary lacks
 _BREAKING_SPACES = re.compile(r"[^\S\xa0\u2000-\u200a\u202f\u3000]+")
 
 
 def single_spaced(line: str) -> str:
     """Tabs, line breaks and runs of spaces become one space. No-break, thin and ideographic ones are spelling."""
-    return plain_spaced(line) if line.isascii() else _BREAKING_SPACES.sub(" ", line).strip()
+    if line.isascii():  # the same, and faster
+        return plain_spaced(line)
+    return _BREAKING_SPACES.sub(" ", line).strip()
 
 
 def plain_spaced(line: str) -> str:
+    """All white space becomes single spaces."""
     return " ".join(line.split())
+
+
+def special_tokens(use_unk: bool) -> list[str]:
+    """Those with which a vocabulary begins."""
+    return list(SPECIALS if use_unk else SPECIALS[:UNK])
 
 
 @dataclass
@@ -68,19 +68,23 @@ class Vocabulary:
 
     @property
     def specials(self) -> int:
-        return UNK + self.use_unk
+        """How many ids come before the first word."""
+        return len(special_tokens(self.use_unk))
 
     @property
     def fingerprint(self) -> str:
         """Equal for vocabularies that encode alike."""
-        return cache.key_of([self.tokens, self.use_unk, self.spm and self.spm.hex(), self.keeps_spaces])
+        spm = self.spm.hex() if self.spm else None
+        return cache.key_of([self.tokens, self.use_unk, spm, self.keeps_spaces])
 
     @property
     def never_emitted(self) -> list[int]:
+        """The ids that search leaves out: the forbidden ones, and every special but <eos>."""
         return sorted({*range(self.specials), *self.forbidden} - {EOS})
 
     @cached_property
     def ids(self) -> dict[str, int]:
+        """Of every token but the specials."""
         return {token: index for index, token in enumerate(self.tokens) if index >= self.specials}
 
     @cached_property
@@ -91,6 +95,7 @@ class Vocabulary:
         return single_spaced(line) if self.keeps_spaces else plain_spaced(line)
 
     def segment(self, lines: Sequence[str]) -> list[list[str]]:
+        """The tokens of each line."""
         if self.spm is None:
             return [line.split() for line in lines]
         return self._segmenter.encode(list(map(self._spaced, lines)), out_type=str, num_threads=1)
@@ -100,42 +105,57 @@ class Vocabulary:
         return self.encode_and_count(lines)[0]
 
     def encode_and_count(self, lines: Sequence[str]) -> tuple[list[list[int]], dict[int, int]]:
-        """Also the number of unknown tokens, by the index of each line that has any."""
-        rows = self._look_up(lines)
-        unknown = {}
-        for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
-            if -1 in row and not line.isascii():
-                row = min(row, *self._look_up(_other_spellings(line)), key=lambda ids: ids.count(-1))
-                rows[index] = row
-            if -1 in row:
-                unknown[index] = row.count(-1)
-                rows[index] = [UNK if token < 0 else token for token in row if token >= 0 or self.use_unk]
-        return rows, unknown
+        """`encode`, and the number of unknown tokens by the index of each line that has any."""
+        encoded = []
+        unknown_counts = {}
+        for index, (line, ids) in enumerate(zip(lines, self._look_up(lines), strict=True)):
+            if _MISSING in ids and not line.isascii():
+                candidates = [ids, *self._look_up(_other_spellings(line))]
+                ids = min(candidates, key=lambda candidate: candidate.count(_MISSING))
+            if _MISSING in ids:
+                unknown_counts[index] = ids.count(_MISSING)
+                ids = self._replace_missing(ids)
+            encoded.append(ids)
+        return encoded, unknown_counts
 
     def _look_up(self, lines: Sequence[str]) -> list[list[int]]:
-        ids = self.ids
-        return [[ids.get(token, -1) for token in tokens] for tokens in self.segment(lines)]
+        id_of = self.ids.get
+        return [[id_of(token, _MISSING) for token in tokens] for tokens in self.segment(lines)]
+
+    def _replace_missing(self, ids: list[int]) -> list[int]:
+        if self.use_unk:
+            return [UNK if index == _MISSING else index for index in ids]
+        return [index for index in ids if index != _MISSING]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """The text, with its subwords joined."""
         tokens = [self.tokens[index] for index in ids]
-        if self.spm is not None:  # an unknown piece belongs to its word, and byte pieces may spell a line break
-            return self._spaced(self._segmenter.decode_pieces(tokens)) if tokens else ""
-        return self.join(" ".join(tokens))
+        if self.spm is None or not tokens:
+            return self.join(" ".join(tokens))
+        return self._spaced(self._segmenter.decode_pieces(tokens))  # byte pieces may spell a line break
 
     def join(self, line: str) -> str:
         """Undo the segmentation of a line, if it has any."""
-        tokens = line.split()
-        if self.kind == "bpe":
-            return "".join(t.removesuffix(CONTINUED) if _is_continued(t) else f"{t} " for t in tokens).strip()
-        if self.kind == "pieces" and WORD_START in line:
-            tokens = "".join(tokens).replace(WORD_START, " ").split()
-        return " ".join(tokens)
+        return join_subwords(line, self.kind)
+
+
+def join_subwords(line: str, kind: str) -> str:
+    """The words of a line that is segmented as `bpe` or `pieces`. Other kinds of text are only single-spaced."""
+    tokens = line.split()
+    if kind == "bpe":
+        spelled = [token.removesuffix(CONTINUED) if _is_continued(token) else f"{token} " for token in tokens]
+        return "".join(spelled).strip()
+    if kind == "pieces" and WORD_START in line:
+        return plain_spaced("".join(tokens).replace(WORD_START, " "))
+    return " ".join(tokens)
 
 
 def _other_spellings(line: str) -> list[str]:
     """An accent may be one character or two, as macOS has it, and a no-break space may be new to the model."""
-    spacings = dict.fromkeys([line, plain_spaced(line)])
-    return [unicodedata.normalize(form, spaced) for spaced in spacings for form in ("NFC", "NFD")]
+    spellings = []
+    for spaced in dict.fromkeys([line, plain_spaced(line)]):
+        spellings += [unicodedata.normalize("NFC", spaced), unicodedata.normalize("NFD", spaced)]
+    return spellings
 
 
 def _is_continued(token: str) -> bool:
@@ -146,15 +166,22 @@ def segmentation_of(tokens: Sequence[str]) -> str:
     """`pieces`, `bpe` or `words`, judged from a sample of tokens or from a vocabulary."""
     if sum(token.startswith(WORD_START) for token in tokens) > 0.05 * len(tokens):
         return "pieces"
-    return "bpe" if sum(map(_is_continued, tokens)) > 0.005 * len(tokens) else "words"
+    if sum(map(_is_continued, tokens)) > 0.005 * len(tokens):
+        return "bpe"
+    return "words"
 
 
 def of_words(words: Sequence[str], kind: str, use_unk: bool) -> Vocabulary:
-    return Vocabulary([*SPECIALS[: UNK + use_unk], *words], segmentation_of(words) if kind == "auto" else kind, use_unk)
+    """The specials, then these tokens. The `kind` may be `auto`."""
+    if kind == "auto":
+        kind = segmentation_of(words)
+    return Vocabulary([*special_tokens(use_unk), *words], kind, use_unk)
 
 
 def of_ids(size: int, use_unk: bool) -> Vocabulary:
-    return of_words([str(index) for index in range(UNK + use_unk, size)], "ids", use_unk)
+    """For a model or data whose words are unknown: each id is spelled as its number."""
+    first_word = len(special_tokens(use_unk))
+    return of_words([str(index) for index in range(first_word, size)], "ids", use_unk)
 
 
 def count_words(lines: Iterable[str], size: int, kind: str, use_unk: bool) -> Vocabulary:
@@ -162,79 +189,5 @@ def count_words(lines: Iterable[str], size: int, kind: str, use_unk: bool) -> Vo
     counts: Counter[str] = Counter()
     for line in lines:
         counts.update(line.split())
-    return of_words([word for word, _ in counts.most_common(max(1, size - UNK - use_unk))], kind, use_unk)
-
-
-def of_sentencepiece(model: bytes, use_unk: bool) -> Vocabulary:
-    """A model's own special ids do not matter: its pieces are numbered anew, after ours."""
-    segmenter = require("sentencepiece", "nmt").SentencePieceProcessor()
-    segmenter.load_from_serialized_proto(model)
-    ordinary = [i for i in range(len(segmenter)) if not (segmenter.is_control(i) or segmenter.is_unknown(i))]
-    return Vocabulary([*SPECIALS[: UNK + use_unk], *segmenter.id_to_piece(ordinary)], "sentencepiece", use_unk, model)
-
-
-def read_sentencepiece(path: str, use_unk: bool) -> Vocabulary:
-    paths.note_read(path)
-    try:
-        return of_sentencepiece(Path(path).read_bytes(), use_unk)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"{path}: is not a SentencePiece .model file") from error
-
-
-def learn_sentencepiece(
-    lines: Iterable[str], size: int | None, algorithm: str, coverage: float, use_unk: bool
-) -> Vocabulary:
-    """At most `size` ids. Nothing is normalised but breaking white space, so decoding gives the text back."""
-    sample = _learning_sample(lines)
-    characters: Counter[str] = Counter()
-    for sentence in sample:
-        characters.update(sentence)
-    size = size or max(DEFAULT_PIECES, 2 * len(characters))
-    pieces = size - UNK - use_unk
-    needed = len(characters.keys() | {" "})
-    by_bytes = coverage == 1 and needed > pieces
-    if by_bytes and pieces < BYTES + 4:
-        enough = size - pieces + min(needed, BYTES + 4)
-        raise InputError(f"--vocab_size {size} cannot spell the {needed} characters of this text; {enough} would")
-    if by_bytes:  # rare characters are spelled as bytes, which leaves room for pieces of several frequent ones
-        rare = [character for character, _ in characters.most_common()[(pieces - BYTES) * 3 // 4 :]]
-        blanked = str.maketrans(dict.fromkeys(rare, " "))
-        sample = [sentence.translate(blanked) for sentence in sample]
-    model = io.BytesIO()
-    try:
-        require("sentencepiece", "nmt").SentencePieceTrainer.train(
-            sentence_iterator=iter(sample),
-            model_writer=model,
-            model_type=algorithm,
-            vocab_size=pieces + 1,  # its only special is its own unknown piece
-            hard_vocab_limit=False,
-            character_coverage=coverage,
-            byte_fallback=by_bytes,
-            normalization_rule_name="identity",
-            bos_id=-1,
-            eos_id=-1,
-            unk_piece="<|unknown piece|>",  # no piece holds a space, so a literal <unk> stays text
-            minloglevel=2,
-        )
-    except (RuntimeError, ValueError) as error:
-        cause = str(error).rpartition("] ")[2] or str(error)
-        raise InputError(f"SentencePiece cannot learn --vocab_size {size} from this text: {cause}") from error
-    return replace(of_sentencepiece(model.getvalue(), use_unk), keeps_spaces=True)
-
-
-def _learning_sample(lines: Iterable[str]) -> list[str]:
-    sentences = (
-        line[start : start + LEARNING_CHARACTERS].replace(RESERVED, " ")
-        for line in lines
-        for start in range(0, len(line), LEARNING_CHARACTERS)
-    )
-    sample: list[str] = []
-    rng = random.Random(0)
-    for seen, sentence in enumerate(sentences):
-        if seen < LEARNING_SAMPLE:
-            sample.append(sentence)
-        elif (place := rng.randrange(seen + 1)) < LEARNING_SAMPLE:
-            sample[place] = sentence
-    return sample
+    room = max(1, size - len(special_tokens(use_unk)))
+    return of_words([word for word, _ in counts.most_common(room)], kind, use_unk)

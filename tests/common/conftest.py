@@ -15,7 +15,7 @@ import torch
 
 from common import distributed
 from common.cli import signals
-from common.storage import experiment
+from common.storage import code, experiment
 
 
 class Toy:
@@ -52,7 +52,7 @@ class Toy:
 @pytest.fixture
 def toy(monkeypatch):
     # Recording the code and the versions would take most of a launch's time.
-    monkeypatch.setattr(experiment, "read_source", lambda *_: {})
+    monkeypatch.setattr(code, "read_source", lambda script, _: {script.name: code.CodeFile.read(script)})
     monkeypatch.setattr(experiment, "add_launch", lambda *_: None)
     return Toy()
 

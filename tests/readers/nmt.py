@@ -5,7 +5,8 @@ import helpers
 from common.cli import config
 from common.data.skipped import Skipped
 from readers.sample import TEXT, Reader
-from tasks.nmt import neutron, text, vocabulary
+from tasks.nmt import embeddings, text, vocabulary
+from tasks.nmt.neutron import files as neutron
 
 
 def settings(path):
@@ -19,7 +20,7 @@ def parallel(path):
 
 
 def embeddings(path):
-    return neutron.read_embeddings(path, vocabulary.of_words(["the", "café"], "words", True), 3, "utf-8").tolist()
+    return embeddings.read_embeddings(path, vocabulary.of_words(["the", "café"], "words", True), 3, "utf-8").tolist()
 
 
 READERS = {

@@ -18,7 +18,9 @@ from hypothesis import strategies as st
 import train_nmt
 from common.cli.errors import InputError
 from common.distributed import World
-from tasks.nmt import data, demo, splits, text
+from tasks.nmt import demo, text
+from tasks.nmt.data import splits
+from tasks.nmt.data.dataset import Dataset
 
 PAIRS = list(dict.fromkeys(demo.sentence_pair(random.Random(index)) for index in range(400)))
 FILES = "--train_src train.en --train_tgt train.de"
@@ -40,7 +42,7 @@ def write_h5(path, rows):
 
 def prepared(*flags):
     """The training sources, the dev set and the vocabularies."""
-    vocabularies, corpus, dev = data.Data(parse(*flags)).prepare(World(CPU))
+    vocabularies, corpus, dev = Dataset(parse(*flags)).prepare(World(CPU))
     pairs = [pair for index in range(len(corpus.batch_tokens)) for pair in corpus.batch(index)]
     return sorted(vocabularies[0].decode(pair.source) for pair in pairs), dev, vocabularies
 
@@ -140,7 +142,7 @@ def test_a_run_of_format_1_validates_on_whole_lines_as_it_did():
     write_set("train", PAIRS[:20]), write_set("dev", [("The dog sees the cat. " * 20, "x"), ("a", "")])
     for flags, sentences in [("", 1), ("--split_over 0", 20)]:
         args = parse("--data_dir . --tokenizer words", flags)
-        (source, _), _, dev = data.Data(args, first_format=1).prepare(World(CPU))
+        (source, _), _, dev = Dataset(args, first_format=1).prepare(World(CPU))
         assert list(map(len, dev.sources(source, args))) == [sentences]
 
 

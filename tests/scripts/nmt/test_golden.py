@@ -10,7 +10,8 @@ import torch
 from helpers import SHAPE, call, parse, records, stored
 
 import train_nmt
-from tasks.nmt import data, neutron
+from tasks.nmt.data.dataset import Dataset
+from tasks.nmt.neutron import files as neutron
 
 
 def model_flags(golden, *names):
@@ -90,8 +91,8 @@ def test_text_is_batched_as_neutron_does(golden):
         "--src_vocab", golden / "src.vcb", "--tgt_vocab", golden / "tgt.vcb",
         "--max_tokens_gpu 1024 --max_sentences_gpu 170",
     )  # fmt: skip
-    vocabularies = data.Data(args).vocabularies()
-    corpus = data.Data(args).train(vocabularies)
+    vocabularies = Dataset(args).vocabularies()
+    corpus = Dataset(args).train(vocabularies)
     ours = [corpus.batch(index) for index in range(len(corpus.batch_tokens))]
     theirs = list(neutron.read_batches(golden / "train.h5", vocabularies))
     assert [len(each) for each in vocabularies] == [905, 978]

@@ -15,8 +15,8 @@ from helpers import CPU, call, launch, random_model, records, stored, train, wri
 
 import train_nmt
 from tasks.nmt import demo
+from tasks.nmt.batch import Batch
 from tasks.nmt.text import Pair
-from tasks.nmt.updates import Batch
 from tasks.nmt.vocabulary import EOS
 
 SOURCES, TARGETS = zip(*(demo.sentence_pair(random.Random(1000 + index)) for index in range(24)), strict=True)

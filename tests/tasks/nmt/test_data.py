@@ -16,7 +16,10 @@ from common.cli.errors import InputError
 from common.data import cache
 from common.data.skipped import Skipped
 from common.distributed import World
-from tasks.nmt import corpus, data, neutron, text, vocabulary
+from tasks.nmt import embeddings, subwords, text, vocabulary
+from tasks.nmt.data import batching, corpus
+from tasks.nmt.data.dataset import Dataset
+from tasks.nmt.neutron import files as neutron
 from tasks.nmt.text import Pair
 
 WORD = st.text(st.characters(categories=["L", "N", "P", "S"], exclude_characters="▁"), min_size=1, max_size=6)
@@ -26,7 +29,7 @@ AWKWARD = ["a <pad> b <eos> <unk> <s> c", "@@", "x@@ y @@ z", "Ǆ ﬁ ½ “q”
 
 def prepared(*flags):
     args = parse(*flags)
-    vocabularies, train, dev = data.Data(args).prepare(World(CPU), None)
+    vocabularies, train, dev = Dataset(args).prepare(World(CPU), None)
     pairs = [pair for index in range(len(train.batch_tokens)) for pair in train.batch(index)]
     decoded = sorted(tuple(known.decode(ids) for known, ids in zip(vocabularies, pair, strict=True)) for pair in pairs)
     return decoded, train.skipped().counts | Counter(held_out=train.facts.get("held out", 0)), dev
@@ -143,7 +146,7 @@ def test_unknown_words_are_counted_and_without_unk_dropped():
 def test_vocabularies_give_the_text_back(lines, use_unk):
     for known in (
         vocabulary.count_words(lines, 999, "words", use_unk),
-        vocabulary.learn_sentencepiece(lines, 999, "bpe", 1.0, use_unk),
+        subwords.learn_sentencepiece(lines, 999, "bpe", 1.0, use_unk),
     ):
         encoded = vocabulary.Vocabulary.from_dict(known.to_dict()).encode(lines)
         assert [known.decode(ids) for ids in encoded] == lines
@@ -167,17 +170,21 @@ def test_another_kind_of_vocabulary_file_is_refused(lines):
 def test_text_embeddings(vector, header):
     known = vocabulary.of_words(["a", "b"], "words", True)
     lines = ["3 3"] * header + ["a " + " ".join(map(repr, vector)), "", "<unk> 1 2 3", ". . . 7 7 7"]
-    table = neutron.read_embeddings(write("e", lines), known, 3, "utf-8")
+    table = embeddings.read_embeddings(write("e", lines), known, 3, "utf-8")
     torch.testing.assert_close(table, torch.tensor([[1.0, 2, 3]] * 4 + [vector, [1, 2, 3]]))
     with pytest.raises(InputError, match="e, line 1: expected a word and 2 numbers"):
-        neutron.read_embeddings("e", known, 2, "utf-8")
+        embeddings.read_embeddings("e", known, 2, "utf-8")
 
 
 @given(st.lists(st.builds(Pair, IDS, IDS), min_size=1, max_size=40), st.integers(1, 60))
 def test_the_corpus_holds_each_distinct_pair_once_in_sorted_batches(pairs, budget):
     skipped = Skipped()
-    batches = list(corpus.cut_batches(corpus.sort_and_deduplicate(pairs, Path(), skipped, "a"), budget, 5, 32, 4))
-    cache.write(Path("c.h5"), Path(), lambda file: corpus.describe(file, corpus.write(file, batches, 7), skipped))
+    batches = list(batching.cut_batches(batching.sort_and_deduplicate(pairs, Path(), skipped, "a"), budget, 5, 32, 4))
+    cache.write(
+        Path("c.h5"),
+        Path(),
+        lambda file: corpus.write_statistics(file, corpus.write_batches(file, batches, 7), skipped),
+    )
     with cache.open_sound(Path("c.h5"), Path()) as file:
         stored = corpus.Corpus(file)
         assert [stored.batch(index) for index in range(len(batches))] == batches

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import train_nmt
 from common.cli.errors import InputError
-from tasks.nmt import demo, paragraphs, scoring, text, vocabulary
+from tasks.nmt import demo, paragraphs, scoring, subwords, text, vocabulary
 
 # Each has what a normaliser would spoil: full-width marks, SARA AM, a ligature and ZWNJ, and no-break spaces.
 SPELLINGS = {
@@ -69,7 +69,7 @@ def test_four_languages_are_learned_written_and_scored():
 
 
 def test_stored_models_keep_their_spaces_and_new_ones_take_a_strange_one_as_plain():
-    learned = vocabulary.learn_sentencepiece(["oui\xa0! non ?"], 50, "bpe", 1.0, True)
+    learned = subwords.learn_sentencepiece(["oui\xa0! non ?"], 50, "bpe", 1.0, True)
     assert learned.decode(learned.encode(["non\u202f?"])[0]) == "non ?"
     old = vocabulary.Vocabulary.from_dict({k: v for k, v in learned.to_dict().items() if k != "keeps_spaces"})
     assert old.encode(["oui\xa0!"]) == learned.encode(["oui !"]) != learned.encode(["oui\xa0!"])
@@ -78,10 +78,10 @@ def test_stored_models_keep_their_spaces_and_new_ones_take_a_strange_one_as_plai
 @pytest.mark.parametrize(("characters", "size"), [(9000, None), (900, 400)])
 def test_more_characters_than_ids_lose_none(characters, size):
     lines = ["".join(chr(0x4E00 + index) for index in range(start, start + 3)) for start in range(0, characters, 3)]
-    learned = vocabulary.learn_sentencepiece(lines, size, "bpe", 1.0, True)
+    learned = subwords.learn_sentencepiece(lines, size, "bpe", 1.0, True)
     assert list(map(learned.decode, learned.encode(lines))) == lines and len(learned) <= (size or 2 * characters)
     with pytest.raises(InputError, match="--vocab_size 100 cannot spell"):
-        vocabulary.learn_sentencepiece(lines, 100, "bpe", 1.0, True)
+        subwords.learn_sentencepiece(lines, 100, "bpe", 1.0, True)
 
 
 def test_long_lines_are_learned_on_both_sides():

@@ -8,38 +8,44 @@ from common.data import held_out
 from common.data.held_out import HeldOut
 from common.data.lines import read_lines
 from common.data.skipped import Skipped
-from tasks.nmt import neutron
+from tasks.nmt.neutron import files as neutron_files
 from tasks.nmt.text import LONGEST_SENTENCE, Line
 from tasks.nmt.vocabulary import CONTINUED, WORD_START, Vocabulary, plain_spaced
 
+PAIRS_PER_DEV_PAIR = 20  # at least
 
-def choose_dev(lines: Iterable[Line], most: int) -> list[Line]:
-    """Up to `most` pairs, and at most one in 20, with distinct sources. Very long ones only if there are no others."""
+
+def choose_dev(lines: Iterable[Line], dev_size: int) -> list[Line]:
+    """Up to `dev_size` pairs with distinct sources, in the file's order. Very long ones only if there are no others."""
     total = 0
 
-    def counted() -> Iterator[Line]:
+    def counted_lines() -> Iterator[Line]:
         nonlocal total
         for line in lines:
             total += 1
             yield line
 
-    chosen = held_out.choose(counted(), _rank, most)[: max(1, total // 20)]
-    return sorted([line for line in chosen if not _may_be_too_long(line)] or chosen)
+    chosen = held_out.choose(counted_lines(), _rank, dev_size)
+    chosen = chosen[: max(1, total // PAIRS_PER_DEV_PAIR)]
+    short_lines = [line for line in chosen if not _may_be_too_long(line)]
+    return sorted(short_lines or chosen)
 
 
 def _may_be_too_long(line: Line) -> bool:
+    """By its characters, since there is no vocabulary yet."""
     return max(len(plain_spaced(line.source)), len(plain_spaced(line.target))) >= LONGEST_SENTENCE
 
 
 def _rank(line: Line) -> tuple[bool, int]:
+    """The lowest are held out. Stored runs find their dev sets by this, so it must never change."""
     digest = hashlib.sha1(plain_spaced(line.source).encode()).digest()
     return _may_be_too_long(line), -int.from_bytes(digest[:8], "big")
 
 
 def content(sentence: str) -> str:
     """What a sentence shares with its tokenised, escaped or segmented forms."""
-    joined = sentence.replace(f"{CONTINUED} ", "").replace(WORD_START, "")
-    return held_out.text_content(html.unescape(joined) if "&" in joined else joined)
+    unsegmented = sentence.replace(f"{CONTINUED} ", "").replace(WORD_START, "")
+    return held_out.text_content(html.unescape(unsegmented))
 
 
 class HeldOutSources:
@@ -49,16 +55,18 @@ class HeldOutSources:
         """`vocabulary` is the source's, and None while it is being learned, which needs no ids."""
         self.texts = HeldOut("pair(s)", skipped, enforced)
         self.ids = HeldOut("pair(s)", skipped, enforced)
-        self._vocabulary, self._trains_on_ids = vocabulary, trains_on_ids
+        self._vocabulary = vocabulary
+        self._trains_on_ids = trains_on_ids
 
     def add_sentences(self, sentences: Sequence[str], name: str) -> None:
+        """`name` is the set's, for messages."""
         self.texts.add(map(content, sentences), name)
         if self._vocabulary and self._trains_on_ids:
             self.ids.add(map(tuple, self._vocabulary.encode(sentences)), name)
 
     def add_file(self, path: str, encoding: str, name: str) -> None:
-        if not neutron.is_h5(path):
+        if not neutron_files.is_h5(path):
             self.add_sentences([line for line in read_lines(path, encoding) if line.strip()], name)
         elif self._vocabulary:
-            batches = neutron.read_batches(path, [self._vocabulary])
-            self.ids.add((tuple(pair.source) for batch in batches for pair in batch), name)
+            pairs = neutron_files.read_pairs(path, [self._vocabulary])
+            self.ids.add((tuple(pair.source) for pair in pairs), name)
