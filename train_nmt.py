@@ -847,11 +847,12 @@ def validate(run: Run, state: TrainState, model: Transformer, dev: DevSet) -> No
 def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: StoredModel | None) -> Transformer:
     """Initialised, then given the weights of `init_from`, then pretrained embeddings. A resumed run has its own."""
     model = Transformer(args, vocabularies)
-    if start:
+    resumed = start and start.resumed
+    if start and not resumed:
         checkpoints.load_weights(model, start.weights, start.path)
     embeddings = model.source_embedding, model.target_embedding
     for embedding, vocabulary, path in zip(embeddings, vocabularies, (args.src_emb, args.tgt_emb), strict=True):
-        if path and not (start and start.resumed):
+        if path and not resumed:
             scale = args.isize**-0.5 if args.scale_down_emb else 1.0
             embedding.weight.data.copy_(read_embeddings(path, vocabulary, args.isize, args.encoding) * scale)
     if args.freeze_srcemb:

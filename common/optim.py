@@ -84,8 +84,8 @@ def _orthogonalize_together(stacks: list[Tensor]) -> list[Tensor]:
     results = [part.view_as(stack) for part, stack in zip(flat.split(sizes), stacks, strict=True)]
     dealt = 0
     for result, stack in zip(results, stacks, strict=True):
-        mine = slice((dist.get_rank() - dealt) % dist.get_world_size(), None, dist.get_world_size())
-        result[mine] = orthogonalize(stack[mine])
+        local = slice((dist.get_rank() - dealt) % dist.get_world_size(), None, dist.get_world_size())
+        result[local] = orthogonalize(stack[local])
         dealt += len(stack)
     dist.all_reduce(flat)
     return results

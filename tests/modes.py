@@ -18,8 +18,10 @@ import caption_helpers
 import diplomacy
 import helpers
 import mrp_helpers
+import pytest
 import seq2seq_helpers
 import sl_helpers
+import torch
 from PIL import Image
 from tqdm import tqdm
 
@@ -139,6 +141,19 @@ MODES = {
     ),
 }
 SCST = MODES["caption"]._replace(flags=CAPTION)
+
+
+def assert_same_to_rounding(one, other):
+    """The training losses, and the weights but for the few whose gradient is only noise, which Adam scales up."""
+    for first, second in zip(
+        helpers.records(one, "skipped_updates"), helpers.records(other, "skipped_updates"), strict=True
+    ):
+        losses = [key for key in first if key.endswith("loss")]
+        assert [first[key] for key in losses] == pytest.approx([second[key] for key in losses], rel=5e-3, abs=1e-4)
+    weights = [
+        torch.cat([tensor.flatten() for tensor in helpers.stored(run)["model"].values()]) for run in (one, other)
+    ]
+    assert ((weights[0] - weights[1]).abs() > 1e-3).float().mean() < 0.01
 
 
 def on_call(owner, name, action, first=1, last=None):

@@ -51,6 +51,7 @@ def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = Tr
     args.not_inputs = parser.not_inputs
     args.path_types = {action.dest for action in parser._actions if action.type is Path}
     args.argv = list(argv)
+    _check_files(parser, args)
     for name in typed:
         if _is_used(parser, name, args.verb):
             continue
@@ -58,7 +59,6 @@ def parse(parser: Parser, argv: Sequence[str], task: str, warn_unused: bool = Tr
             raise InputError(f"{args.verb} does not take --{name}: {parser.refused_if_unread[name]}")
         if warn_unused:
             log.warning("--%s has no effect on %s", name, args.verb)
-    _check_files(parser, args)
     return args
 
 

@@ -54,7 +54,9 @@ def cells(rows: Sequence[Row], metrics: Sequence[Column], exact: bool) -> list[l
         name = f"test/{column.test}/{column.key}" if column.test else column.key
         table[0] += [name, f"{name}_std"] if exact else [column.title()]
         scores_by_row = [column.scores(row.runs) for row in rows]
-        places = 0 if column.key == "step" else decimals([statistics.fmean(x) for x in scores_by_row if x])
+        places = (
+            0 if column.key == "step" else decimals([statistics.fmean(scores) for scores in scores_by_row if scores])
+        )
         for line, row, scores in zip(table[1:], rows, scores_by_row, strict=True):
             numbers = [statistics.fmean(scores)] if scores else []
             if len(scores) > 1:

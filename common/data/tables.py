@@ -123,7 +123,9 @@ def _fitting_separator(text: str, fits: Test, separators: str) -> str | None:
     """One that cuts the line into cells that fit. A line of one cell fits any."""
     cuts = {separator: _cells(text, separator) for separator in separators}
     cutting = [separator for separator in separators if len(cuts[separator]) > 1] or [separators[0]]
-    return next((each for each in cutting if _trimmed(cuts[each]) and fits(_trimmed(cuts[each]))), None)
+    return next(
+        (separator for separator in cutting if _trimmed(cuts[separator]) and fits(_trimmed(cuts[separator]))), None
+    )
 
 
 def _cells(text: str, separator: str) -> list[str]:

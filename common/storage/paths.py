@@ -69,10 +69,10 @@ def _note(ledger: _Ledger, uses: dict[Identity, _Use], use: _Use) -> None:
 def _identity(path: str | Path) -> Identity | None:
     """None unless it is a regular file: nothing else has content to lose."""
     try:
-        found = os.stat(0 if path == "-" else path)
+        status = os.stat(0 if path == "-" else path)
     except (OSError, ValueError):
         return None
-    return (found.st_dev, found.st_ino) if stat.S_ISREG(found.st_mode) else None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
 
 
 def hidden(setting: Any) -> Any:

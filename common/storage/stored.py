@@ -109,11 +109,13 @@ def build(checkpoint: Checkpoint, make_model: Callable[[], M], device: torch.dev
 
 
 def _check_probe(checkpoint: Checkpoint, model: Any) -> None:
-    args = model.args
     probe = checkpoint.content.get("probe")
+    if not probe:  # of an earlier format, or of another system
+        return
+    args = model.args
     # Whoever gives one of these another value than in training, such as more loops, asks for another computation.
     given = args.given & checkpoint.settings.keys() & config.settings_of(args, Role.INHERITED).keys()
-    if not (probe and args.self_check) or any(getattr(args, name) != checkpoint.settings[name] for name in given):
+    if not args.self_check or any(getattr(args, name) != checkpoint.settings[name] for name in given):
         return
     if gap := checks.probe_gap(model, probe):
         path = Path(checkpoint.path)

@@ -68,7 +68,8 @@ def _halved(tensor: Tensor) -> Tensor:
 
 class Backbone:
     def __init__(self, stored: dict[str, Any], device: torch.device) -> None:
-        self.stored, self.device = stored, device
+        self.stored = stored
+        self.device = device
         # One at a time, a photo's features never depend on which others were extracted with it.
         self.batch_size = 1 if device.type == "cpu" else BATCH_ON_GPU
 
@@ -89,7 +90,8 @@ class Backbone:
     @torch.no_grad()
     def features(self, pixels: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """(B, width) and (B, cells, width), in float16."""
-        x, grid = torch.from_numpy(np.stack(pixels)).to(self.device) / 255, self.stored["grid"]
+        x = torch.from_numpy(np.stack(pixels)).to(self.device) / 255
+        grid = self.stored["grid"]
         if self.stored["name"] == PIXELS:
             ink = 1 - x.permute(0, 3, 1, 2)
             patches = F.unfold(ink, PIXELS_PER_CELL, stride=PIXELS_PER_CELL).mT
@@ -106,5 +108,5 @@ class Backbone:
             pooled = getattr(output, "pooler_output", None) if self.stored["pooled"] else None
             whole = maps.mean((2, 3)) if pooled is None else pooled.flatten(1)
         limit = torch.finfo(torch.float16).max
-        whole, cells = (each.clamp(-limit, limit).half().cpu() for each in (whole, cells))
+        whole, cells = (features.clamp(-limit, limit).half().cpu() for features in (whole, cells))
         return whole.numpy(), cells.numpy()

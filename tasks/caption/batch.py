@@ -104,15 +104,16 @@ class Targets:
 
     def __init__(self, batch: Batch, captions: Sequence[Sequence[Sequence[int]]]) -> None:
         """`captions` has a list for each item of the batch."""
-        flat = [caption for own in captions for caption in own]
-        item = np.repeat(np.arange(len(captions)), [len(own) for own in captions])
+        flat = [caption for item_captions in captions for caption in item_captions]
+        item = np.repeat(np.arange(len(captions)), [len(item_captions) for item_captions in captions])
         lengths = np.array([len(caption) for caption in flat])
         order = (-lengths).argsort(kind="stable")
         real = np.arange(lengths.max()) < lengths[order, None]
         words = np.zeros(real.shape, np.int64)
-        words[real] = np.concatenate([flat[each] for each in order])
+        words[real] = np.concatenate([flat[index] for index in order])
         time, row = real.T.nonzero()
-        self._items, self._order = batch.items, order
+        self._items = batch.items
+        self._order = order
         self.sizes: list[int] = real.sum(0).tolist()
         self.rows = batch.rows(item[order])
         self.words = to_device(words, batch.device)  # (rows, longest), padded with END

@@ -61,7 +61,8 @@ class Columns:
     """Turns the entries of one file into records, and notes in `roles` how each field was taken."""
 
     def __init__(self, entries: Sequence[Entry], options: Options, skipped: Skipped) -> None:
-        self.options, self.skipped = options, skipped
+        self.options = options
+        self.skipped = skipped
         self.roles: dict[str, str | None] = dict.fromkeys(key for _, entry in entries for key in entry)
         self.style_keys = self._named(options.style_column) or STYLE
         self.split_key = min(self._named(options.split_column), default=None) or self._split_key(entries)

@@ -11,8 +11,11 @@ from tasks.caption.text import END, is_letter
 
 class Constraints:
     def __init__(self, spec: DataSpec, args: Namespace) -> None:
-        words, doubled = spec.vocabulary.words, set(spec.doubled_words)
-        self.args, self.size, self.unk = args, len(spec.vocabulary), spec.vocabulary.unk
+        words = spec.vocabulary.words
+        doubled = set(spec.doubled_words)
+        self.args = args
+        self.size = len(spec.vocabulary)
+        self.unk = spec.vocabulary.unk
         letters = {word for word in words if spec.any_script and is_letter(word)}
         kinds = spec.bad_endings, letters, doubled
         self.kinds = torch.tensor([[False, *(word in kind for word in words)] for kind in kinds])  # (3, V)
@@ -21,7 +24,8 @@ class Constraints:
         """(rows, words so far) -> (rows, V), True for each word that may not come next."""
         self.kinds = self.kinds.to(history.device)
         is_bad_ending, may_recur, may_double = self.kinds
-        args, last = self.args, history[:, -1:]
+        args = self.args
+        last = history[:, -1:]
         barred = history.new_zeros(len(history), self.size + 1, dtype=torch.bool)  # the last column is for no word
         barred[:, self.unk] = args.suppress_UNK
         if args.decoding_constraint:

@@ -58,7 +58,8 @@ class Corpus:
             self.digests["held-out photos"] = self.sources.digest(held)
             if args.language_eval or args.self_critical_after is not None:
                 check_references(self.valid, args, "--val_captions")
-        self.train, self.valid = self._usable(train), self._usable_to_validate()
+        self.train = self._usable(train)
+        self.valid = self._usable_to_validate()
         self.train = self._without(held)
         self._fit(inputs.words, saved)
 
@@ -75,9 +76,12 @@ class Corpus:
 
     def _without(self, held: Sequence[Record]) -> list[Record]:
         """The training records whose photos are not held out, under any name."""
-        contents, held_out = self.sources.contents(), HeldOut("record(s)", self.skipped, enforced=not self.format_1)
+        contents = self.sources.contents()
+        held_out = HeldOut("record(s)", self.skipped, enforced=not self.format_1)
         for split, name in splits.HELD_OUT.items():
-            held_out.add((contents[x.image] for x in splits.chosen(held, split) if x.image in contents), name)
+            held_out.add(
+                (contents[record.image] for record in splits.chosen(held, split) if record.image in contents), name
+            )
         admitted = [record for record in self.train if held_out.admits(contents[record.image], record.place)]
         held_out.check_rest(self.train[0].place)
         return admitted
@@ -102,7 +106,8 @@ class Corpus:
 
     def backbone(self) -> dict[str, Any] | None:
         """A model that is gone on from brings its own, so no network is needed."""
-        args, carried = self.args, self.spec.backbone
+        args = self.args
+        carried = self.spec.backbone
         if args.input_att_dir:
             return None
         if carried and backbone.is_named(carried, args.backbone, args.feature_grid):

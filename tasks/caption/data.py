@@ -40,7 +40,9 @@ class Dataset:
     def __init__(
         self, records: Sequence[Record], sources: Sources, spec: DataSpec, args: Namespace, training: bool = False
     ) -> None:
-        self.records, self.features, self.args = records, sources.features, args
+        self.records = records
+        self.features = sources.features
+        self.args = args
         self.words = [sentences_of(record, args.rm_punc, spec.any_script) for record in records]
         self.items: list[Item] = []
         for number, record in enumerate(records):
@@ -52,7 +54,8 @@ class Dataset:
             raise InputError(f"these features have the widths {widths}, but the model takes {spec.widths}")
 
     def _target(self, spec: DataSpec, words: list[str], training: bool) -> list[int]:
-        ids, limit = spec.vocabulary.encode(words), self.args.max_length
+        ids = spec.vocabulary.encode(words)
+        limit = self.args.max_length
         if spec.first_format == 1:
             return [*ids[:limit], END]
         # An end token where a caption was cut would teach the model to stop in the middle of a sentence.
@@ -70,7 +73,8 @@ class Dataset:
 
     def plan(self, epoch: int) -> list[list[Item]]:
         """An epoch's global batches. Photos are shuffled whole, so that each is projected once for all its styles."""
-        groups, passes = by_photo(self.items), passes_per_epoch(len(self.items), self.args)
+        groups = by_photo(self.items)
+        passes = passes_per_epoch(len(self.items), self.args)
         batches: list[list[Item]] = []
         for visit in range(epoch * passes, (epoch + 1) * passes):
             order = keyed_rng(self.args.seed, "order", visit).permutation(len(groups))
@@ -80,7 +84,8 @@ class Dataset:
 
     def drawn(self, item: Item) -> Item:
         """With `seq_per_img` of its captions: a run of them, or draws with replacement if it has too few."""
-        wanted, captions = self.args.seq_per_img, item.captions
+        wanted = self.args.seq_per_img
+        captions = item.captions
         if wanted in (None, len(captions)):
             return item
         rng = keyed_rng(self.args.seed, "captions", item.visit, item.number)

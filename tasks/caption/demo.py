@@ -44,7 +44,8 @@ def write(cache_dir: Path, scenes: int) -> Path:
     lines = []
     with files.atomic(folder / "photos.zip") as partial, zipfile.ZipFile(partial, "w") as archive:
         for number in range(scenes + UNSEEN):
-            name, (picture, records) = f"scene-{number}.png", scene(keyed_rng(0, "scene", number))
+            name = f"scene-{number}.png"
+            (picture, records) = scene(keyed_rng(0, "scene", number))
             if number < scenes:
                 archive.writestr(zipfile.ZipInfo(name), picture)
                 split = "val" if number % 10 == 1 else "train"
@@ -59,11 +60,15 @@ def write(cache_dir: Path, scenes: int) -> Path:
 
 def scene(rng: np.random.Generator) -> tuple[bytes, list[dict[str, Any]]]:
     image = require("PIL.Image", "caption", "pillow").new("RGB", (GRID * CELL,) * 2, "white")
-    draw, things = require("PIL.ImageDraw", "caption", "pillow").Draw(image), []
+    draw = require("PIL.ImageDraw", "caption", "pillow").Draw(image)
+    things = []
     for first_row in (0, GRID // 2):
-        colour, shape = str(rng.choice(list(COLOURS))), str(rng.choice(SHAPES))
-        left, top = CELL * int(rng.integers(GRID)) + 2, CELL * (first_row + int(rng.integers(GRID // 2))) + 2
-        right, bottom = left + CELL - 5, top + CELL - 5
+        colour = str(rng.choice(list(COLOURS)))
+        shape = str(rng.choice(SHAPES))
+        left = CELL * int(rng.integers(GRID)) + 2
+        top = CELL * (first_row + int(rng.integers(GRID // 2))) + 2
+        right = left + CELL - 5
+        bottom = top + CELL - 5
         if shape == "triangle":
             draw.polygon([(left, bottom), (right, bottom), ((left + right) / 2, top)], COLOURS[colour])
         else:
@@ -74,8 +79,12 @@ def scene(rng: np.random.Generator) -> tuple[bytes, list[dict[str, Any]]]:
         things[0].insert(1, material := str(rng.choice(MATERIALS)))
         dense = rng.permutation([f"a {material} thing", "a white wall"]).tolist()
     records = [
-        {"style": style, "captions": [each.format(*map(" ".join, things)) for each in own], "dense_captions": dense}
-        for style, own in TEMPLATES.items()
+        {
+            "style": style,
+            "captions": [template.format(*map(" ".join, things)) for template in templates],
+            "dense_captions": dense,
+        }
+        for style, templates in TEMPLATES.items()
     ]
     picture = io.BytesIO()
     image.save(picture, "PNG", compress_level=1)

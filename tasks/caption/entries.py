@@ -39,7 +39,8 @@ def photo_name(name: str) -> str:
 
 def read(path: str | Path, encoding: str, image_keys: Sequence[str], skipped: Skipped) -> Iterator[Entry]:
     """A table's header is known by one of the `image_keys`."""
-    lines, start = read_lines(path, encoding, LARGEST_DOCUMENT, any_end=True), []
+    lines = read_lines(path, encoding, LARGEST_DOCUMENT, any_end=True)
+    start = []
     for line in lines:
         start.append(line)
         if line.strip():

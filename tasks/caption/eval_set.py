@@ -19,7 +19,8 @@ from tasks.caption.spec import DataSpec
 
 def evaluation_set(args: Namespace, spec: DataSpec, checkpoint: Checkpoint, device: torch.device) -> Dataset:
     """The records of `input`, or else of the run's own files; of `split`, which for those is `val` unless given."""
-    skipped, split = Skipped(), args.split or (None if args.input else "val")
+    skipped = Skipped()
+    split = args.split or (None if args.input else "val")
     if args.input:
         args = Namespace(**vars(args) | {"captions": args.input, "val_captions": None, "input_json": None})
     stored.check_own_validation(checkpoint, args, [] if args.input else ["val_share"], {})

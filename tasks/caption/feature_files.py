@@ -31,7 +31,7 @@ class FeatureFiles:
         self.cache_dir = Path(args.cache_dir)
         self.fc = Path(args.input_fc_dir) if args.input_fc_dir else None
         self.att = Path(args.input_att_dir)
-        self.digest = cache.key_of([self.ids, [self._digests(each) for each in (self.fc, self.att) if each]])
+        self.digest = cache.key_of([self.ids, [self._digests(source) for source in (self.fc, self.att) if source]])
         self.unreadable: dict[str, str] = {}
 
     def _digests(self, source: Path) -> Any:
@@ -58,15 +58,18 @@ class FeatureFiles:
 
     def _gather(self, file: cache.Draft) -> None:
         assert self.att
-        read_att, read_fc = _reader(self.att), self.fc and _reader(self.fc)
-        ends, unreadable, end = [], {}, 0
+        read_att = _reader(self.att)
+        read_fc = self.fc and _reader(self.fc)
+        ends = []
+        unreadable = {}
+        end = 0
         hashes = np.zeros((len(self.ids), 16), np.uint8)
         for row, name in enumerate(progress(self.ids, "reading features", "photos")):
             try:
                 whole = np.ravel(read_fc(name)) if read_fc else None
                 cells = regions(read_att(name), None if whole is None else len(whole))
                 whole = cells.mean(0) if whole is None else whole
-                if not all(abs(each).max() <= LARGEST for each in (whole, cells)):
+                if not all(abs(features).max() <= LARGEST for features in (whole, cells)):
                     raise ValueError("it holds values that are not finite in float16")
             except Exception as error:  # a damaged array shows as almost any exception
                 unreadable[name] = f"{getattr(error, 'filename', '') or ''} {getattr(error, 'strerror', error)}".strip()
@@ -77,13 +80,15 @@ class FeatureFiles:
                 file.append("cells", cells[:0].astype(np.float16), chunk=16)
             if (widths := (len(whole), cells.shape[1])) != (known := (file["whole"].shape[1], file["cells"].shape[1])):
                 raise InputError(f"{self.att}: the features of {name} have the widths {widths}, earlier ones {known}")
-            whole, cells = whole.astype(np.float16), cells.astype(np.float16)
+            whole = whole.astype(np.float16)
+            cells = cells.astype(np.float16)
             end += len(cells)
             file["whole"][row] = whole
             file.append("cells", cells, chunk=16)
             hashes[row] = list(hashlib.sha256(whole.tobytes() + cells.tobytes()).digest()[:16])
             ends.append(end)
-        file["ends"], file["unreadable"] = np.array(ends, np.int64), json.dumps(unreadable)
+        file["ends"] = np.array(ends, np.int64)
+        file["unreadable"] = json.dumps(unreadable)
         file["hashes"] = hashes
 
 

@@ -75,7 +75,7 @@ class FeatureStore:
         log.info("extraction took %.1f min", (time.monotonic() - began) / 60)
 
     def _lacking(self, digests: Sequence[str]) -> list[str]:
-        return [each for each in digests if each not in self.places and each not in self.unreadable]
+        return [digest for digest in digests if digest not in self.places and digest not in self.unreadable]
 
     def _claim_and_extract(self, group: list[str], photos: dict[str, Photo]) -> None:
         try:
@@ -122,6 +122,8 @@ class FeatureStore:
             if (file := cache.open_sound(path, self.cache_dir)) is None:
                 continue  # damaged, so its photos are extracted again
             with file:
-                whole, cells = (_Array(path, file[x].id.get_offset(), file[x].shape[1:]) for x in ("whole", "cells"))
+                whole, cells = (
+                    _Array(path, file[name].id.get_offset(), file[name].shape[1:]) for name in ("whole", "cells")
+                )
                 self.places |= {digest.decode(): (whole, cells, row) for row, digest in enumerate(file["digests"][:])}
             self._indexed.add(path)

@@ -42,7 +42,7 @@ def without_outliers(
     records: Sequence[Record], spec: DataSpec, args: Namespace, saved: Checkpoint | None, skipped: Skipped
 ) -> list[Record]:
     """Settle `max_length`. Captions far longer than the rest are left out, unless a given limit admits them."""
-    lengths = Counter(len(words) for x in records for words in sentences_of(x, args.rm_punc, spec.any_script))
+    lengths = Counter(len(words) for record in records for words in sentences_of(record, args.rm_punc, spec.any_script))
     usual = min(LONGEST, limits.length_limit(lengths))
     limits.settle(args, saved, "max_length", lambda: usual)
     if spec.first_format == 1:

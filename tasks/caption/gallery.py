@@ -63,8 +63,8 @@ def _result(result: dict[str, Any]) -> Iterator[str]:
     if "error" in result:
         yield f'<p class="error">{style}{_text(result["error"])}</p>'
         return
-    yield from (f"<p>{style}{_text(each)}</p>" for each in (result["caption"], *result.get("alternatives", ())))
-    maps = [(each["word"], _veil(each["weights"])) for each in result.get("attention", ())]
+    yield from (f"<p>{style}{_text(caption)}</p>" for caption in (result["caption"], *result.get("alternatives", ())))
+    maps = [(look["word"], _veil(look["weights"])) for look in result.get("attention", ())]
     if shown := [f'<span><img alt="" src="{veil}">{_text(word)}</span>' for word, veil in maps if veil]:
         yield f'<div class="maps">{"".join(shown)}</div>'
 

@@ -34,7 +34,8 @@ class Inputs:
 
     def __init__(self, args: Namespace, skipped: Skipped, format_1: bool = False) -> None:
         """A run that began in `format_1` keeps the rules by which it was split."""
-        self.args, self.skipped = locate(args, format_1), skipped
+        self.args = locate(args, format_1)
+        self.skipped = skipped
         self.options = Options.of(args, format_1)
         if not (self.args.images or args.input_att_dir):
             raise InputError("name the photos with --images, or their features with --input_att_dir")
@@ -53,7 +54,8 @@ class Inputs:
         self.captioned = [record for record in self.records if record.captions and record.words != []]
 
     def _read(self) -> list[Record]:
-        args, reader = self.args, layouts.Reader(self.options, self.skipped)
+        args = self.args
+        reader = layouts.Reader(self.options, self.skipped)
         if args.input_json:
             records, self.words = prepared.read(args)
         else:
@@ -100,7 +102,8 @@ class Inputs:
 
 def locate(args: Namespace, format_1: bool = False) -> Namespace:
     """A copy of the settings with the files of `data_dir`, or of the demo, filled in."""
-    located, folder = Namespace(**vars(args)), args.data_dir and Path(args.data_dir)
+    located = Namespace(**vars(args))
+    folder = args.data_dir and Path(args.data_dir)
     if hidden := [name for name in PATHS if paths.has_hidden(getattr(args, name))]:
         captions = "" if args.input else "name the captions to score with --input, and "
         raise InputError(

@@ -25,7 +25,8 @@ class Reader:
     """Reads the caption files of one command. `check_columns` then says whether they had those that flags name."""
 
     def __init__(self, options: Options, skipped: Skipped) -> None:
-        self.options, self.skipped = options, skipped
+        self.options = options
+        self.skipped = skipped
         self._keys: set[str] = set()
 
     def read(self, names: Sequence[str | Path], split: str | None = None, captioned: bool = True) -> list[Record]:
@@ -94,7 +95,9 @@ def _annotated(place: str, images: list[Entry], annotations: list[Entry], column
     for where, entry in annotations:
         record = columns.record({**entry, "id": None}, where)
         if photo := by_id.get(str(entry.get("image_id"))):
-            record.image, record.id, record.split = photo.image, photo.id, record.split or photo.split
+            record.image = photo.image
+            record.id = photo.id
+            record.split = record.split or photo.split
             annotated.add(photo.image)
         yield record
     yield from (photo for photo in photos if photo.captions or photo.image not in annotated)

@@ -33,10 +33,12 @@ def _mix(key: np.ndarray, value: np.ndarray) -> np.ndarray:
 
 
 def _count(sentences: Sequence[Sentence]) -> _Counts:
-    lengths = np.array([len(each) for each in sentences], np.int64)
+    lengths = np.array([len(sentence) for sentence in sentences], np.int64)
     ids = np.fromiter(itertools.chain.from_iterable(sentences), np.int64, lengths.sum())
     owner = np.repeat(np.arange(len(sentences)), lengths)
-    start, key, parts = np.arange(len(ids)), np.zeros(len(ids), np.uint64), []
+    start = np.arange(len(ids))
+    key = np.zeros(len(ids), np.uint64)
+    parts = []
     left = lengths.cumsum()[owner] - start  # words from here to the end of the sentence
     for order in range(ORDERS):
         fits = left[start] > order
@@ -77,8 +79,8 @@ def tabulate(
     references: Sequence[Sequence[Sentence]], frequencies: Mapping[str, np.ndarray] | None = None
 ) -> dict[str, np.ndarray]:
     """The table, as named arrays, from the references of each item. Frequencies are theirs too, unless given."""
-    sizes = np.array([len(each) for each in references])
-    counts = _count([sentence for each in references for sentence in each])
+    sizes = np.array([len(item_references) for item_references in references])
+    counts = _count([sentence for item_references in references for sentence in item_references])
     pair = _mix(counts.key, np.repeat(np.arange(len(sizes)), sizes)[counts.sentence])
     order = pair.argsort(kind="stable")
     pair = pair[order]
@@ -103,26 +105,34 @@ class Matches:
     """Candidates against a table's references. `items` says which item each one is for."""
 
     def __init__(self, table: Mapping[str, np.ndarray], candidates: Sequence[Sentence], items: Sequence[int]) -> None:
-        self.table, self.items, self.counts = table, np.asarray(items, np.int64), _count(candidates)
+        self.table = table
+        self.items = np.asarray(items, np.int64)
+        self.counts = _count(candidates)
         pair = _mix(self.counts.key, self.items[self.counts.sentence])
         # Each n-gram of a candidate (`own`) with each reference that has it (`theirs`, a row of the table).
         self.own, self.theirs = _ranges(table["pair"].searchsorted(pair), table["pair"].searchsorted(pair, "right"))
 
     def cider(self) -> np.ndarray:
-        table, counts, own = self.table, self.counts, self.own
+        table = self.table
+        counts = self.counts
+        caption_ngrams = self.own
         idf = _look_up(table["ngram"], table["idf"], counts.key, table["unseen_idf"][0])
         weights = counts.times * idf
-        sentence, order, reference = counts.sentence[own], counts.order[own], table["reference"][self.theirs]
-        theirs = table["times"][self.theirs] * idf[own]
+        sentence = counts.sentence[caption_ngrams]
+        order = counts.order[caption_ngrams]
+        reference = table["reference"][self.theirs]
+        theirs = table["times"][self.theirs] * idf[caption_ngrams]
         norms = _norms(counts, weights)[sentence, order] * table["norms"][reference, order]
         gap = counts.lengths[sentence] - table["lengths"][reference]  # equal to that in bigrams, as neither is empty
-        terms = np.minimum(weights[own], theirs) * theirs / norms * np.exp(-(gap**2) / (2 * SIGMA**2))
+        terms = np.minimum(weights[caption_ngrams], theirs) * theirs / norms * np.exp(-(gap**2) / (2 * SIGMA**2))
         references = table["first_reference"][self.items + 1] - table["first_reference"][self.items]
         return 10 * np.bincount(sentence, terms, len(self.items)) / (ORDERS * references)
 
     def bleu_statistics(self) -> np.ndarray:
         """(candidates, 2 ORDERS + 2): clipped matches, n-grams, its length and the closest reference length."""
-        table, counts, size = self.table, self.counts, len(self.items)
+        table = self.table
+        counts = self.counts
+        size = len(self.items)
         most = np.zeros(len(counts.key), np.int32)
         np.maximum.at(most, self.own, table["times"][self.theirs])
         cell = counts.sentence * ORDERS + counts.order

@@ -85,7 +85,10 @@ class Photo:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # of odd metadata, and of sizes that are checked here
-                image = pillow.open(io.BytesIO(content), formats=[each for each in FORMATS if each in pillow.OPEN])
+                image = pillow.open(
+                    io.BytesIO(content),
+                    formats=[image_format for image_format in FORMATS if image_format in pillow.OPEN],
+                )
                 if image.width * image.height > MOST_PIXELS:
                     raise UnreadableError(f"more than the limit of {MOST_PIXELS:,} pixels")
                 return upright_rgb(image)
@@ -108,7 +111,8 @@ def upright_rgb(image: "Image") -> "Image":
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
-        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     image = image.convert("RGB")
     return image.transpose(Image.Transpose[turn]) if turn else image
@@ -127,15 +131,15 @@ def _eight_bits(values: np.ndarray) -> np.ndarray:
 
 def list_photos(sources: Iterable[str | Path], skipped: Skipped | None = None) -> list[Photo]:
     """Source by source, and sorted within each. Hidden files and folders are left out, and other files counted."""
-    found = []
+    photos = []
     for source in map(Path, sources):
-        for each in sorted(_files_of(source), key=lambda each: each.name):
-            if each.path == source or PurePosixPath(each.name).suffix.lower() in SUFFIXES:
-                each.note_read()
-                found.append(each)
+        for photo in sorted(_files_of(source), key=lambda photo: photo.name):
+            if photo.path == source or PurePosixPath(photo.name).suffix.lower() in SUFFIXES:
+                photo.note_read()
+                photos.append(photo)
             elif skipped:
-                skipped.note("file(s) that are no photos by their name were skipped", str(each.path))
-    return found
+                skipped.note("file(s) that are no photos by their name were skipped", str(photo.path))
+    return photos
 
 
 def _files_of(source: Path) -> Iterator[Photo]:
@@ -145,7 +149,11 @@ def _files_of(source: Path) -> Iterator[Photo]:
         seen = set()
         for folder, inner, names in os.walk(source, followlinks=True):
             seen.add(os.path.realpath(folder))
-            inner[:] = sorted(x for x in inner if _shown(x) and os.path.realpath(Path(folder, x)) not in seen)
+            inner[:] = sorted(
+                subfolder
+                for subfolder in inner
+                if _shown(subfolder) and os.path.realpath(Path(folder, subfolder)) not in seen
+            )
             inside = Path(folder).relative_to(source)
             yield from (Photo(source, (inside / name).as_posix()) for name in names if _shown(name))
     elif source.suffix.lower() == ".zip":
@@ -181,7 +189,9 @@ class Album:
 
         Unless `strict`, as in a run that began in format 1, it may do so from any folder. `names` will be looked for.
         """
-        self.skipped, self.strict, self.moved = skipped, strict, moved
+        self.skipped = skipped
+        self.strict = strict
+        self.moved = moved
         self.wants_train_folder = any(splits.of_folder(PurePosixPath(name).parent.name) == "train" for name in names)
         self.folders: set[str] = set()
         self.by_ending: dict[tuple[str, ...], list[Photo]] = {}
@@ -209,9 +219,11 @@ class Album:
         ending = next(filter(self.by_ending.__contains__, (tuple(wanted[at:]) for at in range(len(wanted)))), None)
         if ending is None or (len(ending) == 1 < len(wanted) and wanted[-2] in self.folders):
             return None  # its folder is there, so a photo of that name elsewhere is another one
-        found = self.by_ending[ending]
-        exact = [each for each in found if _parts(each.name) == _parts(name)]
-        first, *others = exact or [each for each in found if _parts(each.name)[-1] == _parts(name)[-1]] or found
+        candidates = self.by_ending[ending]
+        exact = [photo for photo in candidates if _parts(photo.name) == _parts(name)]
+        first, *others = (
+            exact or [photo for photo in candidates if _parts(photo.name)[-1] == _parts(name)[-1]] or candidates
+        )
         if self.strict and len(ending) < len(wanted) and not self._may_have_moved(wanted, len(ending), first):
             return None
         for other in others:
@@ -226,8 +238,10 @@ class Album:
 
     def _may_have_moved(self, wanted: list[str], shared: int, photo: Photo) -> bool:
         """Whether the photo is the wanted one, though only the last `shared` parts of their paths agree."""
-        folder, actual = wanted[-shared - 1], _parts(photo.path.absolute().as_posix())[:-shared][-1:]
-        split, actual_split = splits.of_folder(folder), splits.of_folder("".join(actual))
+        folder = wanted[-shared - 1]
+        actual = _parts(photo.path.absolute().as_posix())[:-shared][-1:]
+        split = splits.of_folder(folder)
+        actual_split = splits.of_folder("".join(actual))
         if split and actual_split:
             return split == actual_split
         if shared > 1:
@@ -248,7 +262,8 @@ def digests(photos: Sequence[Photo], cache_dir: Path) -> list[str]:
         for source in {photo.source for photo in photos}
     }
     known: dict[Path, dict[str, Any]] = {source: cache.recall(memo) or {} for source, memo in memos.items()}
-    found, changed = [], set()
+    photo_digests = []
+    changed = set()
     for photo in progress(photos, "checking photos", "photos"):
         photo.note_read()
         try:
@@ -258,10 +273,10 @@ def digests(photos: Sequence[Photo], cache_dir: Path) -> list[str]:
         if stamp is None or known[photo.source].get(photo.name, [None])[0] != stamp:
             known[photo.source][photo.name] = [stamp, _digest(photo)]
             changed.add(photo.source)
-        found.append(known[photo.source][photo.name][1])
+        photo_digests.append(known[photo.source][photo.name][1])
     for source in changed:
         cache.remember(memos[source], known[source])
-    return found
+    return photo_digests
 
 
 def _digest(photo: Photo) -> str:

@@ -91,10 +91,13 @@ class _Index:
     def find(self, names: Sequence[str]) -> list[Record]:
         """By the longest end of a name that fits. `test/0.png` is not `train/0.png`."""
         for name in names:
-            parts, split = name.split("/"), _folder_split(name)
+            parts = name.split("/")
+            split = _folder_split(name)
             for ending in ("/".join(parts[start:]) for start in range(len(parts))):
                 records = self.by_id.get(ending) or self.by_name.get(ending, [])
-                if fitting := [x for x in records if not split or _folder_split(x.image) in (None, split)]:
+                if fitting := [
+                    record for record in records if not split or _folder_split(record.image) in (None, split)
+                ]:
                     return fitting
         return []
 
@@ -112,7 +115,8 @@ def paired(
     partial: bool = False,
 ) -> tuple[list[str], list[Record]]:
     """Each predicted caption, with its record. `style` and `split` are those of the references to score against."""
-    skipped, origin = Skipped(), ", ".join(paths)
+    skipped = Skipped()
+    origin = ", ".join(paths)
     reader = layouts.Reader(options, skipped)
     everything = merged(reader.read(references))
     reader.check_columns(references)
@@ -127,10 +131,12 @@ def paired(
         of_style = [prediction for prediction in predictions if prediction.style == style]
         predictions = [prediction._replace(style=None) for prediction in of_style or predictions]
 
-    index, known = _Index(records), _Index(everything)
+    index = _Index(records)
+    known = _Index(everything)
     pairs: dict[int, tuple[Prediction, Record]] = {}
     for prediction in predictions:
-        place, name = prediction.place, prediction.names[0]
+        place = prediction.place
+        name = prediction.names[0]
         if record := _record_of(prediction, index):
             first, _ = pairs.setdefault(id(record), (prediction, record))
             if first is not prediction:

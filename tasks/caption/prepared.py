@@ -26,13 +26,13 @@ def is_encoded(path: str | None) -> bool:
 def file_sets(args: Namespace) -> list[dict[str, str]]:
     """The files that the flags name, and those of a validation split that lie beside them."""
     names = [*PER_SPLIT, *["densecap_dir"] * is_encoded(args.densecap_dir)]
-    own = {name: getattr(args, name) for name in names if getattr(args, name)}
+    named = {name: getattr(args, name) for name in names if getattr(args, name)}
     beside = {
-        name: Path(path).with_name(Path(path).name.replace("training", "validation")) for name, path in own.items()
+        name: Path(path).with_name(Path(path).name.replace("training", "validation")) for name, path in named.items()
     }
-    if not all(beside[name] != Path(path) for name, path in own.items()) or not beside["input_json"].exists():
-        return [own]
-    return [own, {name: str(path) for name, path in beside.items()}]
+    if not all(beside[name] != Path(path) for name, path in named.items()) or not beside["input_json"].exists():
+        return [named]
+    return [named, {name: str(path) for name, path in beside.items()}]
 
 
 def read(args: Namespace) -> tuple[list[Record], list[str]]:
@@ -56,9 +56,10 @@ def read(args: Namespace) -> tuple[list[Record], list[str]]:
 def _records(
     entries: Any, paths: dict[str, str], words: list[str], styles: list[str], split: str | None, train_only: bool
 ) -> list[Record]:
-    if not isinstance(entries, list) or not all(isinstance(each, dict) and "id" in each for each in entries):
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) and "id" in entry for entry in entries):
         raise InputError(f"{paths['input_json']}: expected a list of images, each with an id")
-    size, label_path = len(entries), paths["input_label_h5"]
+    size = len(entries)
+    label_path = paths["input_label_h5"]
     labels = _array(label_path, "labels", 2, most=len(words))
     starts, ends = (
         _array(paths.get(flag, label_path), key, 1, size, most=len(labels) + 1)
@@ -70,24 +71,28 @@ def _records(
     dense = _array(paths["densecap_dir"], "dense_cap", 3, size, len(words)) if "densecap_dir" in paths else None
 
     def spelled(rows: np.ndarray) -> list[list[str]]:
-        return [[words[each - 1] for each in row if each] for row in rows.tolist() if any(row)]
+        return [[words[index - 1] for index in row if index] for row in rows.tolist() if any(row)]
 
     records = []
     for index, entry in enumerate(entries):
         place = f"{paths['input_json']}, image {index + 1}"
-        own = spelled(labels[starts[index] - 1 : ends[index]])  # 1-based, both ends included
-        record = Record(str(entry["id"]), place, id=entry["id"], words=own)
+        labelled = spelled(labels[starts[index] - 1 : ends[index]])  # 1-based, both ends included
+        record = Record(str(entry["id"]), place, id=entry["id"], words=labelled)
         record.split = split or splits.named(entry.get("split"), place, train_only)
         whole = entry.get("sentence")
-        if isinstance(whole, list) and len(own) == 1 < len(whole) and all(isinstance(each, str) for each in whole):
+        if (
+            isinstance(whole, list)
+            and len(labelled) == 1 < len(whole)
+            and all(isinstance(token, str) for token in whole)
+        ):
             whole = [whole]  # the tokens of one caption
-        record.captions = texts_of(whole, place) or [text_of(caption, any_script=False) for caption in own]
+        record.captions = texts_of(whole, place) or [text_of(caption, any_script=False) for caption in labelled]
         record.style = str(entry["personality"]) if entry.get("personality") else None
         if onehot is not None and (column := int(onehot[index].argmax())):
             record.style = styles[column - 1] if column <= len(styles) else record.style or f"style {column}"
         elif onehot is not None and not record.style:
             raise InputError(f"{paths['perss_onehot_h5']}, row {index + 1}: marks no style, and {place} names none")
-        record.dense = [" ".join(each) for each in spelled(dense[index])] if dense is not None else []
+        record.dense = [" ".join(dense_words) for dense_words in spelled(dense[index])] if dense is not None else []
         records.append(record)
     return records
 

@@ -52,14 +52,14 @@ def requests_of(items: Sequence[Any], args: Namespace, spec: DataSpec) -> list[R
     spec.check_dense([request.record for request in requests], args, skipped)
     skipped.report()
     asked = (
-        [] if args.style is None else spec.styles if [each.lower() for each in args.style] == ["all"] else args.style
+        [] if args.style is None else spec.styles if [name.lower() for name in args.style] == ["all"] else args.style
     )
     if asked and not spec.styles:
         raise InputError("--style: this model was trained without styles")
     for request in requests:
-        own = [request.record.style] if request.record.style and args.style is None else []
+        record_style = [request.record.style] if request.record.style and args.style is None else []
         place = "--style" if asked else request.record.place
-        names = (asked or own or spec.styles) if spec.styles else []
+        names = (asked or record_style or spec.styles) if spec.styles else []
         request.styles = [spec.styles[spec.style_id(name, place)] for name in names] or [None]
     if args.split not in (None, splits.ALL) and not all(request.record.split for request in requests):
         raise InputError("--split chooses among the records of a caption file, and photos have none; name that file")
@@ -84,7 +84,9 @@ def _of_input(given: Any, number: int, args: Namespace, skipped: Skipped) -> Ite
     elif Path(given).suffix.lower() in LISTS and not Path(given).is_dir():
         yield from _of_list(Path(given), args, skipped)
     else:
-        yield from (Request(Record(str(each.path), str(given)), each) for each in photos.list_photos([given], skipped))
+        yield from (
+            Request(Record(str(photo.path), str(given)), photo) for photo in photos.list_photos([given], skipped)
+        )
 
 
 def _of_list(path: Path, args: Namespace, skipped: Skipped) -> Iterator[Request]:
@@ -117,7 +119,8 @@ def items_of(
     requests: Sequence[tuple[int, Request]], spec: DataSpec, backbone: Backbone | None, args: Namespace
 ) -> tuple[list[Item], dict[str, tuple[np.ndarray, np.ndarray]]]:
     """An item for each style of each numbered request, and their features. Those that have none get an `error`."""
-    features, pixels = {}, {}
+    features = {}
+    pixels = {}
     for number, request in requests:
         if request.stored:
             features[str(number)] = request.stored[0][request.stored[1]]
@@ -130,9 +133,9 @@ def items_of(
         assert backbone
         features |= dict(zip(keys, zip(*backbone.features([pixels[key] for key in keys]), strict=True), strict=True))
     items = [
-        Item(number, str(number), spec.style_id(style, ""), spec.dense_ids(each.record.dense, args), [])
-        for number, each in requests
-        for style in each.styles
-        if not each.error
+        Item(number, str(number), spec.style_id(style, ""), spec.dense_ids(request.record.dense, args), [])
+        for number, request in requests
+        for style in request.styles
+        if not request.error
     ]
     return items, features

@@ -16,7 +16,9 @@ def reference_ids(references: Iterable[Sequence[Sequence[str]]], vocabulary: Voc
     """Uncut, and with ids of their own for rare words: writing `UNK` must earn nothing."""
     ids: dict[str, int] = defaultdict(lambda: len(ids) + 1, vocabulary.ids)
     ids[UNK] = -1
-    return [[[*(ids[word] for word in each), END] for each in own] for own in references]
+    return [
+        [[*(ids[word] for word in reference), END] for reference in item_references] for item_references in references
+    ]
 
 
 class Reward:

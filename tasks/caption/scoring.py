@@ -30,17 +30,24 @@ def common_subsequence(one: Words, other: Words) -> int:
 
 
 def rouge_l(candidate: Words, references: Sequence[Words]) -> float:
-    candidate, references = candidate or [""], [each or [""] for each in references]  # empty text is one token
-    shared = [common_subsequence(candidate, each) for each in references]
+    candidate, references = (
+        candidate or [""],
+        [reference or [""] for reference in references],
+    )  # empty text is one token
+    shared = [common_subsequence(candidate, reference) for reference in references]
     precision = max(shared) / len(candidate)
-    recall = max(length / len(each) for length, each in zip(shared, references, strict=True))
+    recall = max(length / len(reference) for length, reference in zip(shared, references, strict=True))
     return (1 + BETA**2) * precision * recall / (recall + BETA**2 * precision) if precision else 0.0
 
 
 def matches(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> ngrams.Matches:
     ids: dict[str, int] = defaultdict(lambda: len(ids))
-    table = ngrams.tabulate([[[ids[word] for word in each] for each in own] for own in references])
-    return ngrams.Matches(table, [[ids[word] for word in each] for each in candidates], range(len(candidates)))
+    table = ngrams.tabulate(
+        [[[ids[word] for word in reference] for reference in item_references] for item_references in references]
+    )
+    return ngrams.Matches(
+        table, [[ids[word] for word in candidate] for candidate in candidates], range(len(candidates))
+    )
 
 
 def of_words(candidates: Sequence[Words], references: Sequence[Sequence[Words]]) -> tuple[dict[str, Any], np.ndarray]:
@@ -48,16 +55,17 @@ def of_words(candidates: Sequence[Words], references: Sequence[Sequence[Words]])
 
     CIDEr weighs an n-gram by how few items have it. So it is None for a single item, or if all have the same n-grams.
     """
-    found = matches(candidates, references)
-    statistics = found.bleu_statistics()
+    ngram_matches = matches(candidates, references)
+    statistics = ngram_matches.bleu_statistics()
     rouge = [rouge_l(*pair) for pair in zip(candidates, references, strict=True)]
-    items = np.column_stack([ngrams.bleu(statistics), rouge, found.cider()])
+    items = np.column_stack([ngrams.bleu(statistics), rouge, ngram_matches.cider()])
     corpus = [*ngrams.bleu(statistics.sum(0)).tolist(), *items[:, -2:].mean(0).tolist()]
-    if np.allclose(found.table["idf"], 0, atol=1e-12):
+    if np.allclose(ngram_matches.table["idf"], 0, atol=1e-12):
         corpus[-1] = None
-    written = [word for each in candidates for word in each]
+    written = [word for candidate in candidates for word in candidate]
     habits = {
-        "bad_count_rate": sum(bool(each) and each[-1] in FUNCTION_WORDS for each in candidates) / len(candidates),
+        "bad_count_rate": sum(bool(candidate) and candidate[-1] in FUNCTION_WORDS for candidate in candidates)
+        / len(candidates),
         "distinct_words": len(set(written)) / max(1, len(written)),
         "mean_length": len(written) / len(candidates),
         "items": len(candidates),
@@ -70,19 +78,21 @@ def score(
     captions: Sequence[str], records: Sequence[Record], tokens: Callable[[str], Words] = ptb.tokens
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The metrics, overall and with each style as a corpus of its own; and each caption with its own scores."""
-    candidates = [tokens(each) for each in captions]
-    references = [[tokens(each) for each in record.captions] for record in records]
+    candidates = [tokens(caption) for caption in captions]
+    references = [[tokens(reference) for reference in record.captions] for record in records]
     overall, items = of_words(candidates, references)
     places = defaultdict(list)
     for index, record in enumerate(records):
         places[record.style].append(index)
     by_style = {
-        style: of_words([candidates[each] for each in places[style]], [references[each] for each in places[style]])[0]
+        style: of_words([candidates[index] for index in places[style]], [references[index] for index in places[style]])[
+            0
+        ]
         for style in sorted(filter(None, places))
     }
     undefined = {"CIDEr": None} if overall["CIDEr"] is None else {}
     details = [
-        record.identity() | {"caption": caption} | dict(zip(KEYS, own, strict=True)) | undefined
-        for record, caption, own in zip(records, captions, items.tolist(), strict=True)
+        record.identity() | {"caption": caption} | dict(zip(KEYS, item_scores, strict=True)) | undefined
+        for record, caption, item_scores in zip(records, captions, items.tolist(), strict=True)
     ]
     return overall | {"by_style": by_style}, details

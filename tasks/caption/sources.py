@@ -20,7 +20,8 @@ class Sources:
     """`key_of` maps a record's photo to the key of its `features`, which `fill` extracts."""
 
     def __init__(self, records: Sequence[Record], inputs: Inputs) -> None:
-        self.args, self.cache_dir = inputs.args, Path(inputs.args.cache_dir)
+        self.args = inputs.args
+        self.cache_dir = Path(inputs.args.cache_dir)
         self.faults: dict[str, tuple[str, str]] = {}  # photo -> what is wrong, as `Skipped.note` takes it
         self._files: FeatureFiles | None = None
         self._store: FeatureStore | None = None

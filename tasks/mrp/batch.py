@@ -46,12 +46,15 @@ def padded(arrays: Sequence[np.ndarray], filler: int = 0) -> np.ndarray:
 
 class Batch:
     def __init__(self, examples: Sequence[Example], per_token: int, device: torch.device) -> None:
-        self.examples, self.per_token, self.device, self.pair = examples, per_token, device, examples[0].pair
-        self.lengths = np.array([each.length for each in examples])
+        self.examples = examples
+        self.per_token = per_token
+        self.device = device
+        self.pair = examples[0].pair
+        self.lengths = np.array([example.length for example in examples])
         self.first_query = (self.lengths.cumsum() - self.lengths) * per_token  # (B,) on the host
-        self.tokens = Packed([range(each) for each in self.lengths], device)
-        self.queries = Packed([range(each * per_token) for each in self.lengths], device)
-        subwords = padded([each.subwords for each in examples], -1)
+        self.tokens = Packed([range(length) for length in self.lengths], device)
+        self.queries = Packed([range(length * per_token) for length in self.lengths], device)
+        subwords = padded([example.subwords for example in examples], -1)
         self.subword_ids = self.tensor(subwords[:, :, 0].clip(min=0))  # (B, S)
         self.real_subwords = self.tensor(subwords[:, :, 0] >= 0)
         sentence, place = (subwords[:, :, 1] >= 0).nonzero()
@@ -78,7 +81,7 @@ class Batch:
 
     def with_sentence(self, field: str) -> np.ndarray:
         """The rows of that array of all examples, each with its sentence in front."""
-        arrays = [getattr(each, field) for each in self.examples]
+        arrays = [getattr(example, field) for example in self.examples]
         return np.column_stack([np.arange(len(arrays)).repeat(list(map(len, arrays))), np.concatenate(arrays)])
 
 
@@ -86,9 +89,10 @@ class Gold:
     """A batch's targets."""
 
     def __init__(self, batch: Batch) -> None:
-        self.batch, examples = batch, batch.examples
-        self.sizes = np.array([len(each.nodes) for each in examples])
-        self.nodes = batch.tensor(padded([each.nodes for each in examples], UNSEEN))  # (B, n, columns)
+        self.batch = batch
+        examples = batch.examples
+        self.sizes = np.array([len(example.nodes) for example in examples])
+        self.nodes = batch.tensor(padded([example.nodes for example in examples], UNSEEN))  # (B, n, columns)
         self.real = self.nodes[:, :, 0] != UNSEEN
         self.edges = batch.tensor(batch.with_sentence("edges"))  # (edges, 3) sentence, source, target
 
@@ -118,7 +122,7 @@ class Gold:
 
     def of_edges(self, field: str, classes: int) -> Tensor:
         """(edges, classes) 0 or 1."""
-        sizes = np.array([len(each.edges) for each in self.batch.examples])
+        sizes = np.array([len(example.edges) for example in self.batch.examples])
         sentence, edge, which = self.batch.with_sentence(field).T
         table = np.zeros((sizes.sum(), classes), np.float32)
         table[(sizes.cumsum() - sizes)[sentence] + edge, which] = 1
@@ -126,13 +130,18 @@ class Gold:
 
     def right_classes(self, matched: Sequence[np.ndarray], blank_weight: float) -> tuple[Tensor, Tensor, Tensor]:
         """Given each node's query: each right (query, class), and the weight of every query."""
-        batch, (query, node, rule, sentence) = self.batch, self._valid
-        own = padded(matched)[sentence, node] + batch.first_query[sentence] == query
+        batch = self.batch
+        (query, node, rule, sentence) = self._valid
+        is_matched = padded(matched)[sentence, node] + batch.first_query[sentence] == query
         weights = np.full(batch.lengths.sum() * batch.per_token, blank_weight, np.float32)
         is_blank = np.ones(len(weights), bool)
-        is_blank[np.concatenate([first + each for first, each in zip(batch.first_query, matched, strict=True)])] = False
+        is_blank[np.concatenate([first + chosen for first, chosen in zip(batch.first_query, matched, strict=True)])] = (
+            False
+        )
         weights[~is_blank] = 0  # stays so where no known rule makes the label
-        weights[query[own]] = 1
+        weights[query[is_matched]] = 1
         (blanks,) = is_blank.nonzero()
-        queries, classes = batch.tensor(np.concatenate([[query[own], rule[own]], [blanks, 0 * blanks]], 1))
+        queries, classes = batch.tensor(
+            np.concatenate([[query[is_matched], rule[is_matched]], [blanks, 0 * blanks]], 1)
+        )
         return queries, classes, batch.tensor(weights)

@@ -17,12 +17,14 @@ def restored(gold: Graph, spec: DataSpec, args: Namespace, companion: Companion)
     """Decoded from probabilities of 0 and 1. Limits on tokens and queries do not apply; unseen labels are lost."""
     if gold.pair not in spec.pairs or not gold.nodes:
         return joined(gold, [])
-    tokens, inventory = spec.tokens_of(gold, companion, args.forms_as_lemmas), spec.inventory_of(gold.pair)
+    tokens = spec.tokens_of(gold, companion, args.forms_as_lemmas)
+    inventory = spec.inventory_of(gold.pair)
     if not tokens:
         return joined(gold, [])
     target = target_of(gold, tokens, inventory.framework, args.normalize)
     example = examples.with_target(spec.example(gold.pair, tokens), target, inventory)
-    size, framework = len(example.nodes), inventory.framework
+    size = len(example.nodes)
+    framework = inventory.framework
 
     def marked(rows: np.ndarray, *shape: int) -> np.ndarray:
         table = np.zeros(shape)
@@ -32,9 +34,11 @@ def restored(gold: Graph, spec: DataSpec, args: Namespace, companion: Companion)
     def of_pairs(rows: np.ndarray, classes: int) -> np.ndarray:
         return marked(np.column_stack([example.edges[rows[:, 0]], rows[:, 1]]), size, size, classes)
 
-    token, rules = np.zeros(size, int), [np.zeros(0, int)] * size
+    token = np.zeros(size, int)
+    rules = [np.zeros(0, int)] * size
     for node, at, rule in example.rules:
-        token[node], rules[node] = max(0, at), np.array([rule])
+        token[node] = max(0, at)
+        rules[node] = np.array([rule])
     guess = Guess(
         token=token,
         rules=rules,
@@ -42,7 +46,8 @@ def restored(gold: Graph, spec: DataSpec, args: Namespace, companion: Companion)
         flags=example.nodes[:, FLAG] if framework.has_flags else None,
         tops=example.nodes[:, TOP] if framework.tops else None,
         classes=[
-            np.eye(len(x))[example.nodes[:, at].clip(min=0)] for at, x in enumerate(inventory.classes.values(), CLASSES)
+            np.eye(len(values))[example.nodes[:, at].clip(min=0)]
+            for at, values in enumerate(inventory.classes.values(), CLASSES)
         ],
         presence=marked(example.edges, size, size),
         attributes=of_pairs(example.attributes, len(inventory.attributes)) if inventory.attributes else None,

@@ -62,7 +62,8 @@ class Problem:
         conflicts |= conflicts.T
         counts = conflicts.sum(1)
         while counts[worst := counts.argmax()] > 0:
-            choice[worst], counts[worst] = NONE, 0
+            choice[worst] = NONE
+            counts[worst] = 0
             counts -= conflicts[worst]
         return choice
 
@@ -83,7 +84,8 @@ class Branch(NamedTuple):
 
     def settling(self, node: int, partner: int) -> "Branch":
         problem = self.problem
-        gains, settled = problem.gains.copy(), self.settled.copy()
+        gains = problem.gains.copy()
+        settled = self.settled.copy()
         for end, other in ((0, 2), (2, 0)):  # its links now depend on their other end alone
             links = problem.links[(problem.links[:, end] == node) & (problem.links[:, end + 1] == partner)]
             np.add.at(gains, (links[:, other], links[:, other + 1]), 1)
@@ -114,7 +116,9 @@ class Search:
 
     def __init__(self, problem: Problem, ceiling: int) -> None:
         """`ceiling` is any bound that is known already."""
-        self.best, self.value, self.work = np.full(len(problem.gains), NONE), 0, 0
+        self.best = np.full(len(problem.gains), NONE)
+        self.value = 0
+        self.work = 0
         self.open: list[Branch] = []
         if problem.gains.size:
             rounds = max(1, min(ROUNDS, FIRST_WORK // problem.round_work))
@@ -131,16 +135,20 @@ class Search:
                 self._explore(branch, BRANCH_ROUNDS, BRANCH_STEP)
 
     def _explore(self, branch: Branch, rounds: int, step: float) -> None:
-        problem, tightest, least = branch.problem, None, math.inf
+        problem = branch.problem
+        tightest = None
+        least = math.inf
         self.work += 4 * problem.round_work  # for spec it up
         for relaxed in itertools.islice(_relaxations(problem, branch.shifts, step), rounds):
             self.work += problem.round_work
             if branch.value + problem.value(relaxed.choice) > self.value:
                 choice = problem.mended(relaxed.choice)
                 if (value := branch.value + problem.value(choice)) > self.value:
-                    self.best, self.value = np.maximum(choice, branch.settled), value
+                    self.best = np.maximum(choice, branch.settled)
+                    self.value = value
             if (claimed := math.fsum(relaxed.claims)) < least:
-                tightest, least = relaxed, claimed
+                tightest = relaxed
+                least = claimed
                 branch = branch._replace(bound=min(branch.bound, branch.value + int(claimed + 1e-6)))
             if branch.bound <= self.value:
                 return
@@ -155,14 +163,18 @@ class Search:
 
 def _relaxations(problem: Problem, shifts: np.ndarray, step: float) -> Iterator[Relaxed]:
     """A link's worth is split between its two pairs of nodes, each of which then claims its part on its own."""
-    gains, links = problem.gains, problem.links
+    gains = problem.gains
+    links = problem.links
     nodes, partners = links[:, [0, 2]].T.ravel(), links[:, [1, 3]].T.ravel()  # (2 * links,) sources, then targets
     # A pair of nodes may claim a gold tuple only once, whichever system tuple it goes with.
     claim = np.concatenate([2 * links[:, 4], 2 * links[:, 4] + 1]).astype(int) * gains.shape[1] + partners
     order = claim.argsort(kind="stable")
     is_first = np.diff(claim[order], prepend=-1) != 0
-    starts, group = is_first.nonzero()[0], is_first.cumsum() - 1
-    nodes, partners, costs = nodes[order], partners[order], np.empty(gains.shape)
+    starts = is_first.nonzero()[0]
+    group = is_first.cumsum() - 1
+    nodes = nodes[order]
+    partners = partners[order]
+    costs = np.empty(gains.shape)
     del claim
     for round_number in itertools.count():
         parts = np.concatenate([0.5 + shifts, 0.5 - shifts])[order]
@@ -211,13 +223,15 @@ def _alignment(costs: np.ndarray) -> np.ndarray:
         cheapest[1:] = np.minimum.accumulate(ending_here)
         skips_partner[node] = cheapest[1:] < ending_here
     choice = np.full(len(costs), NONE)
-    node, partner = len(costs) - 1, costs.shape[1] - 1
+    node = len(costs) - 1
+    partner = costs.shape[1] - 1
     while node >= 0 and partner >= 0:
         if skips_partner[node, partner]:
             partner -= 1
         elif takes[node, partner]:
             choice[node] = partner
-            node, partner = node - 1, partner - 1
+            node = node - 1
+            partner = partner - 1
         else:
             node -= 1
     return choice

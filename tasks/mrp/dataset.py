@@ -46,7 +46,10 @@ class Dataset:
         known: DataSpec | None = None,
         saved: Checkpoint | None = None,
     ) -> None:
-        self.args, self._files, self._encoder, self._known = args, files, encoder, known
+        self.args = args
+        self._files = files
+        self._encoder = encoder
+        self._known = known
         self._skipped = Skipped()
         self._encoded: list[Example | None] = []
         self._source = [files.digests(INPUTS, args.cache_dir), files.first_format > 1]
@@ -55,11 +58,14 @@ class Dataset:
         self.spec = known or DataSpec.of(self._survey["spec"])
 
         # Without the counts, which come from the examples: so a run that resumes finds the file that it began with.
-        uncounted = replace(self.spec, inventories=[replace(x, counts={}) for x in self.spec.inventories])
+        uncounted = replace(self.spec, inventories=[replace(known, counts={}) for known in self.spec.inventories])
         with cache.cached(args, "mrp", [self._source, uncounted.metadata()], self._write_examples) as file:
-            self.ends, self.lengths, stored = file["ends"][:], file["lengths"][:], file["examples"]
+            self.ends = file["ends"][:]
+            self.lengths = file["lengths"][:]
+            stored = file["examples"]
             self.flat = np.memmap(file.filename, stored.dtype, "r", stored.id.get_offset(), stored.shape)
-            summary, skipped = json.loads(file["summary"][()]), Skipped.from_json(file["skipped"][()])
+            summary = json.loads(file["summary"][()])
+            skipped = Skipped.from_json(file["skipped"][()])
         self.test_overlap: str | None = summary["test_overlap"]  # a digest of the graphs that the test sets took out
         if not saved:
             self._check_learnable(summary)
@@ -78,12 +84,13 @@ class Dataset:
 
     def plan(self, epoch: int) -> list[np.ndarray]:
         """An epoch's updates: each is `accumulation_steps` batches of sentences of about one length."""
-        rng, size = keyed_rng(self.args.seed, "order", epoch), self.args.batch_size
+        rng = keyed_rng(self.args.seed, "order", epoch)
+        size = self.args.batch_size
         pools = np.array_split(rng.permutation(len(self.lengths)), range(POOL * size, len(self.lengths), POOL * size))
         order = np.concatenate([pool[self.lengths[pool].argsort(kind="stable")] for pool in pools])
         batches = np.array_split(order, range(size, len(order), size))
-        shuffled = (batches[each] for each in rng.permutation(len(batches)))
-        return [np.concatenate(some) for some in chunks(shuffled, self.args.accumulation_steps)]
+        shuffled = (batches[index] for index in rng.permutation(len(batches)))
+        return [np.concatenate(update) for update in chunks(shuffled, self.args.accumulation_steps)]
 
     @functools.cached_property
     def _split(self) -> tuple[list[Graph], list[str]]:
@@ -91,14 +98,16 @@ class Dataset:
 
     @functools.cached_property
     def _targets(self) -> list[Target]:
-        graphs, known = self._split[0], self._known
+        graphs = self._split[0]
+        known = self._known
         self._check_frameworks(graphs)
         if known:
             frameworks = {pair_inventory.pair: pair_inventory.framework for pair_inventory in known.inventories}
         else:
             anchored = {graph.pair for graph in graphs if any(node.anchors for node in graph.nodes)}
             frameworks = {pair: framework_of(pair, pair in anchored) for pair in {graph.pair for graph in graphs}}
-        companion, targets = tokens.Companion(self._files.companion, self._files.encoding), []
+        companion = tokens.Companion(self._files.companion, self._files.encoding)
+        targets = []
         for graph in progress(graphs, "reading", "graphs"):
             lemmas = companion.lemmas(graph)
             if lemmas is None and self._files.companion:
@@ -126,7 +135,8 @@ class Dataset:
     @functools.cached_property
     def _survey(self) -> dict[str, Any]:
         """The spec and the limits that these graphs call for."""
-        args, start = self.args, self._known.metadata() if self._known else self._encoder
+        args = self.args
+        start = self._known.metadata() if self._known else self._encoder
         lexicon = self._files.digests(["valency_lexicon"], args.cache_dir)
         with cache.cached(args, "mrp-rules", [self._source, lexicon, start], self._write_survey) as file:
             return json.loads(file["survey"][()])
@@ -143,7 +153,9 @@ class Dataset:
         file["survey"] = json.dumps(survey)
 
     def _learn(self, max_tokens: int) -> DataSpec:
-        args, files, inventories = self.args, self._files, []
+        args = self.args
+        files = self._files
+        inventories = []
         lexicon = [entry for path in files.valency_lexicon for entry in inventory.read_lexicon(path, files.encoding)]
         short = [target for target in self._targets if len(target.tokens) <= max_tokens]
         for pair in sorted({target.pair for target in self._targets}):
@@ -172,7 +184,9 @@ class Dataset:
         return self._encoded
 
     def _write_examples(self, file: cache.Draft) -> None:
-        args, spec, skipped = self.args, self.spec, self._skipped
+        args = self.args
+        spec = self.spec
+        skipped = self._skipped
         kept: list[Example] = []
         dropped_by: Counter[str] = Counter()
         unmade_labels = 0
@@ -211,13 +225,16 @@ class Dataset:
             "test_overlap": cache.key_of(in_test_set) if in_test_set else None,
         }
         packed = [example.packed() for example in kept]
-        file["examples"], file["ends"] = np.concatenate(packed), np.cumsum([0, *map(len, packed)])
+        file["examples"] = np.concatenate(packed)
+        file["ends"] = np.cumsum([0, *map(len, packed)])
         file["lengths"] = np.array([example.length for example in kept])
-        file["summary"], file["skipped"] = json.dumps(summary), skipped.to_json()
+        file["summary"] = json.dumps(summary)
+        file["skipped"] = skipped.to_json()
 
     def _check_learnable(self, summary: dict[str, Any]) -> None:
         """Refuse a run that would lose much of its data, or could not read or write it."""
-        args, longest = self.args, self.spec.subwords.longest
+        args = self.args
+        longest = self.spec.subwords.longest
         more_queries = "Train without --init_from" if self._known else "Give --query_length none, which fits the data"
         causes = {
             "max_tokens": f"are over --max_tokens, or the {longest} subwords that the encoder reads. Split them up",

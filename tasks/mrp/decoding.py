@@ -30,8 +30,8 @@ class Guess(NamedTuple):
 
 def likely(chances: np.ndarray) -> np.ndarray:
     """Those of at least a half; if there is none, the likeliest."""
-    found = np.flatnonzero(chances >= 0.5)
-    return found if len(found) else np.array([chances.argmax()])
+    likely_ones = np.flatnonzero(chances >= 0.5)
+    return likely_ones if len(likely_ones) else np.array([chances.argmax()])
 
 
 def _apart(size: int) -> Any:
@@ -52,8 +52,12 @@ class Draft:
     """The nodes of one sentence and the `pairs` that get an edge. `graph` completes it, given those edges' labels."""
 
     def __init__(self, guess: Guess, tokens: Sequence[Token], text: str, inventory: Inventory) -> None:
-        self.guess, self.tokens, self.text, self.inventory = guess, tokens, text, inventory
-        self.framework, size = inventory.framework, len(guess.token)
+        self.guess = guess
+        self.tokens = tokens
+        self.text = text
+        self.inventory = inventory
+        self.framework = inventory.framework
+        size = len(guess.token)
         flags = np.zeros(size) if guess.flags is None else guess.flags
         self.flagged = flags > (max(0.5, flags.min()) if self.framework.properties == "nodes" else 0.5)
         self.nodes = [self._node(index) for index in range(size)]
@@ -64,27 +68,27 @@ class Draft:
         self.owners: dict[int, int] = {}  # the node whose property each flagged one is
         if self.framework.properties == "nodes":
             flagged = np.flatnonzero(self.flagged).tolist()
-            self.owners = {each: int(self.kept[guess.presence[self.kept, each].argmax()]) for each in flagged}
+            self.owners = {node: int(self.kept[guess.presence[self.kept, node].argmax()]) for node in flagged}
         self.remote: set[tuple[int, int]] = set()
         self.links = self._tree() if self.framework.name == "ucca" else self._links()
-        self.pairs = np.array([*self.links, *((owner, each) for each, owner in self.owners.items())], int).reshape(
+        self.pairs = np.array([*self.links, *((owner, node) for node, owner in self.owners.items())], int).reshape(
             -1, 2
         )
 
     def _node(self, index: int) -> Node:
-        guess, kind, start = self.guess, self.framework.anchors, self.guess.token[index]
+        guess = self.guess
+        kind = self.framework.anchors
+        start = self.guess.token[index]
         own = list(self.tokens[start : start + MOST_JOINED])
         if guess.anchors is not None:
             chosen = likely(guess.anchors[index])
             own = list(
                 self.tokens[chosen[0] : chosen[-1] + 1]
                 if kind in ("span", "token")
-                else (self.tokens[x] for x in chosen)
+                else (self.tokens[index] for index in chosen)
             )
-        words, rules = (
-            words_of(own, self.framework),
-            (self.inventory.rule_set.rules[each - 1] for each in guess.rules[index]),
-        )
+        words = words_of(own, self.framework)
+        rules = (self.inventory.rule_set.rules[rule_id - 1] for rule_id in guess.rules[index])
         made = ((label, rule) for rule in rules if (label := rule.apply(words)))
         label, rule = next(made, (words[0][0], None))
         if guess.anchors is None:
@@ -98,21 +102,23 @@ class Draft:
             listed = self.inventory.frames.get(label, {}) if name == "frame" else {}
             for choice in (-chances[index]).argsort(kind="stable"):
                 # The part of a valency frame counts only if the lemma has such a frame.
-                parts = [each for each in values[choice] if self.inventory.frames and FRAME.fullmatch(f"w0{each}")]
-                if name != "frame" or all(each in listed for each in parts):
-                    node.properties += [(name, listed.get(each) or each) for each in values[choice]]
+                parts = [frame for frame in values[choice] if self.inventory.frames and FRAME.fullmatch(f"w0{frame}")]
+                if name != "frame" or all(part in listed for part in parts):
+                    node.properties += [(name, listed.get(frame) or frame) for frame in values[choice]]
                     break
         return node
 
-    def _spelled(self, label: str, own: Sequence[Token], flagged: bool) -> str:
-        source = visible(self.text[own[0].start : own[-1].end])
-        at = source.lower().find(label) if self.inventory.copies_case[flagged] and (flagged or own[0].start) else -1
+    def _spelled(self, label: str, words: Sequence[Token], flagged: bool) -> str:
+        source = visible(self.text[words[0].start : words[-1].end])
+        at = source.lower().find(label) if self.inventory.copies_case[flagged] and (flagged or words[0].start) else -1
         as_written = source[at : at + len(label)] if at >= 0 else ""
         return self.inventory.spellings[flagged].get(label) or (as_written if as_written.lower() == label else label)
 
     def _links(self) -> list[tuple[int, int]]:
         """All likely edges; and, unless the graph may fall apart, the likeliest ones that hold it together."""
-        presence, components, links = self.guess.presence, _apart(len(self.nodes)), []
+        presence = self.guess.presence
+        components = _apart(len(self.nodes))
+        links = []
         whole = len(self.nodes) - (0 if self.framework.anchors == "token" else len(self.kept) - 1)
         for pair in _falling(presence, self.kept, self.kept):
             if presence[pair] < 0.5 and components.n_subsets <= whole:
@@ -123,7 +129,8 @@ class Draft:
 
     def _tree(self) -> list[tuple[int, int]]:
         """UCCA: one primary parent for each unit but the root, and remote edges that close no cycle."""
-        presence, attributes = self.guess.presence, self.inventory.attributes
+        presence = self.guess.presence
+        attributes = self.inventory.attributes
         is_inner = np.array([node.label == INNER for node in self.nodes])
         leaves = {tuple(node.anchors): index for index, node in enumerate(self.nodes) if node.label != INNER}
         self.kept = np.array(sorted([*leaves.values(), *np.flatnonzero(is_inner)]))
@@ -144,7 +151,9 @@ class Draft:
                 path.append(parents[path[-1]])
             above |= {unit: set(path[at:]) for at, unit in enumerate(path)}
         if not leaves:  # then the whole is one word
-            self.nodes[self.kept[0]].label, above, parents = LEAF, {int(self.kept[0]): set()}, {}
+            self.nodes[self.kept[0]].label = LEAF
+            above = {int(self.kept[0]): set()}
+            parents = {}
         self.kept = np.array(sorted(above))
         links = [(parents[unit], unit) for unit in sorted(above) if unit in parents]
         for source, target in _falling(presence * (remote >= 0.5), self.kept[is_inner[self.kept]], self.kept):
@@ -153,7 +162,7 @@ class Draft:
             if target not in above[source] and parents.get(target, source) != source:
                 self.remote.add((source, target))
                 links.append((source, target))
-                for reaching in (each for each in above.values() if target in each):
+                for reaching in (ancestors for ancestors in above.values() if target in ancestors):
                     reaching |= above[source]
         return links
 
@@ -161,32 +170,36 @@ class Draft:
         """Several make parallel edges."""
         (known,) = (self.inventory.edge_kinds == kind).nonzero()
         return (
-            [self.inventory.edge_labels[each][len(kind) :] for each in known[likely(chances[known])]]
+            [self.inventory.edge_labels[label_id][len(kind) :] for label_id in known[likely(chances[known])]]
             if len(known)
             else [""]
         )
 
     def graph(self, request: Graph, label_chances: np.ndarray, keep_anchors: bool = False) -> Graph:
         """`label_chances` is (pairs, L). With `keep_anchors`, AMR and DRG nodes keep the words that they came from."""
-        guess, name, place = self.guess, self.framework.name, {int(old): new for new, old in enumerate(self.kept)}
-        nodes, edges = [self.nodes[index] for index in self.kept], list[Edge]()
-        for (each, owner), chances in zip(self.owners.items(), label_chances[len(self.links) :], strict=True):
+        guess = self.guess
+        name = self.framework.name
+        place = {int(old): new for new, old in enumerate(self.kept)}
+        nodes = [self.nodes[index] for index in self.kept]
+        edges = list[Edge]()
+        for (flagged, owner), chances in zip(self.owners.items(), label_chances[len(self.links) :], strict=True):
             (known,) = (self.inventory.edge_kinds == PROPERTY).nonzero()
-            if len(known) and self.nodes[each].label != UNLABELLED:
+            if len(known) and self.nodes[flagged].label != UNLABELLED:
                 label = self.inventory.edge_labels[known[chances[known].argmax()]][len(PROPERTY) :]
-                if (found := (label, str(self.nodes[each].label))) not in self.nodes[owner].properties:
-                    self.nodes[owner].properties.append(found)
-                    self.nodes[owner].anchors += self.nodes[each].anchors if self.framework.anchors is None else []
+                if (node_property := (label, str(self.nodes[flagged].label))) not in self.nodes[owner].properties:
+                    self.nodes[owner].properties.append(node_property)
+                    self.nodes[owner].anchors += self.nodes[flagged].anchors if self.framework.anchors is None else []
         for (source, target), chances in zip(self.links, label_chances, strict=False):
             if name == "drg":
                 self._add_drg_edge(place[source], place[target], chances, nodes, edges)
                 continue
             marks = np.flatnonzero([] if guess.attributes is None else guess.attributes[source, target] >= 0.5)
-            attributes = [(x, y) for x, y in (self.inventory.attributes[each] for each in marks)]
+            attributes = [(x, y) for x, y in (self.inventory.attributes[index] for index in marks)]
             if name == "ucca":
                 attributes = [("remote", "true")] * ((source, target) in self.remote)
             edges += [
-                Edge(place[source], place[target], each or None, None, attributes) for each in self._labels(chances, "")
+                Edge(place[source], place[target], label or None, None, attributes)
+                for label in self._labels(chances, "")
             ]
         tops = self._tops(nodes, edges)
         for index, node in enumerate(nodes):
@@ -199,7 +212,7 @@ class Draft:
             elif node.label and name == "ptg":
                 node.label = label.replace("/", "\\/")
             if self.framework.properties == "nodes":
-                node.properties.sort(key=lambda each: (len(each[0]), each[0]))  # op9 before op10
+                node.properties.sort(key=lambda candidate: (len(candidate[0]), candidate[0]))  # op9 before op10
         return replace(request, nodes=nodes, edges=edges, tops=tops)
 
     def _add_drg_edge(
@@ -208,9 +221,9 @@ class Draft:
         labels = str(nodes[source].label), str(nodes[target].label)
         if labels[0] == UNLABELLED:
             relations = self._labels(chances, "") if labels[1] == UNLABELLED else [IN]
-            edges += [Edge(source, target, each or IN) for each in relations]
+            edges += [Edge(source, target, relation or IN) for relation in relations]
             return
-        for role in [""] if any(each.startswith(ROLE) for each in labels) else self._labels(chances, ROLE):
+        for role in [""] if any(label.startswith(ROLE) for label in labels) else self._labels(chances, ROLE):
             edges += [Edge(source, len(nodes)), Edge(len(nodes), target)] if role else [Edge(source, target)]
             nodes += [Node(ROLE + role)] if role else []
 
@@ -237,12 +250,13 @@ def joined(request: Graph, parts: Sequence[Graph]) -> Graph:
     for part in parts:
         first = len(whole.nodes)
         whole.nodes += part.nodes
-        whole.edges += [replace(each, source=first + each.source, target=first + each.target) for each in part.edges]
+        whole.edges += [replace(edge, source=first + edge.source, target=first + edge.target) for edge in part.edges]
         whole.tops += [first + top for top in part.tops]
     if not parts or request.framework in ("dm", "psd"):
         return whole
     if request.framework in ("amr", "ucca"):
-        is_amr, root = request.framework == "amr", len(whole.nodes)
+        is_amr = request.framework == "amr"
+        root = len(whole.nodes)
         whole.nodes.append(Node(notation.SEVERAL if is_amr else None))
         whole.edges += [Edge(root, top, f"snt{number}" if is_amr else "H") for number, top in enumerate(whole.tops, 1)]
         whole.tops = [root]

@@ -22,7 +22,8 @@ EXAMPLE = "The clever fox wants to visit Greta in the forest."
 
 def write(cache_dir: Path, sentences: int) -> Path:
     """A folder with train.mrp, and a tenth as many other sentences in each of dev.mrp and test.mrp."""
-    folder, held = cache_dir / f"mrp-demo-{sentences}", max(1, sentences // 10)
+    folder = cache_dir / f"mrp-demo-{sentences}"
+    held = max(1, sentences // 10)
     graphs: dict[str | None, Graph] = {}
     rng = keyed_rng(0, "sentences")
     while len(graphs) < sentences + 2 * held:
@@ -30,7 +31,8 @@ def write(cache_dir: Path, sentences: int) -> Path:
         graphs.setdefault(graph.input, graph)
     lines = [json.dumps(to_json(graph) | {"time": "2020-01-01"}) + "\n" for graph in graphs.values()]
     for name, part in (("dev", lines[:held]), ("test", lines[held : 2 * held]), ("train", lines[2 * held :])):
-        path, text = folder / f"{name}.mrp", "".join(part)
+        path = folder / f"{name}.mrp"
+        text = "".join(part)
         if path.is_file() and path.read_bytes().splitlines() == text.encode().splitlines():
             continue
         files.make_folder(folder)
@@ -42,7 +44,8 @@ def write(cache_dir: Path, sentences: int) -> Path:
 
 
 def sentence(rng: np.random.Generator, name: str) -> Graph:
-    graph, words = Graph(name, framework="amr", language="eng"), list[str]()
+    graph = Graph(name, framework="amr", language="eng")
+    words = list[str]()
 
     def node(label: str, **edges: int) -> int:
         graph.nodes.append(Node(label))
@@ -55,12 +58,15 @@ def sentence(rng: np.random.Generator, name: str) -> Graph:
             person = node("person", name=(called := node("name")))
             graph.nodes[called].properties.append(("op1", words[-1]))
             return person
-        adjective, noun = [str(rng.choice(ADJECTIVES))] * (rng.random() < 0.4), str(rng.choice(NOUNS))
+        adjective = [str(rng.choice(ADJECTIVES))] * (rng.random() < 0.4)
+        noun = str(rng.choice(NOUNS))
         words.extend(["the", *adjective, noun])
         return node(noun, mod=node(adjective[0])) if adjective else node(noun)
 
-    subject, verb = someone(), str(rng.choice(VERBS))
-    wish, negated = str(rng.choice(WISHES)) if rng.random() < 0.4 else None, rng.random() < 0.25
+    subject = someone()
+    verb = str(rng.choice(VERBS))
+    wish = str(rng.choice(WISHES)) if rng.random() < 0.4 else None
+    negated = rng.random() < 0.25
     words += ["does", "not", wish or verb] if negated else [f"{wish or verb}s"]
     words += ["to", verb] if wish else []
     top = event = node(f"{verb}-01", ARG0=subject, ARG1=someone())
@@ -71,5 +77,6 @@ def sentence(rng: np.random.Generator, name: str) -> Graph:
         top = node(f"{wish}-01", ARG0=subject, ARG1=event)
     graph.nodes[top].properties += [("polarity", "-")] * negated
     text = " ".join(words)
-    graph.input, graph.tops = f"{text[0].upper()}{text[1:]}.", [top]
+    graph.input = f"{text[0].upper()}{text[1:]}."
+    graph.tops = [top]
     return graph

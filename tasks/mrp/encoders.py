@@ -56,7 +56,7 @@ def from_scratch(sentences: Iterable[Sequence[Token]]) -> dict[str, Any]:
     counts = Counter(token.form.lower() for tokens in sentences for token in tokens)
     letters = sorted({letter for word in counts for letter in word})
     words = sorted((word for word in counts if counts[word] > 1), key=lambda word: (-counts[word], word))
-    pieces = dict.fromkeys(["[PAD]", "[UNK]", *letters, *(f"##{each}" for each in letters), *words[:SCRATCH_WORDS]])
+    pieces = dict.fromkeys(["[PAD]", "[UNK]", *letters, *(f"##{letter}" for letter in letters), *words[:SCRATCH_WORDS]])
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
     tokenizer.normalizer = tokenizers.normalizers.Lowercase()
@@ -80,7 +80,7 @@ class Subwords:
         ends = np.cumsum([len(form) + 1 for form in forms]) - 1
         # By its last character; a subword that is only the blank before a token belongs to that token.
         owners = ends.searchsorted([max(start + 1, end) for start, end in encoding.offsets]).clip(max=len(forms) - 1)
-        owners[np.array([each is None for each in encoding.sequence_ids], bool)] = -1
+        owners[np.array([sequence is None for sequence in encoding.sequence_ids], bool)] = -1
         first = np.maximum.accumulate(owners).searchsorted(owners)
         kept = (owners < 0) | (np.arange(len(owners)) - first < MOST_SUBWORDS)
         pairs = np.column_stack([np.array(encoding.ids, np.int64), owners])[kept]

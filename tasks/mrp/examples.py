@@ -38,7 +38,7 @@ class Example(NamedTuple):
         return int(self.sizes[0, 1])
 
     def packed(self) -> np.ndarray:
-        return np.concatenate([np.ravel([each.shape for each in self]), *map(np.ravel, self)]).astype(np.int32)
+        return np.concatenate([np.ravel([array.shape for array in self]), *map(np.ravel, self)]).astype(np.int32)
 
     @classmethod
     def unpacked(cls, flat: np.ndarray) -> "Example":
@@ -53,7 +53,8 @@ class Example(NamedTuple):
         Else the distance to the node's anchor, since its rules read the anchored words whoever asks; or, for a node
         whose label this token cannot make, infinity.
         """
-        misfit, tokens = np.zeros((self.length, len(self.nodes))), np.arange(self.length)
+        misfit = np.zeros((self.length, len(self.nodes)))
+        tokens = np.arange(self.length)
         bound = self.rules[self.rules[:, 1] != ANYWHERE]
         misfit[:, np.union1d(self.anchors[:, 0], bound[:, 0])] = np.inf
         np.minimum.at(misfit.T, self.anchors[:, 0], abs(self.anchors[:, 1:] - tokens))
@@ -65,14 +66,14 @@ class Example(NamedTuple):
 
 def learn_characters(sentences: Iterable[Sequence[Token]]) -> str:
     counts = Counter("".join(token.form + token.lemma for tokens in sentences for token in tokens))
-    return "".join(sorted(each for each in counts if counts[each] > 2))  # the rarest teach the unknown one
+    return "".join(sorted(letter for letter in counts if counts[letter] > 2))  # the rarest teach the unknown one
 
 
 def character_ids(tokens: Sequence[Token], known: dict[str, int]) -> np.ndarray:
     ids = np.zeros((2 * len(tokens), 2 * EDGE_CHARACTERS), np.int64)
     for row, word in enumerate(word for token in tokens for word in (token.form, token.lemma)):
         ends = word if len(word) <= ids.shape[1] else word[:EDGE_CHARACTERS] + word[-EDGE_CHARACTERS:]
-        ids[row, : len(ends)] = [known.get(each, UNKNOWN_CHARACTER) for each in ends]
+        ids[row, : len(ends)] = [known.get(letter, UNKNOWN_CHARACTER) for letter in ends]
     return ids
 
 
@@ -90,19 +91,22 @@ def with_target(example: Example, target: Target, inventory: Inventory) -> Examp
             point.is_top,
             point.label != LEAF,
             *(
-                values.index(own) if (own := list(point.classes.get(name, ()))) in values else UNSEEN
+                values.index(value) if (value := list(point.classes.get(name, ()))) in values else UNSEEN
                 for name, values in inventory.classes.items()
             ),
         ]
         for point in target.points
     ]
     pairs: dict[tuple[int, int], int] = {}
-    labels, attributes = set(), set()
-    for edge in (each for each in target.edges if each.source != each.target):
+    labels = set()
+    attributes = set()
+    for edge in (edge for edge in target.edges if edge.source != edge.target):
         index = pairs.setdefault((edge.source, edge.target), len(pairs))
         if edge.label is not None and edge.label.lower() in inventory.edge_ids:
             labels.add((index, inventory.edge_ids[edge.label.lower()]))
-        attributes |= {(index, at) for at, each in enumerate(inventory.attributes) if tuple(each) in edge.attributes}
+        attributes |= {
+            (index, at) for at, attribute in enumerate(inventory.attributes) if tuple(attribute) in edge.attributes
+        }
     points = list(enumerate(target.points))
     return example._replace(
         nodes=_table(nodes, CLASSES + len(inventory.classes)),
@@ -122,23 +126,24 @@ def count(examples: Sequence[Example], inventory: Inventory) -> dict[str, Any]:
     def tally(column: Iterable[np.ndarray], size: int) -> list[int]:
         return np.bincount(np.concatenate(list(column)), minlength=size).tolist()
 
-    nodes, rules = np.concatenate([each.nodes for each in examples]), np.zeros(len(inventory.rules) + 1)
+    nodes = np.concatenate([example.nodes for example in examples])
+    rules = np.zeros(len(inventory.rules) + 1)
     for example in examples:
         node, _, rule = example.rules.T
         np.add.at(rules, rule, 1 / np.bincount(node)[node])
     return {
         "sentences": len(examples),
-        "tokens": sum(each.length for each in examples),
+        "tokens": sum(example.length for example in examples),
         "nodes": len(nodes),
         "flags": int(nodes[:, FLAG].sum()),
         "tops": int(nodes[:, TOP].sum()),
-        "node_tokens": sum(len(each.nodes) * each.length for each in examples),
-        "anchors": sum(len(each.anchors) for each in examples),
-        "node_pairs": sum(int(each.nodes[:, SOURCE].sum()) * (len(each.nodes) - 1) for each in examples),
-        "edges": sum(len(each.edges) for each in examples),
+        "node_tokens": sum(len(example.nodes) * example.length for example in examples),
+        "anchors": sum(len(example.anchors) for example in examples),
+        "node_pairs": sum(int(example.nodes[:, SOURCE].sum()) * (len(example.nodes) - 1) for example in examples),
+        "edges": sum(len(example.edges) for example in examples),
         "rules": rules.tolist(),
-        "edge_labels": tally((each.edge_labels[:, 1] for each in examples), len(inventory.edge_labels)),
-        "attributes": tally((each.attributes[:, 1] for each in examples), len(inventory.attributes)),
+        "edge_labels": tally((example.edge_labels[:, 1] for example in examples), len(inventory.edge_labels)),
+        "attributes": tally((example.attributes[:, 1] for example in examples), len(inventory.attributes)),
         "classes": [
             tally([nodes[:, at].clip(min=0)], len(values))
             for at, values in enumerate(inventory.classes.values(), CLASSES)

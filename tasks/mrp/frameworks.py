@@ -32,8 +32,8 @@ class Framework:
 
 
 FRAMEWORKS = {
-    each.name: each
-    for each in (
+    framework.name: framework
+    for framework in (
         Framework("amr", None, "nodes", "one", ("", "-"), ("edge", "top", "flag")),
         Framework("drg", None, None, "one", ("", "~"), ("edge", "top", "flag")),
         Framework("eds", "span", "nodes", "one", ("", "+", "-")),
@@ -76,11 +76,12 @@ class Target:
     place: str
 
     def case(self, point: Point) -> rules.Case:
-        framework, label = self.framework, point.label.lower()
+        framework = self.framework
+        label = point.label.lower()
         if label in (UNLABELLED, LEAF, INNER) or label.startswith(ROLE):
             return rules.Case(label, ())
-        own = [self.tokens[each] for each in point.tokens] if framework.anchors else self.tokens
-        return rules.Case(label, words_of(own, framework))
+        words = [self.tokens[index] for index in point.tokens] if framework.anchors else self.tokens
+        return rules.Case(label, words_of(words, framework))
 
 
 def words_of(tokens: Sequence[Token], framework: Framework) -> rules.Words:
@@ -94,8 +95,8 @@ def words_of(tokens: Sequence[Token], framework: Framework) -> rules.Words:
 
 
 def target_of(graph: Graph, tokens: list[Token], framework: Framework, normalize: bool) -> Target:
-    edges = [each.normalized() if normalize and framework.name in ("amr", "eds") else each for each in graph.edges]
-    edges = [Edge(each.source, each.target, each.label or "", None, each.marked()) for each in edges]
+    edges = [edge.normalized() if normalize and framework.name in ("amr", "eds") else edge for edge in graph.edges]
+    edges = [Edge(edge.source, edge.target, edge.label or "", None, edge.marked()) for edge in edges]
     points = [
         Point(node.label or UNLABELLED, overlapping(tokens, node.anchors) if framework.anchors else ())
         for node in graph.nodes
@@ -121,7 +122,8 @@ def target_of(graph: Graph, tokens: list[Token], framework: Framework, normalize
 
 def _without_roles(points: list[Point], edges: list[Edge]) -> tuple[list[Point], list[Edge]]:
     """A role between two entities becomes one edge. One that is more, such as a member of a box, stays a node."""
-    entering, leaving = defaultdict(list), defaultdict(list)
+    entering = defaultdict(list)
+    leaving = defaultdict(list)
     for edge in edges:
         entering[edge.target].append(edge)
         leaving[edge.source].append(edge)
@@ -129,27 +131,30 @@ def _without_roles(points: list[Point], edges: list[Edge]) -> tuple[list[Point],
     collapsed = set()
     for index, point in enumerate(points):
         if len(point.label) > 2 and point.label[0] == point.label[-1] == '"':
-            point.label, point.flagged = point.label[1:-1], True
+            point.label = point.label[1:-1]
+            point.flagged = True
         elif is_role[index]:
-            point.label, touching = ROLE + point.label, entering[index] + leaving[index]
-            if len(entering[index]) == len(leaving[index]) == 1 and not any(each.label for each in touching):
+            point.label = ROLE + point.label
+            touching = entering[index] + leaving[index]
+            if len(entering[index]) == len(leaving[index]) == 1 and not any(edge.label for edge in touching):
                 ends = touching[0].source, touching[1].target
-                if ends[0] != ends[1] and not any(is_role[each] or points[each].label == UNLABELLED for each in ends):
+                if ends[0] != ends[1] and not any(is_role[end] or points[end].label == UNLABELLED for end in ends):
                     collapsed.add(index)
                     edges = [*edges, Edge(*ends, point.label)]
     kept = [index for index in range(len(points)) if index not in collapsed]
     place = {old: new for new, old in enumerate(kept)}
     return [points[index] for index in kept], [
-        Edge(place[each.source], place[each.target], None if each.label in ("", IN) else each.label)
-        for each in edges
-        if each.source in place and each.target in place
+        Edge(place[edge.source], place[edge.target], None if edge.label in ("", IN) else edge.label)
+        for edge in edges
+        if edge.source in place and edge.target in place
     ]
 
 
 def _anchor_units(points: list[Point], edges: list[Edge]) -> None:
     """An inner unit is anchored to all that is below it, by primary edges."""
-    parents, sources = defaultdict(list), {edge.source for edge in edges}
-    for edge in (each for each in edges if "remote" not in dict(each.attributes)):
+    parents = defaultdict(list)
+    sources = {edge.source for edge in edges}
+    for edge in (edge for edge in edges if "remote" not in dict(edge.attributes)):
         parents[edge.target].append(edge.source)
     below = [set(point.tokens) for point in points]
     for index, point in enumerate(points):
@@ -159,7 +164,8 @@ def _anchor_units(points: list[Point], edges: list[Edge]) -> None:
                 below[above].update(point.tokens)
                 waiting += parents[above]
     for index, point in enumerate(points):
-        point.label, point.tokens = INNER if index in sources else LEAF, tuple(sorted(below[index]))
+        point.label = INNER if index in sources else LEAF
+        point.tokens = tuple(sorted(below[index]))
 
 
 def _in_canonical_order(target: Target) -> Target:
@@ -169,17 +175,24 @@ def _in_canonical_order(target: Target) -> Target:
         rank = {key: index for index, key in enumerate(sorted(set(keys)))}
         return [rank[key] for key in keys]
 
-    colours = ranks([repr((x.tokens, x.label, x.flagged, x.is_top, sorted(x.classes.items()))) for x in target.points])
+    colours = ranks(
+        [
+            repr((point.tokens, point.label, point.flagged, point.is_top, sorted(point.classes.items())))
+            for point in target.points
+        ]
+    )
     while len(set(colours)) < len(colours):
         around: list[list[str]] = [[] for _ in colours]
         for edge in target.edges:
             around[edge.source].append(f">{edge.label}{edge.attributes}{colours[edge.target]}")
             around[edge.target].append(f"<{edge.label}{edge.attributes}{colours[edge.source]}")
-        finer = ranks([f"{colour:06}{sorted(own)}" for colour, own in zip(colours, around, strict=True)])
+        finer = ranks([f"{colour:06}{sorted(neighbours)}" for colour, neighbours in zip(colours, around, strict=True)])
         if len(set(finer)) == len(set(colours)):  # alike in every way: single one out, and go on
             chosen = colours.index(min(colour for colour, times in Counter(colours).items() if times > 1))
             finer = ranks([f"{colour:06}{index == chosen}" for index, colour in enumerate(colours)])
         colours = finer
     points = [target.points[index] for index in sorted(range(len(colours)), key=colours.__getitem__)]
-    edges = [replace(each, source=colours[each.source], target=colours[each.target]) for each in target.edges]
-    return replace(target, points=points, edges=sorted(edges, key=lambda x: (x.source, x.target, x.label or "")))
+    edges = [replace(edge, source=colours[edge.source], target=colours[edge.target]) for edge in target.edges]
+    return replace(
+        target, points=points, edges=sorted(edges, key=lambda edge: (edge.source, edge.target, edge.label or ""))
+    )

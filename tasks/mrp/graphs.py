@@ -34,7 +34,8 @@ class Edge:
 
     def normalized(self) -> "Edge":
         """Pointing the way that the metric reads it."""
-        label, normal = self.label or "", self.normal
+        label = self.label or ""
+        normal = self.normal
         if normal is None and label == "mod":
             normal = "domain"
         elif normal is None and label.endswith("-of") and (label.endswith("-of-of") or not label.startswith("prep-")):
@@ -92,25 +93,26 @@ def from_json(entry: Any, place: str) -> Graph:
             return places[name]
 
         nodes = [
-            Node(_text(each.get("label")), _pairs(each, "properties"), list(map(_span, _list(each, "anchors"))))
-            for each in _list(entry, "nodes")
+            Node(_text(node.get("label")), _pairs(node, "properties"), list(map(_span, _list(node, "anchors"))))
+            for node in _list(entry, "nodes")
         ]
         edges = [
             Edge(
-                node_at(each["source"]),
-                node_at(each["target"]),
-                _text(each.get("label")),
-                _text(each.get("normal")),
-                _pairs(each, "attributes"),
+                node_at(edge["source"]),
+                node_at(edge["target"]),
+                _text(edge.get("label")),
+                _text(edge.get("normal")),
+                _pairs(edge, "attributes"),
             )
-            for each in _list(entry, "edges")
+            for edge in _list(entry, "edges")
         ]
         framework, language = (
             (_text(entry.get(key)) or "").strip().lower() or None for key in ("framework", "language")
         )
         tops = list(dict.fromkeys(map(node_at, _list(entry, "tops"))))
-        targets = [str(each).lower() for each in _list(entry, "targets")] if "targets" in entry else None
-        name, text = _text(entry.get("id")) or "", _text(entry.get("input"))
+        targets = [str(target).lower() for target in _list(entry, "targets")] if "targets" in entry else None
+        name = _text(entry.get("id")) or ""
+        text = _text(entry.get("input"))
     except InputError:
         raise
     except KeyError as error:
@@ -145,7 +147,8 @@ def _text(value: Any) -> str | None:
 
 
 def _pairs(entry: dict[str, Any], key: str) -> list[tuple[str, str]]:
-    names, values = _list(entry, key), _list(entry, "values")
+    names = _list(entry, key)
+    values = _list(entry, "values")
     if len(names) != len(values):
         raise ValueError(f"{len(names)} `{key}` have {len(values)} `values`")
     return [(str(_text(name)), str(_text(value))) for name, value in zip(names, values, strict=True)]

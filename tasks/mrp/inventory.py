@@ -38,7 +38,7 @@ class Inventory:
 
     @functools.cached_property
     def rule_set(self) -> RuleSet:
-        return RuleSet([Rule(*each) for each in self.rules], self.framework.anchors is not None)
+        return RuleSet([Rule(*fields) for fields in self.rules], self.framework.anchors is not None)
 
     @functools.cached_property
     def edge_ids(self) -> dict[str, int]:
@@ -46,7 +46,9 @@ class Inventory:
 
     @functools.cached_property
     def edge_kinds(self) -> np.ndarray:
-        return np.array([next((x for x in (ROLE, PROPERTY) if each.startswith(x)), "") for each in self.edge_labels])
+        return np.array(
+            [next((kind for kind in (ROLE, PROPERTY) if label.startswith(kind)), "") for label in self.edge_labels]
+        )
 
     def metadata(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,28 +56,30 @@ class Inventory:
 
 def _usual_spellings(spellings: Iterable[str]) -> dict[str, str]:
     counts = Counter(spellings)
-    return {each.lower(): each for each in sorted(counts, key=lambda each: (counts[each], each))}
+    return {
+        spelling.lower(): spelling for spelling in sorted(counts, key=lambda spelling: (counts[spelling], spelling))
+    }
 
 
 def learn(
     pair: str, targets: Sequence[Target], graphs: Iterable[Graph], lexicon: Sequence[tuple[str, str]], min_overlap: int
 ) -> tuple[Inventory, bool]:
     """The inventory, and whether its rule set is proven minimal. A framework's languages share their edge labels."""
-    own = [target for target in targets if target.pair == pair]
-    framework = own[0].framework
+    pair_targets = [target for target in targets if target.pair == pair]
+    framework = pair_targets[0].framework
     kin = [target for target in targets if target.framework.name == framework.name]
-    has_lemmas = any(token.lemma != token.form for target in own for token in target.tokens)
+    has_lemmas = any(token.lemma != token.form for target in pair_targets for token in target.tokens)
     kinds = ("form", "lemma") if has_lemmas else ("form",)
     thousands = "_" if framework.name == "ptg" else ""
     options = rules.Options(framework.anchors is not None, framework.separators, kinds, thousands, min_overlap)
-    cases = [target.case(point) for target in own for point in target.points]
+    cases = [target.case(point) for target in pair_targets for point in target.points]
     cases += [rules.Case(label, ()) for label in (LEAF, INNER) if framework.name == "ucca"]
     chosen, proven = rules.minimal_set(cases, options)
 
     values: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     labels: list[list[str]] = [[], []]
     votes = [0, 0]  # for capitals that the sentence has, less those against
-    for target in own:
+    for target in pair_targets:
         capitalised = {token.form.lower() for token in target.tokens[1:] if token.form != token.form.lower()}
         for point in target.points:
             labels[point.flagged].append(point.label)
@@ -99,10 +103,13 @@ def learn(
         pair=pair,
         rules=list(map(list, chosen)),
         edge_labels=sorted(_usual_spellings(edge.label for edge in edges if edge.label is not None).values()) or [""],
-        attributes=sorted(map(list, {each for edge in edges for each in edge.attributes})),
+        attributes=sorted(map(list, {attribute for edge in edges for attribute in edge.attributes})),
         classes={name: [[], *sorted(map(list, values[name]))] for name in sorted(values)},
-        spellings=[{low: usual for low, usual in sorted(_usual_spellings(x).items()) if low != usual} for x in labels],
-        copies_case=[each > 0 for each in votes],
+        spellings=[
+            {low: usual for low, usual in sorted(_usual_spellings(spellings).items()) if low != usual}
+            for spellings in labels
+        ],
+        copies_case=[vote > 0 for vote in votes],
         frames=dict(frames),
         has_lemmas=has_lemmas,
         anchored=framework.anchors is not None,

@@ -106,7 +106,8 @@ def _role_by_name(path: Path, folder: Path) -> str | None:
 
 def _role_in_shared_task(path: Path, frameworks: Sequence[str] | None) -> str | None:
     """Its folders also have parser input beside gold graphs, alignments, and PERIN's splits of a training file."""
-    folder, name = path.parent.name, path.name.split(".")[0]
+    folder = path.parent.name
+    name = path.name.split(".")[0]
     if folder == "companion":
         return None if name in ("jamr", "isi", "boxer") else folder
     if (name, folder) == ("input", "evaluation"):

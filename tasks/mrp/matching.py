@@ -44,9 +44,11 @@ def among_twins(presence: np.ndarray, example: Example) -> np.ndarray:
 
     Twins differ in their edges alone. The least edge-presence loss is the greatest sum of logits on gold edges.
     """
-    twin, (sources, targets) = example.nodes[:, TWIN], example.edges.T
-    groups = sorted((np.flatnonzero(twin == each) for each in np.flatnonzero(np.bincount(twin) > 1)), key=len)
-    options, large = np.arange(len(twin))[None], []
+    twin = example.nodes[:, TWIN]
+    (sources, targets) = example.edges.T
+    groups = sorted((np.flatnonzero(twin == number) for number in np.flatnonzero(np.bincount(twin) > 1)), key=len)
+    options = np.arange(len(twin))[None]
+    large = []
 
     def best(options: np.ndarray) -> np.ndarray:
         return options[presence[options[:, sources], options[:, targets]].sum(1).argmax()]
@@ -61,7 +63,9 @@ def among_twins(presence: np.ndarray, example: Example) -> np.ndarray:
     choice = best(options)
     for group in large:  # one position at a time, by the best swap with a later one
         for at, node in enumerate(group[:-1]):
-            others, options = group[at:], np.tile(choice, (len(group) - at, 1))
-            options[:, node], options[np.arange(len(others)), others] = choice[others], choice[node]
+            others = group[at:]
+            options = np.tile(choice, (len(group) - at, 1))
+            options[:, node] = choice[others]
+            options[np.arange(len(others)), others] = choice[node]
             choice = best(options)
     return choice

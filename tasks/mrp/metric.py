@@ -44,7 +44,8 @@ class Tuples:
     """A graph as the metric sees it: (node, feature) and (source, target, feature), each feature led by its kind."""
 
     def __init__(self, graph: Graph, text: str | None) -> None:
-        self.size, self.text = len(graph.nodes), text or ""
+        self.size = len(graph.nodes)
+        self.text = text or ""
         of_nodes: list[tuple[int, tuple[Any, ...]]] = [(top, ("tops",)) for top in graph.tops]
         self.words: list[tuple[Span, ...]] = []
         for index, node in enumerate(graph.nodes):
@@ -55,13 +56,15 @@ class Tuples:
                 of_nodes.append((index, ("anchors", self.words[index] if text else tuple(sorted(node.anchors)))))
         of_edges: list[tuple[int, int, tuple[Any, ...]]] = []
         self.edges = [
-            each.normalized() for each in {(x.source, x.target, x.label): x for x in graph.edges[::-1]}.values()
+            edge.normalized()
+            for edge in {(stated.source, stated.target, stated.label): stated for stated in graph.edges[::-1]}.values()
         ]
         for edge in self.edges:
             label = edge.label and edge.label.lower()
             of_edges.append((edge.source, edge.target, ("edges", label)))
-            of_edges += [(edge.source, edge.target, ("attributes", label, *each)) for each in edge.marked()]
-        self.of_nodes, self.of_edges = list(dict.fromkeys(of_nodes)), list(dict.fromkeys(of_edges))
+            of_edges += [(edge.source, edge.target, ("attributes", label, *attribute)) for attribute in edge.marked()]
+        self.of_nodes = list(dict.fromkeys(of_nodes))
+        self.of_edges = list(dict.fromkeys(of_edges))
 
     def renamed(self, names: Sequence[int]) -> set[tuple[Any, ...]]:
         return {(names[node], feature) for node, feature in self.of_nodes} | {
@@ -69,13 +72,13 @@ class Tuples:
         }
 
     def features(self) -> Counter[Hashable]:
-        return Counter(each[-1] for each in (*self.of_nodes, *self.of_edges))
+        return Counter(graph_tuple[-1] for graph_tuple in (*self.of_nodes, *self.of_edges))
 
     def below(self) -> np.ndarray:
         """(nodes, nodes) whether the second is reached from the first by edges that are not remote."""
         sparse = require("scipy.sparse", "mrp", "scipy")
         reached = np.zeros((self.size, self.size), bool)
-        for edge in (each for each in self.edges if "remote" not in dict(each.marked())):
+        for edge in (edge for edge in self.edges if "remote" not in dict(edge.marked())):
             reached[edge.source, edge.target] = True
         primary = sparse.csr_array(reached, dtype=float)
         for start in range(0, self.size, 256):  # distances take eight times the memory
@@ -88,9 +91,10 @@ class Tuples:
 def _equal_pairs(gold: Sequence[Hashable], system: Sequence[Hashable]) -> tuple[np.ndarray, np.ndarray, bool]:
     """The places of equal items on both sides, and whether those are all."""
     ids: dict[Hashable, int] = {}
-    one, other = (np.array([ids.setdefault(each, len(ids)) for each in side], int) for side in (gold, system))
+    one, other = (np.array([ids.setdefault(feature, len(ids)) for feature in side], int) for side in (gold, system))
     order = other.argsort(kind="stable")
-    starts, ends = other[order].searchsorted(one), other[order].searchsorted(one, "right")
+    starts = other[order].searchsorted(one)
+    ends = other[order].searchsorted(one, "right")
     sizes = ends - starts
     if not (whole := sizes.sum() <= MOST_LINKS):  # the commonest are left out of the search
         rarest = sizes.argsort(kind="stable")
@@ -107,11 +111,14 @@ def problem_of(gold: Tuples, system: Tuples, framework: str | None) -> tuple[Pro
     one, other, all_nodes = _equal_pairs(*([feature for _, feature in side] for side in singles))
     nodes = [np.array([node for node, _ in side], int) for side in singles]
     np.add.at(gains, (nodes[0][one], nodes[1][other]), 1)
-    doubles = [[each for each in side.of_edges if each[0] != each[1]] for side in (gold, system)]
-    one, other, all_edges = _equal_pairs(*([each[2] for each in side] for side in doubles))
-    ends = [np.array([each[:2] for each in side], np.int32).reshape(-1, 2) for side in doubles]
+    doubles = [
+        [edge_tuple for edge_tuple in side.of_edges if edge_tuple[0] != edge_tuple[1]] for side in (gold, system)
+    ]
+    one, other, all_edges = _equal_pairs(*([edge_tuple[2] for edge_tuple in side] for side in doubles))
+    ends = [np.array([edge_tuple[:2] for edge_tuple in side], np.int32).reshape(-1, 2) for side in doubles]
     columns = ends[0][one, 0], ends[1][other, 0], ends[0][one, 1], ends[1][other, 1], one.astype(np.int32)
-    links, whole = np.column_stack(columns), all_nodes and all_edges
+    links = np.column_stack(columns)
+    whole = all_nodes and all_edges
     if framework != "ucca" or not gains.size:
         return Problem(gains, links, ordered=FLAVORS.get(framework or "") == 0), whole
     # Leaves go with leaves, and what is below a unit stays below its partner. mtool checks each unit only against
@@ -119,9 +126,11 @@ def problem_of(gold: Tuples, system: Tuples, framework: str | None) -> tuple[Pro
     below = gold.below(), system.below()
     is_edge = np.array([feature[0] == "edges" for _, _, feature in doubles[0]], bool)
     turn = _visits(gold, system, below, links[is_edge[one]])
-    barred, checked = np.not_equal.outer(below[0].any(1), below[1].any(1)), below[0] & ~np.eye(gold.size, dtype=bool)
+    barred = np.not_equal.outer(below[0].any(1), below[1].any(1))
+    checked = below[0] & ~np.eye(gold.size, dtype=bool)
     if turn is not None:  # else all are checked, which is safe in any order
-        barred, checked = barred & (turn > 0)[:, None], checked & (turn < turn[:, None])
+        barred = barred & (turn > 0)[:, None]
+        checked = checked & (turn < turn[:, None])
     gains[barred] = -1
     allowed = (gains[links[:, 0], links[:, 1]] >= 0) & (gains[links[:, 2], links[:, 3]] >= 0)
     return Problem(gains, links[allowed], nesting=(checked, below[1])), whole and turn is not None
@@ -135,7 +144,8 @@ def _visits(gold: Tuples, system: Tuples, below: Sequence[np.ndarray], edge_link
     cuts = np.unique([0, *(edge for spans in gold.words + system.words for span in spans for edge in span)])
     if (size := max(gold.size, system.size)) > MOST_VISITED or size * len(cuts) > MOST_COVERED:
         return None
-    is_top, covers = [], []
+    is_top = []
+    covers = []
     for side, reached in zip((gold, system), below, strict=True):
         is_top.append(np.isin(np.arange(side.size), [node for node, feature in side.of_nodes if feature == ("tops",)]))
         anchored = np.zeros((side.size, len(cuts) - 1), np.float32)  # (nodes, stretches between cuts)
@@ -148,7 +158,8 @@ def _visits(gold: Tuples, system: Tuples, below: Sequence[np.ndarray], edge_link
     for end in (0, 2):
         np.add.at(keys[0], (edge_links[:, end], edge_links[:, end + 1]), 1)
     keys[1, :, :-1] = (covers[0] * np.diff(letters_before[cuts]).astype(np.float32)) @ covers[1].T
-    keys[2, :, :-1], keys[2, :, -1] = np.where(is_top[0][:, None] == is_top[1], 1, -1), -1 * is_top[0]
+    keys[2, :, :-1] = np.where(is_top[0][:, None] == is_top[1], 1, -1)
+    keys[2, :, -1] = -1 * is_top[0]
     turns: dict[int, int] = {}
     taken = set()
     for cell in np.lexsort(-keys.reshape(3, -1)).tolist():
@@ -171,23 +182,26 @@ def compare(gold: Graph, system: Graph, thorough: bool = True) -> Counter[str]:
         search.go_on()
     choices = [search.best] if whole else [search.best, problem.in_order()]  # the search did not see all that it gains
     theirs = sides[1].renamed(range(sides[1].size))
-    renamings = (sides[0].renamed(np.where(x == NONE, -2 - np.arange(len(x)), x).tolist()) for x in choices)
-    own = max(renamings, key=lambda tuples: len(tuples & theirs))
+    renamings = (
+        sides[0].renamed(np.where(choice == NONE, -2 - np.arange(len(choice)), choice).tolist()) for choice in choices
+    )
+    ours = max(renamings, key=lambda tuples: len(tuples & theirs))
     bound = search.bound if whole else ceiling
-    counts = Counter({"n": 1, "null": int(not system.nodes), "exact": int(len(own & theirs) == bound), "bound": bound})
-    for key, tuples in (("g", own), ("s", theirs), ("c", own & theirs)):
-        counts.update(f"{each[-1][0]}/{key}" for each in tuples)
+    counts = Counter({"n": 1, "null": int(not system.nodes), "exact": int(len(ours & theirs) == bound), "bound": bound})
+    for key, tuples in (("g", ours), ("s", theirs), ("c", ours & theirs)):
+        counts.update(f"{graph_tuple[-1][0]}/{key}" for graph_tuple in tuples)
     return counts
 
 
 def summary(counts: Iterable[Counter[str]]) -> dict[str, Any]:
     total: Counter[str] = Counter()
-    for each in counts:
-        total.update(each)
+    for graph_counts in counts:
+        total.update(graph_counts)
     result: dict[str, Any] = {key: total[key] for key in ("n", "null", "exact")}
     for name, kinds in (*((kind, [kind]) for kind in KINDS), ("all", KINDS)):
         g, s, c = (sum(total[f"{kind}/{key}"] for kind in kinds) for key in "gsc")
-        p, r = c / s if s else 0.0, c / g if g else 0.0
+        p = c / s if s else 0.0
+        r = c / g if g else 0.0
         result[name] = {"g": g, "s": s, "c": c, "p": p, "r": r, "f": 2 * p * r / (p + r) if c else 0.0}
     if total["exact"] < total["n"]:  # the true figures lie between `c` and `f` and these
         result["all"] |= {"c_upper_bound": total["bound"], "f_upper_bound": 2 * total["bound"] / (g + s)}
@@ -197,5 +211,8 @@ def summary(counts: Iterable[Counter[str]]) -> dict[str, Any]:
 def report(golds: Sequence[Graph], counts: Sequence[Counter[str]]) -> dict[str, Any]:
     """The summary; with several frameworks or languages, also that of each under `by_framework`."""
     pairs = sorted({gold.pair for gold in golds})
-    own = {pair: summary(x for x, gold in zip(counts, golds, strict=True) if gold.pair == pair) for pair in pairs}
-    return summary(counts) | ({"by_framework": own} if len(pairs) > 1 else {})
+    by_pair = {
+        pair: summary(graph_counts for graph_counts, gold in zip(counts, golds, strict=True) if gold.pair == pair)
+        for pair in pairs
+    }
+    return summary(counts) | ({"by_framework": by_pair} if len(pairs) > 1 else {})

@@ -41,13 +41,17 @@ def read(lines: Iterable[str], path: str) -> Iterator[Graph]:
         metadata = entry.metadata
         name = (metadata.get("id", "").split() or [""])[0]
         place = f"{path}, line {entry.start}" + (f" (id {name[:60]})" if name else "")
-        framework, language = metadata.get("framework", "amr").lower(), metadata.get("language", "").lower() or None
+        framework = metadata.get("framework", "amr").lower()
+        language = metadata.get("language", "").lower() or None
         sentence = metadata.get("snt", metadata.get("tok"))
         graph = Graph(name, sentence, framework, language, place=place, has_id=bool(name))
         try:
             _fill(graph, _parsed(entry, path, place), metadata.get("anchors", ""))
         except InputError as fault:
-            graph.nodes, graph.edges, graph.tops, graph.fault = [], [], [], str(fault)
+            graph.nodes = []
+            graph.edges = []
+            graph.tops = []
+            graph.fault = str(fault)
             graph.input = sentence if len(sentence or "") <= LONGEST_INPUT else None
         yield graph
 
@@ -180,14 +184,18 @@ def write(graph: Graph) -> str:
     for index, edge in enumerate(graph.edges):
         edges_at[edge.source].append(index)
         edges_at[edge.target].append(index)
-    placed, written, roots = set[int](), set[int](), []
-    for root in (each for each in [*graph.tops, *range(len(names))] if each not in placed):
+    placed = set[int]()
+    written = set[int]()
+    roots = []
+    for root in (index for index in [*graph.tops, *range(len(names))] if index not in placed):
         roots.append((names[root], branches[root]))
         placed.add(root)
         # An edge is written backwards only if no forward one is left to follow.
-        forward, backward = deque([root]), deque([root])
+        forward = deque([root])
+        backward = deque([root])
         while forward or backward:
-            forwards, here = bool(forward), (forward or backward).popleft()
+            forwards = bool(forward)
+            here = (forward or backward).popleft()
             for index in edges_at[here]:
                 edge = graph.edges[index]
                 there = edge.target if forwards else edge.source
@@ -208,8 +216,8 @@ def write(graph: Graph) -> str:
     parts = [(f":snt{number}", root) for number, root in enumerate(roots, 1)]
     top = roots[0] if len(roots) == 1 else ("m", [("/", SEVERAL if roots else EMPTY), *parts])
     anchors = (
-        f"{x}={','.join(f'{a}:{b}' for a, b in node.anchors)}"
-        for x, node in zip(names, graph.nodes, strict=True)
+        f"{name}={','.join(f'{a}:{b}' for a, b in node.anchors)}"
+        for name, node in zip(names, graph.nodes, strict=True)
         if node.anchors
     )
     metadata = {
@@ -225,8 +233,8 @@ def write(graph: Graph) -> str:
 
 def dot(graph: Graph) -> str:
     def label(*lines: str | None) -> str:
-        escaped = (re.sub(r'["\\]', r"\\\g<0>", each.replace("&", "&amp;")) for each in lines if each)
-        return '"' + "\\n".join(re.sub("[\0-\x1f]", " ", each) for each in escaped) + '"'
+        escaped = (re.sub(r'["\\]', r"\\\g<0>", line.replace("&", "&amp;")) for line in lines if line)
+        return '"' + "\\n".join(re.sub("[\0-\x1f]", " ", line) for line in escaped) + '"'
 
     sentence = re.findall(r".{1,100}(?:\s|$)|.{100}", graph.input or "", re.DOTALL)[:10]
     lines = [f"digraph {{\n  labelloc=t label={label(graph.id, *sentence)}\n  node [shape=box style=rounded]"]

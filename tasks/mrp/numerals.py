@@ -43,12 +43,12 @@ def read(words: Sequence[str]) -> str | None:
     negative = parts[:1] in (["-"], ["\u2212"], ["minus"], ["负"])
     if not (parts := parts[negative:]) or parts[0] in ("and", "-") or parts[-1] in ("and", "-", "a"):
         return None
-    if len(parts) > 1 and all(each in _CHINESE_DIGITS for each in parts):  # as years are written
-        parts = ["".join(str(_CHINESE_DIGITS[each]) for each in parts)]
+    if len(parts) > 1 and all(part in _CHINESE_DIGITS for part in parts):  # as years are written
+        parts = ["".join(str(_CHINESE_DIGITS[part]) for part in parts)]
     # Finished groups, largest first, and the number being read.
     groups: list[Decimal] = []
     current: Decimal | None = None
-    for part in (_word(each) for each in parts[parts[0] == "a" :] if each not in ("and", "-")):
+    for part in (_word(part) for part in parts[parts[0] == "a" :] if part not in ("and", "-")):
         value = _SMALL.get(part, _CHINESE_DIGITS.get(part))
         if factor := _FACTORS.get(part, _CHINESE_FACTORS.get(part)):
             amount = current or Decimal(0)

@@ -21,7 +21,8 @@ def paired(
     golds: Iterable[Graph], systems: Iterable[Graph], skipped: Skipped, way: str = "auto"
 ) -> list[tuple[Graph, Graph]]:
     """Every gold graph, with its answer in the same framework and language. A missing or bad answer is an empty one."""
-    golds_of, systems_of = defaultdict(list), defaultdict(list)
+    golds_of = defaultdict(list)
+    systems_of = defaultdict(list)
     for gold in golds:
         golds_of[gold.pair].append(gold)
     if not any(gold.nodes for pair_golds in golds_of.values() for gold in pair_golds):

@@ -55,12 +55,14 @@ def _numbered(graphs: Iterable[Graph]) -> Iterator[Graph]:
 
 def _entries_of(path: str | Path, encoding: str, kind: str, text_allowed: bool) -> Iterator[Graph]:
     """A line of plain text becomes a graph without nodes."""
-    lines, start = read_lines(path, encoding), list[str]()
+    lines = read_lines(path, encoding)
+    start = list[str]()
     for line in lines:
         start.append(line)
         if _PENMAN.match(line) or len(start) >= LOOKED_AT or (line.strip() and not line.startswith("#")):
             break
-    lines, last = itertools.chain(start, lines), start[-1] if start else ""
+    lines = itertools.chain(start, lines)
+    last = start[-1] if start else ""
     if kind == "auto":
         has_sentences = last.startswith("#") and _PENMAN.match(last)  # which PENMAN keeps in its comments
         kind = "mrp" if _MRP.match(last) else "penman" if has_sentences or not text_allowed else "text"
@@ -92,7 +94,8 @@ def _mrp(lines: Iterator[str], path: str | Path) -> Iterator[Graph]:
 def _json_entries(lines: Iterator[str], path: str | Path) -> Iterator[tuple[int, Any]]:
     """(line, value). In JSON lines a fault spoils only its line, whose value is then the error."""
     start = list(itertools.islice(lines, LOOKED_AT))
-    lines, filled = itertools.chain(start, lines), [line.strip() for line in start if line.strip()]
+    lines = itertools.chain(start, lines)
+    filled = [line.strip() for line in start if line.strip()]
     whole_lines = sum(line.startswith("{") and line.endswith("}") for line in filled)
     if 2 * whole_lines < len(filled) or not all(line.startswith("{") for line in filled[:1]):
         yield from json_values(lines, path)  # a value has several lines
@@ -146,7 +149,8 @@ def sentences(paths: Iterable[str | Path], kind: str, encoding: str) -> Iterator
 
 def requests(graphs: Iterable[Graph], pairs: Sequence[str], skipped: Skipped) -> Iterator[Graph]:
     """An empty graph for each pair that a sentence asks for; for each framework, if it names none of them."""
-    frameworks, answered = {pair.partition(":")[0] for pair in pairs}, False
+    frameworks = {pair.partition(":")[0] for pair in pairs}
+    answered = False
     for graph in graphs:
         if graph.input is None:
             raise InputError(f"{graph.place}: {NO_SENTENCE}")
@@ -162,5 +166,5 @@ def requests(graphs: Iterable[Graph], pairs: Sequence[str], skipped: Skipped) ->
             skipped.note(f"sentence(s) were left out, as they ask for {wanted}, not {', '.join(pairs)}", graph.place)
         answered |= bool(languages)
         yield from (Graph(graph.id, graph.input, *pair, place=graph.place) for pair in languages.items())
-    if not answered and (reasons := [each for each in skipped.lines() if "as they ask for" in each]):
+    if not answered and (reasons := [line for line in skipped.lines() if "as they ask for" in line]):
         raise InputError(f"there is nothing to parse: {reasons[0]}")

@@ -114,7 +114,7 @@ def candidates(case: Case, options: Options) -> Iterator[Rule]:
 
 
 def _number_rules(options: Options, tokens: int) -> list[Rule]:
-    return [Rule("number", separator=each, tokens=tokens) for each in dict.fromkeys(["", options.thousands])]
+    return [Rule("number", separator=separator, tokens=tokens) for separator in dict.fromkeys(["", options.thousands])]
 
 
 def minimal_set(cases: Iterable[Case], options: Options) -> tuple[list[Rule], bool]:
@@ -123,14 +123,15 @@ def minimal_set(cases: Iterable[Case], options: Options) -> tuple[list[Rule], bo
     A rule that makes only one of the labels can do no more than that label's absolute rule, which is taken instead.
     """
     by_label: dict[str, list[Case]] = defaultdict(list)
-    for case in sorted(set(cases), key=lambda each: (each.label, len(each.words), each.words)):
+    for case in sorted(set(cases), key=lambda case: (case.label, len(case.words), case.words)):
         by_label[case.label].append(case)
-    forced, rows = [], 0
+    forced = []
+    rows = 0
     hits: dict[Rule, list[int]] = defaultdict(list)
     label_of_row: list[str] = []
-    for label, own in by_label.items():
+    for label, label_cases in by_label.items():
         choices: dict[frozenset[Rule], None] = {}
-        for case in own:
+        for case in label_cases:
             if not (rules := frozenset(candidates(case, options))):
                 forced.append(Rule("absolute", label))
                 break
@@ -146,15 +147,17 @@ def minimal_set(cases: Iterable[Case], options: Options) -> tuple[list[Rule], bo
         if rule.kind == "absolute" or label_of_row[covered[0]] != label_of_row[covered[-1]]:
             rival = simplest.setdefault(tuple(covered), rule)
             simplest[tuple(covered)] = min(rival, rule, key=Rule.complexity)
-    columns = sorted(simplest.items(), key=lambda each: each[1].complexity())
+    columns = sorted(simplest.items(), key=lambda scored_rule: scored_rule[1].complexity())
     chosen, proven = cover([covered for covered, _ in columns], rows)
     return sorted([*forced, *(columns[index][1] for index in chosen)]), proven
 
 
 def cover(columns: Sequence[Sequence[int]], rows: int) -> tuple[list[int], bool]:
     """The fewest columns that together have every row. The solver is bounded by nodes, not time, so that it repeats."""
-    optimize, sparse = require("scipy.optimize", "mrp", "scipy"), require("scipy.sparse", "mrp", "scipy")
-    greedy, starts = greedy_cover(columns, rows), np.cumsum([0, *map(len, columns)])
+    optimize = require("scipy.optimize", "mrp", "scipy")
+    sparse = require("scipy.sparse", "mrp", "scipy")
+    greedy = greedy_cover(columns, rows)
+    starts = np.cumsum([0, *map(len, columns)])
     if not rows or starts[-1] > SOLVER_ENTRIES:
         return greedy, not rows
     matrix = sparse.csc_array((np.ones(starts[-1]), np.concatenate(columns), starts), shape=(rows, len(columns)))
@@ -171,7 +174,8 @@ def cover(columns: Sequence[Sequence[int]], rows: int) -> tuple[list[int], bool]
 
 def greedy_cover(columns: Sequence[Sequence[int]], rows: int) -> list[int]:
     """Take the column with most open rows, the earliest on a tie; then drop those that later ones made needless."""
-    times, chosen = np.zeros(rows, int), []
+    times = np.zeros(rows, int)
+    chosen = []
     heap = sorted((-len(column), index) for index, column in enumerate(columns))
     while heap:
         promised, index = heapq.heappop(heap)
@@ -195,7 +199,8 @@ class RuleSet:
     """Rules with their classes, which count from 1: class 0 is the blank."""
 
     def __init__(self, rules: Sequence[Rule], anchored: bool) -> None:
-        self.rules, self.anchored = list(rules), anchored
+        self.rules = list(rules)
+        self.anchored = anchored
         self._absolute = {rule.prefix: index for index, rule in enumerate(rules, 1) if rule.kind == "absolute"}
         self._relative = [(index, rule) for index, rule in enumerate(rules, 1) if rule.kind != "absolute"]
         self._fitting = functools.cache(self._with_affixes_of)
@@ -224,7 +229,8 @@ class RuleSet:
 def _possible_starts(rule: Rule, case: Case) -> Iterable[int]:
     """The few words worth applying the rule to: all words times all rules would be most of a bank's preparation."""
     label, words = case
-    stem, column = label[len(rule.prefix) : len(label) - len(rule.suffix)], rule.kind == "lemma"
+    stem = label[len(rule.prefix) : len(label) - len(rule.suffix)]
+    column = rule.kind == "lemma"
     if rule.kind == "join":
         return [start for start, word in enumerate(words) if stem.startswith(word[column])]
     if rule.kind != "number" and rule.tokens == 1:

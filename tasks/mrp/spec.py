@@ -29,7 +29,7 @@ class DataSpec:
         return {
             "encoder": self.encoder,
             "characters": self.characters,
-            "inventories": [x.metadata() for x in self.inventories],
+            "inventories": [inventory.metadata() for inventory in self.inventories],
             "tokenization": self.tokenization,
         }
 
@@ -41,7 +41,7 @@ class DataSpec:
 
     @property
     def pairs(self) -> list[str]:
-        return [each.pair for each in self.inventories]
+        return [inventory.pair for inventory in self.inventories]
 
     @functools.cached_property
     def subwords(self) -> encoders.Subwords:
@@ -49,7 +49,7 @@ class DataSpec:
 
     @functools.cached_property
     def _character_ids(self) -> dict[str, int]:
-        return {each: index for index, each in enumerate(self.characters or "", examples.UNKNOWN_CHARACTER + 1)}
+        return {letter: index for index, letter in enumerate(self.characters or "", examples.UNKNOWN_CHARACTER + 1)}
 
     def example(self, pair: str, tokens: Sequence[Token]) -> Example:
         characters = examples.character_ids([] if self.characters is None else tokens, self._character_ids)

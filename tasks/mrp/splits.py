@@ -71,7 +71,9 @@ def training_graphs(files: Files, args: Namespace, skipped: Skipped) -> tuple[li
     for path in files.unused_held_out:
         held.add((_content(graph.input) for graph in reading.sentences([path], "auto", files.encoding)), path)
 
-    admitted, in_test_set, seen = [], [], set()
+    admitted = []
+    in_test_set = []
+    seen = set()
     for graph in graphs:
         if graph.input in dev_share:
             continue

@@ -30,7 +30,8 @@ class Columns:
     """
 
     def __init__(self, header: list[str], args: Namespace, named_here: bool, keep_ids: bool = False) -> None:
-        self.header, self._names = header, [name.casefold() for name in header]
+        self.header = header
+        self._names = [name.casefold() for name in header]
         inputs = self._places(args, "input_columns", named_here)
         outputs = self._places(args, "output_columns", named_here)
         if set(inputs) & set(outputs):
@@ -112,7 +113,8 @@ class Columns:
 
 def split_row(cells: list[list[int]], encoding: Encoding) -> tuple[list[int], list[int]]:
     """The input and the output of a row that no header explains: by their types, or else at its last cell."""
-    source, target = encoding.source, encoding.target
+    source = encoding.source
+    target = encoding.target
     row = [number for cell in cells for number in cell]
     if target.size:
         outputs = target.size

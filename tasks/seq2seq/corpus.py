@@ -27,7 +27,8 @@ BLOCK = 1 << 20  # fingerprints held at once
 class Corpus:
     def __init__(self, args: Namespace, file: ExampleFile, held_out: dict[str, set[int]], first_format: int) -> None:
         """`held_out` has the fingerprints of each evaluation file's inputs. A run of format 1 trains on those too."""
-        self.args, self._file = args, file
+        self.args = args
+        self._file = file
         self._most = None if args.batch_load else args.reload_size
         self._held_out = HeldOut("example(s)", file.skipped, enforced=first_format > 1)
         for name, fingerprints in held_out.items():
@@ -41,7 +42,8 @@ class Corpus:
             "trains_on_held_out": first_format == 1,
         }
         store = cache.cached(args, "seq2seq", inputs, self._build)
-        self._ids, self._bounds = store["ids"], store["bounds"]  # bounds: where each input and each output starts
+        self._ids = store["ids"]
+        self._bounds = store["bounds"]  # where each input and each output starts
         self._fingerprints = store["fingerprints"]
         self.size = len(self._bounds) // 2
         self.first_class_size = int(store.attrs["first_class_size"])
@@ -51,10 +53,14 @@ class Corpus:
         self.skipped = Skipped.from_json(store.attrs["skipped"])
 
     def _build(self, draft: cache.Draft) -> None:
-        args, file, encoding = self.args, self._file, self._file.encoding
+        args = self.args
+        file = self._file
+        encoding = self._file.encoding
         log.info("preparing %s", file.path)
-        positions, answer_lengths = Counter[int](), Counter[int]()
-        first_class_size, input_counts = 0, set[int]()
+        positions = Counter[int]()
+        answer_lengths = Counter[int]()
+        first_class_size = 0
+        input_counts = set[int]()
         counts_inputs = encoding.source.kind == "any" and encoding.source.layout != "other" and not args.n_inputs
 
         def usable() -> Iterator[tuple[str, Example]]:
@@ -119,5 +125,6 @@ class Corpus:
         rng = keyed_rng(args.seed, "draw", step)
         if not args.two_classes:
             return rng.integers(self.size, size=count).tolist()
-        first, edge = rng.random(count) < args.first_class_prob, self.first_class_size
+        first = rng.random(count) < args.first_class_prob
+        edge = self.first_class_size
         return rng.integers(np.where(first, 0, edge), np.where(first, edge, self.size)).tolist()

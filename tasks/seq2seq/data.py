@@ -74,7 +74,8 @@ def settle_layout(args: Namespace, encoding: Encoding, file: ExampleFile | None)
         encoding.lay_out(args.input_layout or layouts[0], args.output_layout or layouts[1])
         if encoding.source.kind == "int" and encoding.source.layout == "bare":
             log.info("%s: its inputs have no signs, and are read as tokens; plain integers go in a CSV", file.path)
-    args.input_layout, args.output_layout = encoding.source.layout, encoding.target.layout
+    args.input_layout = encoding.source.layout
+    args.output_layout = encoding.target.layout
 
 
 def check_base(file: ExampleFile, args: Namespace) -> None:
@@ -95,7 +96,9 @@ class Data:
 
     def __init__(self, args: Namespace, training: bool = True, stored_format: int | None = None) -> None:
         problem.check_flags(args)
-        self.args, self._training, self._is_new = args, training, stored_format is None
+        self.args = args
+        self._training = training
+        self._is_new = stored_format is None
         self._format = stored_format or checkpoints.FORMAT_VERSION
         files = eval_files(args)
         generating = training and not args.train_data
@@ -128,7 +131,8 @@ class Data:
 
     def _open_train_file(self) -> ExampleFile:
         """The model stores this file's columns, by which all other tables are then read."""
-        args, file = self.args, self._open(self.args.train_data, named_here=self._training)
+        args = self.args
+        file = self._open(self.args.train_data, named_here=self._training)
         file.skips_torn_lines = True
         if self._format == 1:  # such a run reads each table by itself
             return file
@@ -140,7 +144,8 @@ class Data:
 
     def _read(self, name: str, file: ExampleFile) -> list[Example]:
         """The examples to score. All of the file is held out, also where `eval_size` scores a part of it."""
-        args, examples = self.args, list[Example]()
+        args = self.args
+        examples = list[Example]()
         self._held_out[name] = set()
         total = 0
         for number, example in file:
@@ -284,7 +289,8 @@ class Data:
 
 class _Updates(Dataset):
     def __init__(self, data: Data, world: World) -> None:
-        self.data, self.world = data, world
+        self.data = data
+        self.world = world
 
     def __getitem__(self, step: int) -> list[Example] | Exception:
         try:

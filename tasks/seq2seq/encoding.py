@@ -125,7 +125,9 @@ class Encoding:
     """The vocabulary of a problem. As in Int2Int, its symbols follow the specials, sorted as strings."""
 
     def __init__(self, base: int, source: Shape, target: Shape, fixed_vocabulary: bool = False) -> None:
-        self.base, self.source, self.target = base, source, target
+        self.base = base
+        self.source = source
+        self.target = target
         symbols = ANY.tokens(base) if fixed_vocabulary else source.tokens(base) | target.tokens(base)
         self.tokens = [*SPECIALS, *sorted(symbols)]
         self._ids = {token: index for index, token in enumerate(self.tokens) if index not in (EOS, PAD)}
@@ -176,7 +178,8 @@ class Encoding:
         ids = self.ids([f"V{size}" for size in dims] if shape.layout == "sized" else [])
         plus, minus = self.ids("+-")
         for number in numbers:
-            rest, digits = abs(number), list[int]()
+            rest = abs(number)
+            digits = list[int]()
             while rest or not digits:
                 rest, digit = divmod(rest, self.base)
                 digits.append(self._digit_ids[digit])
@@ -186,7 +189,8 @@ class Encoding:
 
     def in_layout(self, ids: list[int], shape: Shape) -> list[int]:
         """The same numbers in the shape's layout."""
-        layout, value = layout_of(self.words(ids)), self.read(ids, shape)
+        layout = layout_of(self.words(ids))
+        value = self.read(ids, shape)
         plain = value is not None and "other" not in (layout, shape.layout)
         if not plain or self.encode(value, replace(shape, layout=layout)) != ids:
             tokens = " ".join(self.words(ids))[:40]
@@ -216,7 +220,8 @@ class Encoding:
             return next((number for number in self._bare(ids[:1]) if number in shape.symbols), None)
         marks = ids[: len(shape.dims) * (shape.layout == "sized")]
         dims = [self._sizes.get(index, 0) for index in marks] if marks else [size or 0 for size in shape.dims]
-        numbers, count = self._signed(ids[len(marks) :]), math.prod(dims)
+        numbers = self._signed(ids[len(marks) :])
+        count = math.prod(dims)
         return nest(numbers[:count], dims) if 0 < count <= len(numbers) else None
 
     def read(self, ids: Sequence[int], shape: Shape) -> Value | None:
@@ -229,11 +234,15 @@ class Encoding:
         return numbers or None
 
     def _signed(self, ids: Sequence[int]) -> list[int]:
-        numbers, place = [], 0
+        numbers = []
+        place = 0
         while place + 1 < len(ids) and ids[place] in self._signs and ids[place + 1] in self._digits:
-            sign, number, place = self._signs[ids[place]], 0, place + 1
+            sign = self._signs[ids[place]]
+            number = 0
+            place = place + 1
             while place < len(ids) and ids[place] in self._digits:
-                number, place = number * self.base + self._digits[ids[place]], place + 1
+                number = number * self.base + self._digits[ids[place]]
+                place = place + 1
             numbers.append(sign * number)
         return numbers
 

@@ -93,8 +93,10 @@ def principal_components(vectors: Tensor) -> list[list[float]]:
 
 
 def _embeddings(table: Tensor, tokens: Packed, encoding: Encoding, groups: dict[str, str]) -> list[Point]:
-    ids = [each for each in tokens.ids.unique().tolist() if each >= len(SPECIALS) and encoding.tokens[each][0] != "V"]
-    ids.sort(key=lambda each: int(word) if (word := encoding.tokens[each])[-1].isdigit() else -np.inf)
+    ids = [
+        index for index in tokens.ids.unique().tolist() if index >= len(SPECIALS) and encoding.tokens[index][0] != "V"
+    ]
+    ids.sort(key=lambda index: int(word) if (word := encoding.tokens[index])[-1].isdigit() else -np.inf)
     words = encoding.words(ids)
     named = [groups.get(word) if groups else word if word[-1].isdigit() else None for word in words]
     places = principal_components(table[ids]) if ids else []
@@ -107,7 +109,8 @@ def _last_states(
     places = principal_components(states[tokens.real.sum(1).cumsum(0) - 1])
     points = []
     for index, ((x, y), (source, target)) in enumerate(zip(places, batch.examples, strict=True)):
-        question, answer = predict_io.as_question(source, encoding), predict_io.as_text(target, encoding)
+        question = predict_io.as_question(source, encoding)
+        answer = predict_io.as_text(target, encoding)
         detail = f"{index}: {question} \N{RIGHTWARDS ARROW} {answer}"
         points.append(Point(x, y, str(index), detail, groups.get(str(index)) if groups else "examples"))
     return points

@@ -23,7 +23,9 @@ class Sampler(random.Random):
         self, *, args: Namespace, operands: str = "uniform", outcomes: str = "natural", largest_prime: int | None = None
     ) -> None:
         super().__init__(0)
-        self.low, self.high, self.spread = args.minint, args.maxint, operands
+        self.low = args.minint
+        self.high = args.maxint
+        self.spread = operands
         self.outcomes = None  # cumulative weights of the gcds 1, 2, ..., if those are drawn first
         if outcomes != "natural":
             values = np.arange(1, args.max_outcome + 1)
@@ -36,7 +38,8 @@ class Sampler(random.Random):
 
     def operands(self, count: int, factor: int = 1) -> list[int]:
         """Numbers from `minint` to `maxint`, as `--operand_distribution` says; or cofactors of `factor` in them."""
-        low, high = -(-self.low // factor), self.high // factor
+        low = -(-self.low // factor)
+        high = self.high // factor
         if self.spread == "uniform":
             return self.integers(low, high, count)
         evenly = [self.spread == "mixed" and self.random() < 0.5 for _ in range(count)]

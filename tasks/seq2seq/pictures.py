@@ -45,9 +45,12 @@ def _colours(points: Sequence[Point]) -> dict[str | None, str]:
 def draw_scatter(points: Sequence[Point], title: str, legend: bool, path: Path) -> None:
     from matplotlib.lines import Line2D
 
-    figure, colours = _figure(figsize=(10, 8)), _colours(points)
+    figure = _figure(figsize=(10, 8))
+    colours = _colours(points)
     axes = figure.subplots()
-    axes.scatter([each.x for each in points], [each.y for each in points], c=[colours[each.group] for each in points])
+    axes.scatter(
+        [point.x for point in points], [point.y for point in points], c=[colours[point.group] for point in points]
+    )
     for point in points if len(points) < MOST_LABELLED else ():
         axes.annotate(point.label, point[:2], xytext=(4, 3), textcoords="offset points", fontsize=8, parse_math=False)
     axes.set(xlabel="PC1", ylabel="PC2")
@@ -74,11 +77,13 @@ def draw_classes(path: Path) -> None:
     """From the metrics.jsonl beside `path`: for each evaluation set, the accuracy of each class at each validation."""
     records = [record for record in read_records(path.with_name("metrics.jsonl")) if record["kind"] == "valid"]
     keys = dict.fromkeys(key for record in records for key in record)
-    found = [match for key in keys if (match := re.fullmatch(r"(\w+?)_arithmetic_acc_((?:(\d+)-)?(-?\d+))", key))]
-    if sets := list(dict.fromkeys(match[1] for match in found)):
+    matches = [match for key in keys if (match := re.fullmatch(r"(\w+?)_arithmetic_acc_((?:(\d+)-)?(-?\d+))", key))]
+    if sets := list(dict.fromkeys(match[1] for match in matches)):
         figure = _figure(figsize=(1 + 5 * len(sets), 8))
         for axes, name in zip(figure.subplots(1, len(sets), squeeze=False)[0], sets, strict=True):
-            rows = sorted((each for each in found if each[1] == name), key=lambda x: (int(x[3] or 0), int(x[4])))
+            rows = sorted(
+                (match for match in matches if match[1] == name), key=lambda match: (int(match[3] or 0), int(match[4]))
+            )
             mesh = _draw_set(axes, name, rows, records)
         figure.colorbar(mesh, ax=figure.axes, label="accuracy, % (white: no example)", shrink=0.6)
         with files.atomic(path) as partial:

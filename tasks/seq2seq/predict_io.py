@@ -66,7 +66,8 @@ def _form_of(output: str) -> str | None:
 
 def as_result(ids: list[int], encoding: Encoding, args: Namespace) -> str:
     """A line of `predict`, in the form of `--output`."""
-    form, value = _form_of(args.output), encoding.answer(ids)
+    form = _form_of(args.output)
+    value = encoding.answer(ids)
     text = as_text(ids, encoding, args.output_tokens or form == "tokens")
     is_plain = value is not None and not args.output_tokens
     if form == "csv":
@@ -119,7 +120,8 @@ def convert(args: Namespace) -> Iterator[str]:
         if form == "tokens":
             yield "\t".join(" ".join(encoding.words(side)) for side in example)
             continue
-        source, target = encoding.read(example.source, encoding.source), encoding.read(example.target, encoding.target)
+        source = encoding.read(example.source, encoding.source)
+        target = encoding.read(example.target, encoding.target)
         with reading.located(file.path, number):
             for value, shape, ids in zip((source, target), (encoding.source, encoding.target), example, strict=True):
                 if value is None or encoding.encode(value, shape) != ids:

@@ -131,7 +131,8 @@ class Generator:
 
     def __init__(self, args: Namespace, missing_flag: str) -> None:
         """`missing_flag` is what would have spared the need for a generator. Settles a user's `data_types`."""
-        self.args, self._own = args, user_code.file_of(args.operation) is not None
+        self.args = args
+        self._own = user_code.file_of(args.operation) is not None
         operation = user_code.load(args, "operation") if self._own else BUILT_IN.get(args.operation, [None])[0]
         if operation is None:
             known = [name for name, (function, _) in BUILT_IN.items() if function]
@@ -262,5 +263,5 @@ def _type_of(values: Iterable[Value]) -> str:
     shapes = set(map(dims_of, values))
     if len({len(dims) for dims in shapes}) > 1:
         raise InputError("an operation must always give numbers, or always arrays of the same number of dimensions")
-    sizes = [set(each) for each in zip(*shapes, strict=True)]
-    return "int" + "".join(f"[{min(each) if len(each) == 1 else ''}]" for each in sizes)
+    sizes = [set(extents) for extents in zip(*shapes, strict=True)]
+    return "int" + "".join(f"[{min(extents) if len(extents) == 1 else ''}]" for extents in sizes)

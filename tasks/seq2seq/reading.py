@@ -37,7 +37,8 @@ def located(path: str, line: int) -> Iterator[None]:
 
 def _lines(path: str, text_encoding: str) -> Iterator[Line]:
     """Comments and a spreadsheet's empty rows come as blank lines. A JSON list gives a line for each of its items."""
-    numbered, begun = enumerate(read_lines(path, text_encoding, any_end=True), 1), False
+    numbered = enumerate(read_lines(path, text_encoding, any_end=True), 1)
+    begun = False
     for number, line in numbered:
         if not begun and "".join(line[:200].split())[:2] in ("[", "[{"):
             rest = itertools.chain([""] * (number - 1), [line], (more for _, more in numbered))
@@ -127,7 +128,9 @@ class ExampleFile:
     def __init__(
         self, path: str, encoding: Encoding, args: Namespace, named_here: bool = True, first_format: int = 2
     ) -> None:
-        self.path, self.encoding, self.skipped = path, encoding, Skipped()
+        self.path = path
+        self.encoding = encoding
+        self.skipped = Skipped()
         self.columns: Columns | None = None
         self.n_inputs: int | None = args.n_inputs
         self.skips_torn_lines = False  # token lines without their tab
@@ -189,7 +192,8 @@ class ExampleFile:
         return shape.kind != "range" and all(layout_of(sides[side]) != shape.layout for sides in self._token_head)
 
     def _token_line(self, line: str, foreign: list[bool]) -> Example:
-        encoding, sides = self.encoding, _without_count(line).strip().split("\t")
+        encoding = self.encoding
+        sides = _without_count(line).strip().split("\t")
         if len(sides) != 2 or not sides[0].strip():
             raise InputError("a line of tokens needs exactly one tab, between its input and its output")
         source, target = (encoding.ids(side.split()) for side in sides)
@@ -228,7 +232,8 @@ class ExampleFile:
 
     def _open_table(self, args: Namespace, named_here: bool, first_format: int) -> None:
         table = _table(self._lines, self.path, self.skipped, fewest_names=2)
-        header, rows = table.header, iter(table)
+        header = table.header
+        rows = iter(table)
         first = next(rows, None)
         if first and not header and len(first.cells) > 2 and _is_numbered(first.cells) and first_format > 1:
             if args.numbered_header is None:
@@ -324,8 +329,10 @@ def read_inputs(
     path: str, encoding: Encoding, args: Namespace, quiet: bool = False
 ) -> Iterator[tuple[int, list[int] | None]]:
     """(line number, ids), with None for a line that is blank, a comment or a header: results stay line for line."""
-    lines, heading = _lines(path, args.encoding), list[Line]()
-    text_lines, is_plain = 0, True
+    lines = _lines(path, args.encoding)
+    heading = list[Line]()
+    text_lines = 0
+    is_plain = True
     for number, text in lines:  # no further than the first input, which may come from a keyboard
         if text and (text_lines == HEAD_LINES or not _is_text(text)):
             lines = itertools.chain([(number, text)], lines)

@@ -59,7 +59,9 @@ def _classes_learned(seen: Counter, solved: Counter) -> int:
 class Scorer:
     def __init__(self, args: Namespace, encoding: Encoding, first_format: int | None = None) -> None:
         """The records of a run of format 1 have `well_formed` as `correct`, and go on so."""
-        self.args, self.encoding, self._checker = args, encoding, None
+        self.args = args
+        self.encoding = encoding
+        self._checker = None
         self._correct_is = "well_formed" if first_format == 1 else "acc"
         if args.checker and "checker" not in args.given:
             raise InputError(
@@ -168,7 +170,8 @@ class Scorer:
     def _check(self, example: Example, value: Value) -> list[float]:
         if not self._checker:
             return [False]
-        inputs, answer = self.encoding.read(example.source, self.encoding.source), self.encoding.answer(example.target)
+        inputs = self.encoding.read(example.source, self.encoding.source)
+        answer = self.encoding.answer(example.target)
         result = self._checker(inputs, answer, value)
         wanted = self.args.n_eval_metrics, self.args.n_error_metrics
         try:
@@ -182,7 +185,8 @@ class Scorer:
 
     def _class_of(self, example: Example, answer: Value | None) -> tuple[int, int]:
         """(power of ten of the larger operand, or 0; class)."""
-        args, first = self.args, 0 if answer is None else flatten(answer)[0]
+        args = self.args
+        first = 0 if answer is None else flatten(answer)[0]
         if args.operation in ("gcd", "modular_add", "modular_mul"):
             operands = self.encoding.read(example.source, self.encoding.source) if args.class_by_length else None
             return len(spell(max(map(abs, flatten(operands or 0))))) - 1, min(first, args.max_class)
@@ -211,7 +215,8 @@ class Scorer:
             log.info("%s", "\n".join(report))
 
     def _log(self, name: str, seen: Counter, solved: Counter, pairs: Counter) -> None:
-        right, total = solved.total(), seen.total()
+        right = solved.total()
+        total = seen.total()
         log.info("%d/%d (%s%%) equations were evaluated correctly.", right, total, 100 * right / total)
         for label in sorted(label for label in seen if solved[label] or self.args.beam_eval):
             share = 100 * solved[label] / seen[label]

@@ -31,7 +31,8 @@ def load(args: Namespace, flag: str) -> Callable[..., Any]:
     name = getattr(args, flag)
     if flag not in args.given:
         raise InputError(f"the model names the code {name}, which is run only if you give it as --{flag}")
-    path, function_name = Path(name.rpartition(":")[0]), name.rpartition(":")[2]
+    path = Path(name.rpartition(":")[0])
+    function_name = name.rpartition(":")[2]
     spec = importlib.util.spec_from_file_location(f"user_{flag}", path.absolute())
     if not (path.is_file() and spec and spec.loader):
         raise InputError(f"--{flag} {name}: there is no Python file {path}")
@@ -39,8 +40,8 @@ def load(args: Namespace, flag: str) -> Callable[..., Any]:
     sys.path.append(str(path.absolute().parent))  # for its own imports
     _guarded(spec.loader.exec_module, path)(module)
     if not callable(function := getattr(module, function_name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
-        raise InputError(f"{path}: has no function {function_name!r}; it has {', '.join(own) or 'none'}")
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
+        raise InputError(f"{path}: has no function {function_name!r}; it has {', '.join(defined) or 'none'}")
     return _guarded(function, path)
 
 

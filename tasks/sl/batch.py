@@ -50,11 +50,13 @@ class Batch:
     """Whatever is by power is in the order of each view's `labels`."""
 
     def __init__(self, views: Sequence[View], args: Namespace, device: torch.device) -> None:
-        self.views, self._args, self._device = views, args, device
+        self.views = views
+        self._args = args
+        self._device = device
         labels = np.stack([view.labels for view in views])
         boards = np.stack([view.position.board for view in views])
         previous = np.stack([view.position.previous_board for view in views])
-        locations = [features.board_channels(each, labels, args.input_version) for each in (boards, previous)]
+        locations = [features.board_channels(board, labels, args.input_version) for board in (boards, previous)]
         powers = [np.stack([view.position.builds for view in views])[..., None]]
         if args.use_player_ratings:
             powers.append(np.stack([view.ratings for view in views])[..., None])
@@ -72,7 +74,8 @@ class Batch:
         if self.has_steps:
             self._add_steps(boards, labels)
         if self.has_steps and forces and args.tactics_size:
-            self._places, self._last = forces.by_power_and_place(), features.last_orders(views)
+            self._places = forces.by_power_and_place()
+            self._last = features.last_orders(views)
 
     def _add_steps(self, boards: np.ndarray, labels: np.ndarray) -> None:
         views = self.views
@@ -86,12 +89,11 @@ class Batch:
             return np.concatenate([getattr(view.position, field) for view in views])
 
         counts = joined("counts")
-        self._candidates, self._counts, self._starts = (
-            joined("candidates"),
-            counts[steps],
-            (counts.cumsum() - counts)[steps],
-        )
-        self._power, location = joined("powers")[steps], joined("locations")[steps]
+        self._candidates = joined("candidates")
+        self._counts = counts[steps]
+        self._starts = (counts.cumsum() - counts)[steps]
+        self._power = joined("powers")[steps]
+        location = joined("locations")[steps]
         self._row = np.repeat(np.arange(len(rows)), lengths)
         self.recorded = np.concatenate([row.orders for _, row in rows])  # (S,) on the host, as are the next two
         self.step_weights = np.concatenate([row.weights for _, row in rows]).astype(np.float32)
@@ -101,17 +103,17 @@ class Batch:
         self.steps = Packed(np.split(reads, lengths.cumsum())[:-1], self._device, causal=True)  # by row
         by_position = np.split(reads, np.bincount(self._position, minlength=len(views)).cumsum())[:-1]
         self.by_position = Packed(by_position, self._device)  # the same steps, all rows of a position together
-        self.given, self.weights = self._send(self.recorded), self._send(self.step_weights)  # (S,)
-        self.step_powers, self.step_places = (
-            self._send(labels[self._position, self._power]),
-            self._send(PROVINCE[location]),
-        )
+        self.given = self._send(self.recorded)  # (S,)
+        self.weights = self._send(self.step_weights)  # (S,)
+        self.step_powers = self._send(labels[self._position, self._power])
+        self.step_places = self._send(PROVINCE[location])
         draws = [np.zeros(len(view.position.powers)) if view.draws is None else view.draws for view in views]
         self.draws = self._send(np.concatenate(draws)[steps].astype(np.float32))
 
         # An LSTM takes all first steps, then all second ones, each with the longest rows first.
         by_time = np.lexsort((self._row, -lengths[self._row], self.columns))
-        self.by_time, self.by_row = self._send(by_time), self._send(by_time.argsort())
+        self.by_time = self._send(by_time)
+        self.by_row = self._send(by_time.argsort())
         self.rows_at_time = torch.from_numpy(np.bincount(self.columns))
 
         adjuster = boards[:, BUILDABLE] * boards[:, CENTRE_OWNER] + boards[:, REMOVABLE] * boards[:, UNIT_OWNER]
@@ -125,13 +127,14 @@ class Batch:
         """The first step without an order of every row, then the second, and so on."""
         waiting = np.flatnonzero(self.recorded == NO_ORDER)
         turn = np.arange(len(waiting)) - self._row[waiting].searchsorted(self._row[waiting])
-        return (self._choices(waiting[turn == each]) for each in np.unique(turn))
+        return (self._choices(waiting[turn == number]) for number in np.unique(turn))
 
     def _choices(self, steps: np.ndarray) -> Choices:
         real = np.arange(self._counts[steps].max()) < self._counts[steps, None]
         which, column = real.nonzero()
         step = steps[which]
-        orders, padded = self._candidates[self._starts[step] + column], np.zeros(real.shape, np.int64)
+        orders = self._candidates[self._starts[step] + column]
+        padded = np.zeros(real.shape, np.int64)
         padded[real] = orders
         targets = ((padded == self.recorded[steps, None]) & real).argmax(1)
         arrays = steps, padded, targets, orders, step, self._position[step], np.flatnonzero(real)
@@ -139,9 +142,11 @@ class Batch:
         return Choices(*map(self._send, arrays), facts=facts)  # type: ignore[misc]
 
     def _facts(self, orders: np.ndarray, step: np.ndarray) -> np.ndarray:
-        known, position, power = vocabulary(), self._position[step], self._power[step]
+        known = vocabulary()
+        position = self._position[step]
+        power = self._power[step]
         unit, source, destination = (
-            PROVINCE[each[orders]] for each in (known.location, known.source, known.destination)
+            PROVINCE[locations[orders]] for locations in (known.location, known.source, known.destination)
         )
         came_by = self._last[position, 1, unit]
         habits = [
@@ -153,7 +158,7 @@ class Batch:
 
     def _placed(self, orders: Sequence[np.ndarray]) -> Orders:
         ids = np.concatenate(orders)
-        position = np.repeat(np.arange(len(orders)), [len(each) for each in orders])
+        position = np.repeat(np.arange(len(orders)), [len(ids_of_one) for ids_of_one in orders])
         return Orders(self._send(ids), self._send(position * NOWHERE + vocabulary().location[ids]))
 
     def _send(self, array: np.ndarray) -> Tensor:

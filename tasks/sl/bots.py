@@ -23,7 +23,8 @@ def scripted(cost: Callable[[Position, int, np.ndarray], np.ndarray], noise: flo
     """Takes the cheapest candidate of each step, breaking ties at random; a share `noise` of steps takes any."""
 
     def answer(question: Question) -> np.ndarray:
-        position, rng = question.position.without_waivers(), question.rng
+        position = question.position.without_waivers()
+        rng = question.rng
         orders = np.zeros(len(position.powers), np.int64)
         for step, (power, candidates) in enumerate(zip(position.powers, position.candidates_by_step(), strict=True)):
             if power in question.powers:
@@ -43,8 +44,10 @@ def no_cost(position: Position, power: int, candidates: np.ndarray) -> np.ndarra
 
 def distance_to_gain(position: Position, power: int, candidates: np.ndarray) -> np.ndarray:
     """Moves from where the order leaves its unit to the nearest centre of others. The farthest unit is removed."""
-    known, board = vocabulary(), geography()
-    kinds, wanted = known.kind[candidates], board.is_centre & (position.board[CENTRE_OWNER] != 1 + power)
+    known = vocabulary()
+    board = geography()
+    kinds = known.kind[candidates]
+    wanted = board.is_centre & (position.board[CENTRE_OWNER] != 1 + power)
     if position.builds[power] > 0:
         return np.zeros(len(candidates))
     ends = known.destination[candidates]

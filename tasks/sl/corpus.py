@@ -31,16 +31,22 @@ class Corpus:
         self._file = cache.cached(args, "sl", inputs, build)
         about = json.loads(self._file["about"][()])
         self.names: list[list[str]] = about["names"]
-        self.orders, self.unreadable_games = about["orders"], about["unreadable_games"]
+        self.orders = about["orders"]
+        self.unreadable_games = about["unreadable_games"]
         self.skipped = Skipped.from_json(self._file["skipped"][()])
         self._records = self._file.get("records")
         self._starts = np.append(0, self._column("size").cumsum())
         # Of each position:
-        self.game, self.phase, self.content = self._column("game"), self._column("phase"), self._column("content")
-        self.notes, self.steps = self._column("notes"), self._column("steps")  # (positions, 7)
+        self.game = self._column("game")
+        self.phase = self._column("phase")
+        self.content = self._column("content")
+        self.notes = self._column("notes")  # (positions, 7)
+        self.steps = self._column("steps")  # (positions, 7)
         # Of each game:
-        self.centres, self.draw_size = self._column("centres"), self._column("draw_size")
-        self.press, self.fingerprint = self._column("press"), self._column("fingerprint")
+        self.centres = self._column("centres")
+        self.draw_size = self._column("draw_size")
+        self.press = self._column("press")
+        self.fingerprint = self._column("fingerprint")
         self.bounds = self.game.searchsorted(np.arange(len(self.names) + 1))  # of its positions
 
     def _column(self, name: str) -> np.ndarray:

@@ -37,7 +37,9 @@ class Dataset:
     def __init__(
         self, corpus: Corpus, games: np.ndarray, args: Namespace, title: str, *, training: bool, scored: bool = False
     ) -> None:
-        self.corpus, self._args, self._scored = corpus, args, scored
+        self.corpus = corpus
+        self._args = args
+        self._scored = scored
         missing_orders = args.missing_orders if training else args.valid_missing_orders
         self._fills = missing_orders == "hold"
         self._sound_rows_only = not scored or missing_orders == "drop"
@@ -51,11 +53,13 @@ class Dataset:
         dropped: dict[str, int] = {}
         left = (corpus.steps > 0) & games[corpus.game, None]
         for reason, rows in self._invalid().items():
-            dropped[reason], left = int((left & rows).sum()), left & ~rows
+            dropped[reason] = int((left & rows).sum())
+            left = left & ~rows
         self._valid = left
         strong = np.ones(corpus.centres.shape, bool)
         for reason, seats in self._weak().items():
-            dropped[reason], left = int((left & seats[corpus.game]).sum()), left & ~seats[corpus.game]
+            dropped[reason] = int((left & seats[corpus.game]).sum())
+            left = left & ~seats[corpus.game]
             strong &= ~seats
         self._used = left
         self.rows = left.sum(1, dtype=np.int8)  # of each position
@@ -74,7 +78,8 @@ class Dataset:
         log.info("%s: using %s; rows dropped: %s", title, sizes, listing(dropped))
 
     def _invalid(self) -> dict[str, np.ndarray]:
-        args, adjusting = self._args, (self.kind == "A")[:, None]
+        args = self._args
+        adjusting = (self.kind == "A")[:, None]
 
         def noted(note: Note) -> np.ndarray:
             return (self.corpus.notes & int(note)) > 0
@@ -98,7 +103,8 @@ class Dataset:
         return rules
 
     def _weak(self) -> dict[str, np.ndarray]:
-        args, seats = self._args, self._seats
+        args = self._args
+        seats = self._seats
         needs_ratings = args.use_player_ratings or any(getattr(args, name) for name in RATING_FILTERS)
         needs_metadata = bool(args.metadata_path) and (needs_ratings or self._sound_rows_only)
         small = self.corpus.centres < args.only_with_min_final_score
@@ -114,7 +120,8 @@ class Dataset:
 
         So updates have `batch_size` rows on average, and differ from that by at most six.
         """
-        args, rng = self._args, keyed_rng(self._args.seed, "order", epoch)
+        args = self._args
+        rng = keyed_rng(self._args.seed, "order", epoch)
         order = rng.permutation(self.indices)
         kept = (self.kind[order] == "M") | (rng.random(len(order)) < args.minor_phase_share)
         order = order[kept] if kept.any() else order
@@ -123,7 +130,8 @@ class Dataset:
         return np.split(order, starts[1:])[: args.epoch_max_batches]
 
     def __getitem__(self, index: int) -> Example:
-        position, game = self.corpus[index], self.corpus.game[index]
+        position = self.corpus[index]
+        game = self.corpus.game[index]
         notes = self.corpus.notes[index, position.powers]  # of each step's power
         if not self._args.waive_builds:
             position = position.without_waivers()

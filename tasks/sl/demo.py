@@ -37,8 +37,8 @@ def write_unseen(folder: Path, count: int) -> str:
 def _write(path: Path, numbers: range) -> None:
     bot = bots.scripted(bots.steady_distance, NOISE)
     with files.open_output(str(path)) as file:
-        for some in chunks(numbers, play.AT_ONCE):
-            for game in (json.loads(outcome.saved) for outcome in play.play(some, bot, bot, 0, LAST_YEAR)):
+        for round_numbers in chunks(numbers, play.AT_ONCE):
+            for game in (json.loads(outcome.saved) for outcome in play.play(round_numbers, bot, bot, 0, LAST_YEAR)):
                 for phase in game["phases"]:  # so that the file is the same each time it is made
                     phase["state"]["timestamp"] = 0
                 file.write(json.dumps(game | {"id": f"synthetic_{game['id']}"}, sort_keys=True) + "\n")

@@ -25,7 +25,8 @@ def parse(lines: Iterable[tuple[int, str]], name: str) -> Game:
     first = checked(records[0].state)
     if first.name[-1] != "M":
         raise BadGame("broken game", f"it begins with {first.name}, which is no movement phase")
-    game, phases = engine.game_at(first), []
+    game = engine.game_at(first)
+    phases = []
     for record in records:
         # Either side may list a retreat or an adjustment in which the other sees nothing to decide.
         while _number(now := engine.state_of(game)) < _number(record.state) and now.name[-1] != "M":
@@ -46,18 +47,18 @@ def _number(state: State) -> float:
 
 
 def _outline(state: State) -> Any:
-    centres = [set(own) for own in state.centres] if state.name[-1] == "M" else None
-    return state.name, [set(own) for own in state.units], centres
+    centres = [set(power_centres) for power_centres in state.centres] if state.name[-1] == "M" else None
+    return state.name, [set(power_units) for power_units in state.units], centres
 
 
 def _play(game: Any, state: State, texts: list[str]) -> Phase:
     """Orders name no power and no unit type; the position has both."""
     owned: Any = state.dislodged if state.name[-1] == "R" else state.units
-    owner = {unit[2:5]: (power, unit) for power, own in enumerate(owned) for unit in own}
+    owner = {unit[2:5]: (power, unit) for power, power_units in enumerate(owned) for unit in power_units}
     orders: list[list[str]] = [[] for _ in POWERS]
     for words in (spelling.tidy(text).split() for text in texts):
         if words[-1] == "B" and len(words) == 3:
-            builder = [power for power, own in enumerate(state.centres) if words[1][:3] in own]
+            builder = [power for power, power_centres in enumerate(state.centres) if words[1][:3] in power_centres]
             orders[builder[0] if builder else 0].append(" ".join(words))
         elif words[0][:3] in owner:
             power, unit = owner[words[0][:3]]
@@ -73,7 +74,8 @@ def _play(game: Any, state: State, texts: list[str]) -> Phase:
 
 
 def _records(lines: Iterable[tuple[int, str]]) -> list[_Record]:
-    records, section = list[_Record](), ""
+    records = list[_Record]()
+    section = ""
     for number, line in ((number, line.strip()) for number, line in lines if line.strip()):
         if heading := HEADING.fullmatch(line):
             kind = heading[3][0].upper()
@@ -87,7 +89,9 @@ def _records(lines: Iterable[tuple[int, str]]) -> list[_Record]:
         elif section == "ORDERS":
             records[-1].orders.append(line)
         elif section and (match := _POSITION.fullmatch(line)) and match[1].upper() in POWERS:
-            state, power, place = records[-1].state, POWERS.index(match[1].upper()), spelling.tidy(match[4])
+            state = records[-1].state
+            power = POWERS.index(match[1].upper())
+            place = spelling.tidy(match[4])
             if match[2].lower() == "supply":
                 state.centres[power].append(place[:3])
             elif not match[3]:

@@ -20,7 +20,7 @@ class State(NamedTuple):
     centres: list[list[str]]
 
     def centre_counts(self) -> np.ndarray:
-        return np.array([len(own) for own in self.centres])
+        return np.array([len(power_centres) for power_centres in self.centres])
 
 
 class Phase(NamedTuple):
@@ -41,7 +41,8 @@ class BadGame(ValueError):
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 def new_game(game_id: str = "game") -> Any:
@@ -71,8 +72,8 @@ def game_at(state: State) -> Any:
 
 
 def give_orders(game: Any, orders: list[list[str]]) -> None:
-    for power, own in zip(POWERS, orders, strict=True):
-        game.set_orders(power, own)
+    for power, power_orders in zip(POWERS, orders, strict=True):
+        game.set_orders(power, power_orders)
 
 
 def saved_form(game: Any) -> dict[str, Any]:
@@ -85,7 +86,9 @@ def legal_orders(state: State) -> dict[str, list[str]]:
     game.set_current_phase(state.name)
     for name, units, dislodged, centres in zip(POWERS, state.units, state.dislodged, state.centres, strict=True):
         power = game.powers[name]
-        power.units, power.retreats, power.centers = units, dislodged, centres
+        power.units = units
+        power.retreats = dislodged
+        power.centers = centres
     game.clear_cache()
     return game.get_all_possible_orders()
 

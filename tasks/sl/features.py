@@ -31,7 +31,8 @@ def board_channels(boards: np.ndarray, labels: np.ndarray, version: int) -> np.n
     relabel = np.concatenate([np.zeros_like(labels[:, :1]), labels + 1], axis=1)
     rows = np.arange(len(boards))[:, None]
     unit, dislodged, centre = (relabel[rows, boards[:, row]] for row in _OWNERS)
-    home, area = relabel[:, known.home_of], np.broadcast_to(known.area + 1, unit.shape)
+    home = relabel[:, known.home_of]
+    area = np.broadcast_to(known.area + 1, unit.shape)
     centre = np.where(known.is_centre & (centre == 0), len(POWERS) + 1, centre)
     # Each group is one-hot over the values 1 to its width; 0 sets nothing.
     groups = [
@@ -47,7 +48,8 @@ def board_channels(boards: np.ndarray, labels: np.ndarray, version: int) -> np.n
     else:
         groups.append((home, len(POWERS)))
     total = BOARD_CHANNELS[version]
-    channels, start = np.zeros((unit.size, total + 1), np.float32), -1
+    channels = np.zeros((unit.size, total + 1), np.float32)
+    start = -1
     for values, width in groups:
         channels[np.arange(unit.size), np.where(values > 0, start + values, total).ravel()] = 1
         start += width
@@ -63,7 +65,8 @@ def global_inputs(views: Sequence[View], use_year: bool) -> np.ndarray:
     """Season, adjustment flag, press, scoring weights and perhaps the year."""
 
     def inputs(view: View) -> list[float]:
-        name, years = view.position.name, view.position.phase // len(PHASES_OF_A_YEAR)
+        name = view.position.name
+        years = view.position.phase // len(PHASES_OF_A_YEAR)
         rest = [name[-1] == "A", view.press, 1 - view.dss_share, view.dss_share]
         return [*(name[0] == season for season in SEASONS), *rest, *([min(years / 10, 5)] if use_year else [])]
 
@@ -77,20 +80,24 @@ class Forces:
         self.boards = boards
         owners = np.arange(len(POWERS) + 1)[:, None]
         units, centres = ((boards[:, None, row] == owners) & (owners > 0) for row in (UNIT_OWNER, CENTRE_OWNER))
-        self.units, self.centres = ((each & _IS_PROVINCE).sum(2) for each in (units, centres))  # (B, 8)
+        self.units, self.centres = ((occupied & _IS_PROVINCE).sum(2) for occupied in (units, centres))  # (B, 8)
         by_type = np.concatenate([units & (boards[:, None, UNIT_TYPE] == kind) for kind in (1, 2)], axis=2)
         self.reach = by_type.astype(np.float32) @ _reach()  # (B, 8, 81) units that could move to each place
         self.all_reach = self.reach.sum(1)
 
     def of_powers(self) -> np.ndarray:
-        centres, units = self.centres[:, 1:], self.units[:, 1:]
+        centres = self.centres[:, 1:]
+        units = self.units[:, 1:]
         shares = centres**2 / np.maximum(1, (centres**2).sum(1, keepdims=True))
         return np.stack([centres / 6, units / 6, 3 * shares, np.log(shares + 1e-3) / 3], axis=2)
 
     def of_locations(self) -> np.ndarray:
-        rows, places = np.arange(len(self.boards))[:, None], np.arange(NOWHERE)
-        unit, centre = self.boards[:, UNIT_OWNER], self.boards[:, CENTRE_OWNER]
-        friends, guards = self.reach[rows, unit, places], self.reach[rows, centre, places]
+        rows = np.arange(len(self.boards))[:, None]
+        places = np.arange(NOWHERE)
+        unit = self.boards[:, UNIT_OWNER]
+        centre = self.boards[:, CENTRE_OWNER]
+        friends = self.reach[rows, unit, places]
+        guards = self.reach[rows, centre, places]
         counts = [
             self.centres[rows, unit] / 9, self.centres[rows, centre] / 9, (unit > 0) & (unit == centre),
             (unit > 0) & (unit != centre) & geography().is_centre, friends / 2, (self.all_reach - friends) / 2,
@@ -100,8 +107,10 @@ class Forces:
 
     def by_power_and_place(self) -> np.ndarray:
         """(B, 7, 82, 8) what each place is to each power."""
-        me, known = np.arange(1, len(POWERS) + 1)[:, None], geography()
-        unit, centre = self.boards[:, None, UNIT_OWNER], self.boards[:, None, CENTRE_OWNER]
+        me = np.arange(1, len(POWERS) + 1)[:, None]
+        known = geography()
+        unit = self.boards[:, None, UNIT_OWNER]
+        centre = self.boards[:, None, CENTRE_OWNER]
         wanted = known.is_centre & (centre != me)
         steps_away = np.zeros(wanted.shape, np.float32)
         for distance in range(4):
@@ -139,7 +148,9 @@ class OrderTables(NamedTuple):
 @functools.cache
 def order_tables(device: torch.device) -> OrderTables:
     known = vocabulary()
-    unit, source, destination = PROVINCE[known.location], PROVINCE[known.source], PROVINCE[known.destination]
+    unit = PROVINCE[known.location]
+    source = PROVINCE[known.source]
+    destination = PROVINCE[known.destination]
     ends_in = np.where(np.isin(known.kind, (MOVE, RETREAT)), destination, unit)
     helps_into = np.where(np.isin(known.kind, (SUPPORT_HOLD, SUPPORT_MOVE, CONVOY)), destination, NOWHERE)
     arrays = known.location, known.source, known.destination, unit, source, destination, ends_in, helps_into
@@ -151,7 +162,9 @@ class Plan:
     """For each step, the orders chosen earlier in its row, looked up by province. Tables are (S, 82)."""
 
     def __init__(self, chosen: Tensor, steps: Packed) -> None:
-        self.chosen, self.tables, self.longest = chosen, order_tables(chosen.device), steps.real.size(1)
+        self.chosen = chosen
+        self.tables = order_tables(chosen.device)
+        self.longest = steps.real.size(1)
         self._columns = torch.arange(self.longest, device=chosen.device).expand(len(chosen), -1)
         by_row = chosen.new_zeros(steps.real.shape).index_put_((steps.rows, steps.positions), chosen)
         self._earlier = by_row[steps.rows].where(self._columns < steps.positions[:, None], NO_ORDER)  # (S, T)
@@ -176,27 +189,34 @@ class Plan:
 
     def facts(self, orders: Tensor, step: Tensor, step_places: Tensor) -> Tensor:
         """(C, PLAN_FACTS) how each candidate fits the earlier orders. `step_places` (S,) are provinces."""
-        tables, earlier = self.tables, self._earlier
-        unit, source, destination = tables.unit[orders], tables.source[orders], tables.destination[orders]
-        order_at, arrivals = self._by_unit(earlier, NO_ORDER), self._count(tables.ends_in[earlier])
+        tables = self.tables
+        earlier = self._earlier
+        unit = tables.unit[orders]
+        source = tables.source[orders]
+        destination = tables.destination[orders]
+        order_at = self._by_unit(earlier, NO_ORDER)
+        arrivals = self._count(tables.ends_in[earlier])
         helps = tables.helps_into[earlier]
         help_into = self._count(helps)
         help_for_me = self._count(helps.where(tables.source[earlier] == step_places[:, None], NOWHERE))
-        helped, resident = order_at[step, source], order_at[step, destination]
-        fits, mine = tables.ends_in[helped] == destination, help_for_me[step, tables.ends_in[orders]]
+        helped = order_at[step, source]
+        resident = order_at[step, destination]
+        fits = tables.ends_in[helped] == destination
+        help_given = help_for_me[step, tables.ends_in[orders]]
         facts = [
-            (helped > 0) & fits, (helped > 0) & ~fits, mine > 0, help_for_me.sum(1)[step] > mine,
+            (helped > 0) & fits, (helped > 0) & ~fits, help_given > 0, help_for_me.sum(1)[step] > help_given,
             (resident > 0) & (tables.ends_in[resident] == destination),
             (resident > 0) & (tables.ends_in[resident] != destination),
             arrivals[step, destination], arrivals[step, unit], arrivals[step, source],
             help_into[step, destination], help_into[step, unit], help_into[step, source],
         ]  # fmt: skip
-        return torch.stack([each.float() for each in facts], dim=1)
+        return torch.stack([fact.float() for fact in facts], dim=1)
 
 
 def last_orders(views: Sequence[View]) -> np.ndarray:
     """(B, 2, 82) the last order given to the unit in each province, and one that sent a unit there."""
-    known, table = vocabulary(), np.zeros((len(views), 2, NOWHERE + 1), np.int64)
+    known = vocabulary()
+    table = np.zeros((len(views), 2, NOWHERE + 1), np.int64)
     for row, view in enumerate(views):
         orders = view.position.previous_orders
         orders = orders[known.kind[orders] < KINDS.index("R")]

@@ -36,16 +36,19 @@ def read_seats(path: str | None, names: Sequence[Sequence[str]], encoding: str =
         ones = np.ones((count, len(POWERS)))
         return Seats(np.zeros(count, bool), np.zeros(count, bool), ones, ones * math.inf)
     table = json_file(path, encoding)
-    if not isinstance(table, dict) or not table or not all(isinstance(each, dict) for each in table.values()):
+    if not isinstance(table, dict) or not table or not all(isinstance(seat, dict) for seat in table.values()):
         raise InputError(f"{path}: expected a JSON object with an object for each game id")
     entries = {key: _upper(entry) for key, entry in table.items()}
     numbers = np.array([[_seat(entry, power, f"{path}: game {key!r}") for power in POWERS]
                         for key, entry in entries.items()])  # fmt: skip
-    ratings, ordered = numbers[..., 0], np.sort(numbers[..., 0], axis=None)
+    ratings = numbers[..., 0]
+    ordered = np.sort(numbers[..., 0], axis=None)
     ranks = (ordered.searchsorted(ratings, "left") + ordered.searchsorted(ratings, "right") - 1) / 2
     press = np.array([_letters(entry.get("PRESS_TYPE")) != "nopress" for entry in entries.values()])
     row_of = {key: row for row, key in enumerate(entries)}
-    rows = np.array([next((row_of[name] for name in reversed(own) if name in row_of), -1) for own in names])
+    rows = np.array(
+        [next((row_of[name] for name in reversed(game_names) if name in row_of), -1) for game_names in names]
+    )
     if (rows < 0).all():
         raise InputError(f"{path}: has none of the games; the first one's id is {names[0][0]!r}")
     known = rows >= 0
@@ -87,16 +90,17 @@ def read_values(corpus: Corpus, args: Namespace) -> h5py.Dataset:
 
     def build(file: cache.Draft) -> None:
         values = file.create_dataset("values", (len(corpus.game), 2, len(POWERS)), "f4", fillvalue=np.nan)
-        starts, found = corpus.bounds, 0
+        starts = corpus.bounds
+        with_values = 0
         for game, names in enumerate(corpus.names):
             if path := files.get(names[1]) or files.get(names[0]):
                 phases = [phase_name(number) for number in corpus.phase[starts[game] : starts[game + 1]]]
-                own = _game_values(path, phases, args.encoding)
-                values[starts[game] : starts[game + 1]] = own
-                found += int(np.isfinite(own[:, 0, 0]).sum())
-        if not found:
+                game_values = _game_values(path, phases, args.encoding)
+                values[starts[game] : starts[game + 1]] = game_values
+                with_values += int(np.isfinite(game_values[:, 0, 0]).sum())
+        if not with_values:
             raise InputError(f"--value_dir {folder}: has no values for these games, such as {corpus.names[0][0]!r}")
-        values.attrs["found"] = found
+        values.attrs["found"] = with_values
 
     values = cache.cached(args, "sl-values", [corpus.key, digest], build)["values"]
     log.info(
@@ -115,8 +119,8 @@ def _game_values(path: str, phases: Sequence[str], encoding: str) -> np.ndarray:
     values = np.full((len(phases), 2, len(POWERS)), np.nan)
     for row, phase in enumerate(phases):
         if any(phase in table for table in tables):
-            found = [[_upper(table.get(phase)).get(power) for power in POWERS] for table in tables]
-            if not all(_is_number(value) and 0 <= value <= 1 for own in found for value in own):  # type: ignore[operator]
+            rows = [[_upper(table.get(phase)).get(power) for power in POWERS] for table in tables]
+            if not all(_is_number(value) and 0 <= value <= 1 for row in rows for value in row):  # type: ignore[operator]
                 raise InputError(f"{path}: {phase} needs a value from 0 to 1 for each power")
-            values[row] = found
+            values[row] = rows
     return values

@@ -35,8 +35,9 @@ class Vocabulary:
 
         # (V, 6) ids of unit, action, inner unit, inner source, inner action and inner destination.
         numbered: dict[tuple[int, str], int] = {}
-        tokens = [[numbered.setdefault(each, len(numbered)) for each in enumerate(_tokens(n))] for n in self.names]
-        self.tokens, self.token_count = np.array(tokens), len(numbered)
+        tokens = [[numbered.setdefault(token, len(numbered)) for token in enumerate(_tokens(n))] for n in self.names]
+        self.tokens = np.array(tokens)
+        self.token_count = len(numbered)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -67,7 +68,8 @@ def _builds_at(homes: Sequence[str]) -> list[str]:
 
 
 def _unit_orders() -> Iterator[str]:
-    board, known = standard_map(), geography()
+    board = standard_map()
+    known = geography()
     movers = defaultdict(list)  # province -> (unit that can go there, the fleets that this takes)
     for unit in known.units:
         yield from (f"{unit} H", f"{unit} D")
@@ -91,7 +93,9 @@ def _parts(name: str) -> tuple[int, int, int, int, int, int]:
     words = name.split(";")[0].split()
     if len(words) < 3:
         return NOWHERE, 0, BUILD if words else NO_KIND, NOWHERE, NOWHERE, NO_KIND
-    here, fleet, kind = INDEX[words[1]], int(words[0] == "F"), KINDS.index(words[2])
+    here = INDEX[words[1]]
+    fleet = int(words[0] == "F")
+    kind = KINDS.index(words[2])
     if kind == BUILD:
         return here, fleet, kind, NOWHERE, NOWHERE, NO_KIND
     if kind not in (SUPPORT_HOLD, CONVOY):

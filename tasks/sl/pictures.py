@@ -54,7 +54,8 @@ def _outline(text: str, shift: np.ndarray) -> Any:
     """The map's paths have only moves, cubic curves and closings."""
     from matplotlib.path import Path as Outline
 
-    points, codes = [], []
+    points = []
+    codes = []
     for command, numbers in re.findall(r"([MCz])([^MCz]*)", text):
         pairs = np.array(numbers.split() or [0, 0], float).reshape(-1, 2) + shift
         points += pairs.tolist()

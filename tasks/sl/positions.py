@@ -85,7 +85,7 @@ class Position(NamedTuple):
         phase, orders, steps = record[:3].tolist()
         edges = list(itertools.accumulate([3, len(POWERS), NOWHERE, NOWHERE, orders, *[steps] * 4]))
         builds, board, previous, *rest = (numbers[a:b] for a, b in itertools.pairwise([*edges, len(record)]))
-        board, previous = (each >> _SHIFTS & (1 << _BITS) - 1 for each in (board, previous))
+        board, previous = (packed >> _SHIFTS & (1 << _BITS) - 1 for packed in (board, previous))
         return Position(phase, builds, board, previous, *rest)
 
 
@@ -99,35 +99,44 @@ class History:
     """What a position inherits from those before it."""
 
     def __init__(self) -> None:
-        self.board, self.orders = NO_BOARD, list[int]()
+        self.board = NO_BOARD
+        self.orders = list[int]()
         self.tally = Counter[str]()  # the orders read so far, by what became of them
         self.unreadable: list[str] = []  # a sentence for each text that is no order
         self.void: list[str] = []  # and for each order that is for no unit, or is a unit's second
 
     def note(self, position: Position, orders: Iterable[int]) -> None:
         if position.name[-1] == "M":
-            self.board, self.orders = position.board, []
+            self.board = position.board
+            self.orders = []
         self.orders += orders
 
     def read(self, phase: Phase) -> Reading:
         """The position of this phase, with its orders as targets."""
-        state, kind = phase.state, phase.state.name[-1]
-        legal, ids = engine.legal_orders(state), vocabulary().ids
+        state = phase.state
+        kind = phase.state.name[-1]
+        legal = engine.legal_orders(state)
+        ids = vocabulary().ids
         owned: Sequence[Iterable[str]] = state.dislodged if kind == "R" else state.units
-        units = {unit[2:5]: unit for own in owned for unit in own}
-        steps, notes, known, builds = [], [], [], np.zeros(len(POWERS), np.int64)
+        units = {unit[2:5]: unit for power_units in owned for unit in power_units}
+        steps = []
+        notes = []
+        known = []
+        builds = np.zeros(len(POWERS), np.int64)
         sites = set[str]()
-        for power, (own, texts) in enumerate(zip(owned, phase.orders, strict=True)):
-            given, note = self._by_province(phase, power, set(own), units, legal)
+        for power, (power_units, texts) in enumerate(zip(owned, phase.orders, strict=True)):
+            given, note = self._by_province(phase, power, set(power_units), units, legal)
             known += [ids[order] for order in given.values() if order in ids]
             if kind == "A":
                 possible = {order for centre in state.centres[power] for order in legal[centre] if order[-2:] == " B"}
                 sites |= (free := {order[2:5] for order in possible})
                 builds[power] = min(len(state.centres[power]) - len(state.units[power]), len(free))
-                found, more = self._adjustment(int(builds[power]), possible or {f"{u} D" for u in own}, given, texts)
+                adjustments, more = self._adjustment(
+                    int(builds[power]), possible or {f"{u} D" for u in power_units}, given, texts
+                )
             else:
-                found, more = self._unit_steps(own, given, legal)
-            steps += [(location, power, target, candidates) for location, target, candidates in found]
+                adjustments, more = self._unit_steps(power_units, given, legal)
+            steps += [(location, power, target, candidates) for location, target, candidates in adjustments]
             notes.append(note | more | (0 if texts else Note.SILENT))
         steps.sort(key=lambda step: step[0])
         locations, powers, targets = (np.array([step[part] for step in steps], np.int64) for part in range(3))
@@ -140,9 +149,11 @@ class History:
         return Reading(position, notes, known)
 
     def _by_province(
-        self, phase: Phase, power: int, own: set[str], units: dict[str, str], legal: dict[str, list[str]]
+        self, phase: Phase, power: int, power_units: set[str], units: dict[str, str], legal: dict[str, list[str]]
     ) -> tuple[dict[str, str], int]:
-        given, note, kind = dict[str, str](), 0, phase.state.name[-1]
+        given = dict[str, str]()
+        note = 0
+        kind = phase.state.name[-1]
         for text in phase.orders[power]:
             self.tally["read"] += 1
             if kind == "A" and spelling.tidy(text) == WAIVE:
@@ -151,7 +162,7 @@ class History:
             readable = order in vocabulary().ids or spelling.is_order(text)
             if not readable:
                 self.unreadable.append(f"{_quoted(text, phase, power)} cannot be read as an order")
-            if order is None or not (units.get(order[2:5]) in own or (kind == "A" and order.endswith(" B"))):
+            if order is None or not (units.get(order[2:5]) in power_units or (kind == "A" and order.endswith(" B"))):
                 problem = "for no unit of that power" if readable else "unreadable"
             elif given.setdefault(order[2:5], order) != order:
                 problem = "for a unit that has an order already"
@@ -167,11 +178,15 @@ class History:
     def _unit_steps(
         self, units: Iterable[str], given: dict[str, str], legal: dict[str, list[str]]
     ) -> tuple[list[tuple[int, int, list[int]]], int]:
-        known, steps, note = vocabulary(), [], 0
+        known = vocabulary()
+        steps = []
+        note = 0
         for unit in units:
-            allowed, order = legal[unit[2:]], given.get(unit[2:5])
+            allowed = legal[unit[2:]]
+            order = given.get(unit[2:5])
             if order is None:
-                target, note = NO_ORDER, note | Note.MISSING
+                target = NO_ORDER
+                note = note | Note.MISSING
             elif order in allowed and order in known.ids:
                 target = known.ids[order]
                 note |= Note.ACTIVE if known.kind[target] != HOLD else 0
@@ -186,7 +201,8 @@ class History:
     def _adjustment(
         self, due: int, allowed: set[str], given: dict[str, str], texts: Sequence[str]
     ) -> tuple[list[tuple[int, int, list[int]]], int]:
-        ids, orders = vocabulary().ids, sorted(given.values(), key=lambda order: INDEX[order.split()[1]])
+        ids = vocabulary().ids
+        orders = sorted(given.values(), key=lambda order: INDEX[order.split()[1]])
         wrong = [order for order in orders if order not in allowed or not due]
         self.tally.update(map(_illegal, wrong))
         note = Note.ACTIVE | (Note.ILLEGAL if wrong else 0) | (Note.SURPLUS if len(orders) > abs(due) else 0)
@@ -224,9 +240,14 @@ def _illegal(order: str) -> str:
 def _board(state: State, builds: np.ndarray, sites: set[str]) -> np.ndarray:
     board = NO_BOARD.copy()
     for power, (units, dislodged, centres) in enumerate(zip(state.units, state.dislodged, state.centres, strict=True)):
-        for own, type_row, owner_row in (units, UNIT_TYPE, UNIT_OWNER), (dislodged, DISLODGED_TYPE, DISLODGED_OWNER):
-            places = [INDEX[name] for unit in own for name in (unit[2:], unit[2:5])]  # a coast marks its province too
-            board[type_row, places] = [1 + (unit[0] == "F") for unit in own for _ in range(2)]
+        for by_power, type_row, owner_row in (
+            (units, UNIT_TYPE, UNIT_OWNER),
+            (dislodged, DISLODGED_TYPE, DISLODGED_OWNER),
+        ):
+            places = [
+                INDEX[name] for unit in by_power for name in (unit[2:], unit[2:5])
+            ]  # a coast marks its province too
+            board[type_row, places] = [1 + (unit[0] == "F") for unit in by_power for _ in range(2)]
             board[owner_row, places] = 1 + power
         board[CENTRE_OWNER, [INDEX[name] for name in centres]] = 1 + power
     board[BUILDABLE, [INDEX[name] for name in sites]] = 1

@@ -65,17 +65,22 @@ def view_of(
 ) -> View:
     """Rows in which the model chooses the asked powers' orders, except those `forced` (steps,)."""
     position = question.position if args.waive_builds else question.position.without_waivers()
-    orders, moving = np.full(len(position.powers), NO_ORDER) if forced is None else forced, position.name[-1] != "A"
+    orders = np.full(len(position.powers), NO_ORDER) if forced is None else forced
+    moving = position.name[-1] != "A"
     if not np.isin(orders[orders != NO_ORDER], position.candidates).all():
         raise InputError("--force: give all builds of a power; this model was not trained to waive any")
     joint = args.all_powers and not args.all_powers_add_single_chances if args.joint is None else args.joint
     groups = [range(len(POWERS))] if joint and moving else [[power] for power in question.powers]
     steps = [np.flatnonzero(np.isin(position.powers, group)) for group in groups]
     if not moving:  # a forced removal goes first, so that no other step can choose the same unit
-        steps = [each[np.argsort(orders[each] == NO_ORDER, kind="stable")] for each in steps]
+        steps = [row_steps[np.argsort(orders[row_steps] == NO_ORDER, kind="stable")] for row_steps in steps]
     return View(
         position,
-        [Row(each, orders[each], np.ones(len(each))) for each in steps if len(each) and args.has_policy],
+        [
+            Row(row_steps, orders[row_steps], np.ones(len(row_steps)))
+            for row_steps in steps
+            if len(row_steps) and args.has_policy
+        ],
         dss_share=float(draw_size if args.scoring is None else args.scoring == "dss"),
         press=bool(press and args.metadata_path) if args.press is None else args.press,  # it is 0 without metadata
         current_orders=orders[(orders != NO_ORDER) & (moving and args.with_order_conditioning)],
@@ -90,12 +95,14 @@ def decisions(
     start = 0
     for number, view in enumerate(views):
         steps = [step for row in view.rows for step in row.steps]
-        own, start = slice(start, start + len(steps)), start + len(steps)
-        orders, probabilities = np.zeros(len(view.position.powers), np.int64), None
-        orders[steps] = chosen[own]
+        row_steps = slice(start, start + len(steps))
+        start = start + len(steps)
+        orders = np.zeros(len(view.position.powers), np.int64)
+        probabilities = None
+        orders[steps] = chosen[row_steps]
         if chances is not None:
             probabilities = np.zeros((len(orders), chances.shape[1]))
-            probabilities[steps] = chances[own]
+            probabilities[steps] = chances[row_steps]
         yield Decision(orders, probabilities, None if shares is None else shares[number])
 
 
@@ -126,17 +133,20 @@ def answer(case: Case, decision: Decision | None, args: Namespace) -> dict[str, 
     for name, value in zip(POWERS, values, strict=True) if values is not None else ():
         powers[name]["expected_score"] = round(float(value), DIGITS)
     if decision and case.view and decision.probabilities is not None:
-        known, position = vocabulary(), case.view.position
+        known = vocabulary()
+        position = case.view.position
         steps = zip(
             position.powers, position.candidates_by_step(), decision.orders, decision.probabilities, strict=True
         )
         for power, candidates, order, chances in steps:
             ranking = np.argsort(-chances[: len(candidates)], kind="stable")
             ranked = {int(candidates[place]): round(float(chances[place]), DIGITS) for place in ranking}
-            own: dict[str, Any] = {"probability": ranked.pop(order)}
+            explained: dict[str, Any] = {"probability": ranked.pop(order)}
             if args.alternatives:
-                own["alternatives"] = {known.names[other]: ranked[other] for other in list(ranked)[: args.alternatives]}
-            powers[POWERS[power]]["orders"] += [{"order": text} | own for text in known.names[order].split(";")]
+                explained["alternatives"] = {
+                    known.names[other]: ranked[other] for other in list(ranked)[: args.alternatives]
+                }
+            powers[POWERS[power]]["orders"] += [{"order": text} | explained for text in known.names[order].split(";")]
     return {"id": case.game.id, "phase": case.state.name, "powers": powers}
 
 
@@ -164,6 +174,8 @@ def draw(case: Case, answered: dict[str, Any], path: str) -> None:
     game = engine.game_at(case.state)
     if case.view:
         listed = (answered["powers"][name].get("orders", []) for name in POWERS)
-        engine.give_orders(game, [[each["order"] for each in own if each["order"] != WAIVE] for own in listed])
+        engine.give_orders(
+            game, [[entry["order"] for entry in entries if entry["order"] != WAIVE] for entries in listed]
+        )
     with files.open_output(path) as file:
         file.write(game.render(incl_orders=True, incl_abbrev=True))

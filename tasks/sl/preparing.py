@@ -113,14 +113,17 @@ def _encode(entry: NamedGame) -> Encoded:
     arrays: dict[str, np.ndarray] = {}
     if positions:
         records = [position.pack() for position in positions]
-        joined, centres = np.concatenate(records), game.phases[-1].state.centre_counts().astype(np.int8)
+        joined = np.concatenate(records)
+        centres = game.phases[-1].state.centre_counts().astype(np.int8)
         arrays = {
             "records": joined,
             "size": np.array([len(record) for record in records], np.int64),
             "phase": np.array([position.phase for position in positions], np.int16),
             "content": np.array([_content(position) for position in positions], np.uint64),
             "notes": np.array(notes, np.uint8),
-            "steps": np.array([np.bincount(each.powers, minlength=len(POWERS)) for each in positions], np.uint8),
+            "steps": np.array(
+                [np.bincount(position.powers, minlength=len(POWERS)) for position in positions], np.uint8
+            ),
             "centres": centres[None],
             "draw_size": np.array([game.draw_size], np.uint8),
             "press": np.array([game.press], np.uint8),

@@ -51,7 +51,9 @@ Entry = NamedGame | Unreadable | BadFile
 
 def list_files(paths: Sequence[str], ignored: Sequence[str] = ()) -> tuple[list[str], list[str]]:
     """The files named or under the folders named, and what else those hold. Run folders are not searched."""
-    found, others, unwanted = [], list[str](), set(map(os.path.abspath, ignored))
+    game_paths = []
+    others = list[str]()
+    unwanted = set(map(os.path.abspath, ignored))
 
     def wanted(folder: str, names: list[str]) -> list[Path]:
         visible = (Path(folder, name) for name in sorted(names) if name[0] != ".")
@@ -60,14 +62,16 @@ def list_files(paths: Sequence[str], ignored: Sequence[str] = ()) -> tuple[list[
     for path in paths:
         if not os.path.exists(path):
             raise InputError(f"{path}: no such file or folder")
-        found += [] if os.path.isdir(path) else [path]
+        game_paths += [] if os.path.isdir(path) else [path]
         for folder, folders, names in os.walk(path, followlinks=True):
-            folders[:] = [each.name for each in wanted(folder, folders) if not (_loops(each) or is_run(each))]
+            folders[:] = [
+                subfolder.name for subfolder in wanted(folder, folders) if not (_loops(subfolder) or is_run(subfolder))
+            ]
             for file in wanted(folder, names):
-                (found if GAME_FILE.fullmatch(file.name) else others).append(str(file))
-    for path in found:  # now, since an output may be written before the last of them is opened
+                (game_paths if GAME_FILE.fullmatch(file.name) else others).append(str(file))
+    for path in game_paths:  # now, since an output may be written before the last of them is opened
         note_read(path)
-    return list(dict.fromkeys(found)), others
+    return list(dict.fromkeys(game_paths)), others
 
 
 def _loops(folder: Path) -> bool:
@@ -100,7 +104,8 @@ def _pieces(path: str, encoding: str) -> Iterator[Piece]:
     start = list(itertools.islice(lines, 2))
     if not start:
         return
-    (first_number, first), second = start[0], start[-1][1].strip()
+    (first_number, first) = start[0]
+    second = start[-1][1].strip()
     whole_lines = first.rstrip().endswith("}") or (first.strip()[0] != "[" and second[0] == "{" and second != "{")
     if droidippy.HEADING.fullmatch(first) or (first.strip()[0] in "{[" and not whole_lines):
         text = _joined(itertools.chain(start, lines), path)
@@ -116,7 +121,9 @@ def _pieces(path: str, encoding: str) -> Iterator[Piece]:
 
 def _joined(lines: Iterator[tuple[int, str]], path: str) -> str:
     """With blank lines put back, so that line numbers stay true."""
-    parts, size, last = [], 0, None
+    parts = []
+    size = 0
+    last = None
     for number, line in lines:
         if (size := size + len(line)) > LONGEST_TEXT:
             raise InputError(f"{path}: is over {LONGEST_TEXT:,} characters long; save it with one game a line")

@@ -21,7 +21,7 @@ def parse(record: Any, name: str) -> Game:
         raise BadGame("other map", repr(board[:40]))
     if not isinstance(record["phases"], list) or not record["phases"]:
         raise BadGame("broken game", "`phases` is not a list of phases")
-    phases = [_phase(each) for each in record["phases"]]
+    phases = [_phase(phase) for phase in record["phases"]]
     # A game saved with orders not yet resolved can list that phase twice.
     phases = [
         phase
@@ -66,24 +66,37 @@ def _phase(record: Any) -> Phase:
     if missing := [key for key in ("units", "centers") if key not in state]:
         raise BadGame("broken game", f"{name} has no `{missing[0]}`")
 
-    listed = [_tidy_texts(own, f"units of {name}") for own in _by_power(state["units"], f"units of {name}")]
-    units = [[unit for unit in own if unit[:1] != "*"] for own in listed]
-    dislodged = [{unit[1:].strip(): list[str]() for unit in own if unit[:1] == "*"} for own in listed]
+    listed = [
+        _tidy_texts(power_units, f"units of {name}") for power_units in _by_power(state["units"], f"units of {name}")
+    ]
+    units = [[unit for unit in power_units if unit[:1] != "*"] for power_units in listed]
+    dislodged = [{unit[1:].strip(): list[str]() for unit in power_units if unit[:1] == "*"} for power_units in listed]
     if name[-1] == "R" and state.get("retreats") is None:
         raise BadGame("broken game", f"{name} has no `retreats`, and the position alone does not give them")
-    for own, options in zip(dislodged, _by_power(state.get("retreats"), f"retreats of {name}"), strict=True):
+    for power_dislodged, options in zip(
+        dislodged, _by_power(state.get("retreats"), f"retreats of {name}"), strict=True
+    ):
         for unit, places in _fields(options or {}, f"retreats of {name}").items():
-            own[spelling.tidy(unit.lstrip("*"))] = _tidy_texts(places, f"retreats of {name}")
-    centres = [_tidy_texts(own, f"centers of {name}") for own in _by_power(state["centers"], f"centers of {name}")]
-    orders = [_texts(own, f"orders of {name}") for own in _by_power(record.get("orders"), f"orders of {name}")]
+            power_dislodged[spelling.tidy(unit.lstrip("*"))] = _tidy_texts(places, f"retreats of {name}")
+    centres = [
+        _tidy_texts(power_centres, f"centers of {name}")
+        for power_centres in _by_power(state["centers"], f"centers of {name}")
+    ]
+    orders = [
+        _texts(power_orders, f"orders of {name}")
+        for power_orders in _by_power(record.get("orders"), f"orders of {name}")
+    ]
     dislodged = dislodged if name[-1] == "R" else [{} for _ in POWERS]
-    return Phase(checked(State(name, units, dislodged, [[each[:3] for each in own] for own in centres])), orders)
+    return Phase(
+        checked(State(name, units, dislodged, [[centre[:3] for centre in power_centres] for power_centres in centres])),
+        orders,
+    )
 
 
 def checked(state: State) -> State:
     known = geography()
     for groups in state.units, state.dislodged:
-        units = [unit for own in groups for unit in own]
+        units = [unit for group in groups for unit in group]
         if strange := [unit for unit in units if unit not in known.units]:
             raise BadGame("broken game", f"{state.name}: {strange[0]!r} is no unit of the standard map")
         if province := _repeated([unit[2:5] for unit in units]):
@@ -94,7 +107,7 @@ def checked(state: State) -> State:
                 if unit[2:5] == province
             ]
             raise BadGame("broken game", f"{state.name}: two units share {province}: {' and '.join(holders[:2])}")
-    centres = [centre for own in state.centres for centre in own]
+    centres = [centre for power_centres in state.centres for centre in power_centres]
     if strange := [name for name in centres if name not in INDEX or not known.is_centre[INDEX[name]]]:
         raise BadGame("broken game", f"{state.name}: {strange[0]!r} is no supply centre")
     if centre := _repeated(centres):
@@ -114,10 +127,10 @@ def _fields(value: Any, what: str) -> dict[str, Any]:
 
 def _by_power(value: Any, what: str) -> list[Any]:
     table = _fields(value or {}, what)
-    found = [table.pop(power.lower(), None) for power in POWERS]
+    by_power = [table.pop(power.lower(), None) for power in POWERS]
     if strangers := [name for name, item in table.items() if item]:
         raise BadGame("broken game", f"{what}: {strangers[0][:40].upper()!r} is no power of the standard map")
-    return found
+    return by_power
 
 
 def _texts(value: Any, what: str) -> list[str]:

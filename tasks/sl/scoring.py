@@ -22,8 +22,10 @@ POLICY_ACCURACY = Metric("p_accuracy", higher_is_better=True)
 
 def of_policy(batch: Batch, losses: np.ndarray, right: np.ndarray) -> Sums:
     """From the cross-entropy of each scored step, and whether its top candidate is the target."""
-    steps, known = np.flatnonzero(batch.step_weights), vocabulary()
-    weights, orders = batch.step_weights[steps].astype(float), batch.recorded[steps]
+    steps = np.flatnonzero(batch.step_weights)
+    known = vocabulary()
+    weights = batch.step_weights[steps].astype(float)
+    orders = batch.recorded[steps]
     phases = np.array([view.position.name for view in batch.views for row in view.rows for _ in row.steps])[steps]
     splits = {
         "step": batch.columns[steps],
@@ -71,8 +73,9 @@ def _of_steps(
 
 def of_value(batch: Batch, losses: np.ndarray, predicted: np.ndarray) -> Sums:
     """Each position counts once. Predictions tied for the top share the credit."""
-    truth, once = np.stack([view.values for view in batch.views]), np.ones(len(losses))
-    top, best = (each == each.max(1, keepdims=True) for each in (predicted, truth))
+    truth = np.stack([view.values for view in batch.views])
+    once = np.ones(len(losses))
+    top, best = (shares == shares.max(1, keepdims=True) for shares in (predicted, truth))
     sums = {"v_loss": _sum(losses, once), "v_accuracy": _sum((top & best).sum(1) / top.sum(1), once)}
     return sums | _split("v_loss.year", [view.position.name[1:5] for view in batch.views], losses, once)
 
@@ -94,7 +97,7 @@ def _sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def _split(prefix: str, groups: Sequence[Any] | np.ndarray, values: np.ndarray, weights: np.ndarray) -> Sums:
     names, group = np.unique(groups, return_inverse=True)
     sums = np.stack([np.bincount(group, values * weights), np.bincount(group, weights)], axis=1)
-    return {f"{prefix}.{name}": each for name, each in zip(names, sums, strict=True) if str(name)}
+    return {f"{prefix}.{name}": group_sums for name, group_sums in zip(names, sums, strict=True) if str(name)}
 
 
 def added(parts: Iterable[Sums]) -> Sums:
@@ -113,7 +116,7 @@ def counts(sums: Sums) -> dict[str, int]:
 
 def means(sums: Sums, value_weight: float) -> dict[str, float]:
     """Headlines first. An empty split, or the metric of a head that the model lacks, is absent."""
-    found = {key: float(total / weight) for key, (total, weight) in sums.items() if weight and key != "impossible"}
-    found["loss"] = (1 - value_weight) * found.get("p_loss", 0) + value_weight * found.get("v_loss", 0)
-    splits = sorted(found, key=lambda key: [part.zfill(4) if part.isdigit() else part for part in key.split(".")])
-    return {key: found[key] for key in (*HEADLINES, *splits) if key in found}
+    metrics = {key: float(total / weight) for key, (total, weight) in sums.items() if weight and key != "impossible"}
+    metrics["loss"] = (1 - value_weight) * metrics.get("p_loss", 0) + value_weight * metrics.get("v_loss", 0)
+    splits = sorted(metrics, key=lambda key: [part.zfill(4) if part.isdigit() else part for part in key.split(".")])
+    return {key: metrics[key] for key in (*HEADLINES, *splits) if key in metrics}

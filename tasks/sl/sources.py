@@ -27,7 +27,8 @@ def locate(args: Namespace, first_format: int) -> Sources:
     for name in (name for name in PATHS if getattr(args, name)):
         value = getattr(args, name)
         setattr(args, name, os.path.abspath(value) if isinstance(value, str) else list(map(os.path.abspath, value)))
-    valid, train_paths = validation_files(args), _training_paths(args)
+    valid = validation_files(args)
+    train_paths = _training_paths(args)
     train = game_files(train_paths, args)
 
     split_of = _splits_by_name(train_paths, args)
@@ -65,7 +66,8 @@ def _training_paths(args: Namespace) -> list[str]:
 def _matching(args: Namespace, flag: str) -> list[str]:
     if not os.path.isdir(args.data_dir):
         raise InputError(f"--data_dir {args.data_dir}: no such folder; name files with --train_set_path")
-    patterns, ignored = getattr(args, flag), _not_games(args)
+    patterns = getattr(args, flag)
+    ignored = _not_games(args)
     names = [name for name in sorted(os.listdir(args.data_dir)) if os.path.join(args.data_dir, name) not in ignored]
     matches = [name for pattern in patterns for name in names if fnmatch.fnmatch(name.lower(), pattern.lower())]
     if not matches and flag in args.typed:

@@ -12,7 +12,7 @@ OTHER_WORDS = {
     "RETREAT": "R", "DISBAND": "D", "REMOVE": "D", "BUILD": "B", "ARMY": "A", "FLEET": "F", **OTHER_NAMES,
 }  # fmt: skip
 LONGEST_ORDER = 200  # characters
-COASTS = {name[:3]: [each for each in LOCATIONS if each.startswith(f"{name[:3]}/")] for name in LOCATIONS}
+COASTS = {name[:3]: [location for location in LOCATIONS if location.startswith(f"{name[:3]}/")] for name in LOCATIONS}
 _PLACE = r"[A-Z]{3}(?:/[NSE]C)?"
 _ROUTE = rf"(?:{_PLACE} - )*"  # the seas of a convoy, as in A LON - NTH - BEL
 _VIA = rf" VIA(?: C| {_PLACE}(?: (?:- )?{_PLACE})*)?"
@@ -56,7 +56,8 @@ def canonical(text: str, units: Mapping[str, str], legal: Mapping[str, Collectio
     if not (match := _match(text)):
         return None
     if match["simple"] == "B":
-        kind, place = match["type"] or "", match["place"]
+        kind = match["type"] or ""
+        place = match["place"]
         return f"{kind} {place[:3] if kind == 'A' else place} B" if kind else None
     unit = units.get(match["place"][:3])
     if unit is None or match["type"] not in (None, unit[0]):
@@ -67,12 +68,15 @@ def canonical(text: str, units: Mapping[str, str], legal: Mapping[str, Collectio
         helped = units.get(match["helped"][:3], (match["helped_type"] or "") + match["helped"])
         return f"{unit} {match['help']} {helped}" + (f" - {match['helped_to'][:3]}" if match["helped_to"] else "")
 
-    start, to, allowed = f"{unit} {'R' if phase_kind == 'R' else '-'} ", match["to"], legal[unit[2:]]
+    start = f"{unit} {'R' if phase_kind == 'R' else '-'} "
+    to = match["to"]
+    allowed = legal[unit[2:]]
     if match["route"] and (unit[0] == "F" or phase_kind != "M"):
         return None
     if unit[0] == "F":
         coasts = [coast for coast in COASTS.get(to, ()) if start + coast in allowed]
         return start + (coasts[0] if len(coasts) == 1 else to)
-    by_land, by_sea = start + to[:3], f"{start}{to[:3]} VIA"
+    by_land = start + to[:3]
+    by_sea = f"{start}{to[:3]} VIA"
     written, other = (by_sea, by_land) if match["via"] or match["route"] else (by_land, by_sea)
     return other if written not in allowed and other in allowed else written

@@ -39,7 +39,8 @@ def _marks(corpus: Corpus, game: int) -> Marks:
 
 def _format_1_marks(corpus: Corpus, game: int) -> Marks:
     """A run that began in format 1 keeps its split, which knew the stages of a game only by their id."""
-    trail, fingerprint = _trail(corpus, game, by_id=True).tolist(), int(corpus.fingerprint[game])
+    trail = _trail(corpus, game, by_id=True).tolist()
+    fingerprint = int(corpus.fingerprint[game])
     return [*trail, fingerprint], [trail[-1], fingerprint]
 
 
@@ -151,7 +152,8 @@ def prepare(args: Namespace, files: Sources, first_format: int) -> tuple[Dataset
         is_whole = len(valid.names) != args.limit_n_games
         others = _all_marks(valid if is_whole else Corpus(files.valid, args, max(tolerance, Tolerance.BAD_GAMES)))
     elif not args.skip_validation:
-        valid, chosen = corpus, _held_out_share(corpus, games, args.val_set_pct)
+        valid = corpus
+        chosen = _held_out_share(corpus, games, args.val_set_pct)
         games = games & ~chosen
         others = (_marks(corpus, game) for game in np.flatnonzero(chosen).tolist())
     games = _apart_from(corpus, games, others, "the validation set", enforced=current)

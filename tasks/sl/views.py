@@ -44,7 +44,8 @@ class View(NamedTuple):
 
 def recorded_row(example: Example, powers: Iterable[int], weight: float = 1.0, copies: int = 1) -> Row:
     """Weak powers are teacher-forced without loss, and steps without a usable order are left to the model."""
-    position, chosen = example.position, np.zeros(len(POWERS), bool)
+    position = example.position
+    chosen = np.zeros(len(POWERS), bool)
     chosen[list(powers)] = True
     steps = np.flatnonzero(chosen[position.powers])
     owners = position.powers[steps]
@@ -68,7 +69,8 @@ def plain(example: Example, args: Namespace, joint: bool = False) -> View:
 
 def augmented(example: Example, args: Namespace, rng: np.random.Generator) -> View:
     """What the encoder sees is drawn once for the position, so that one pass serves all its rows."""
-    view, moving = plain(example, args), example.position.name[-1] != "A"
+    view = plain(example, args)
+    moving = example.position.name[-1] != "A"
     if args.num_scoring_systems == 2:
         share = rng.random()
         view = view._replace(dss_share=share, values=(1 - share) * example.scores[0] + share * example.scores[1])
@@ -82,7 +84,8 @@ def augmented(example: Example, args: Namespace, rng: np.random.Generator) -> Vi
 
 
 def _with_joint_rows(view: View, example: Example, args: Namespace, rng: np.random.Generator) -> View:
-    position, count = example.position, len(view.rows)
+    position = example.position
+    count = len(view.rows)
     present = np.unique(position.powers)
     odds = np.array([1, args.all_powers_add_single_chances, args.all_powers_add_double_chances])
     kept = rng.choice(len(odds), p=odds / odds.sum())  # 0 keeps all

@@ -26,13 +26,14 @@ def in_parallel(work: Callable[[T], R], tasks: Iterable[T], workers: int | None)
         if workers > 1 and done == WITHOUT_WORKERS:
             break
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool, running = ProcessPoolExecutor(workers, context, _serve_parent), collections.deque[Future[R]]()
+    pool = ProcessPoolExecutor(workers, context, _serve_parent)
+    running = collections.deque[Future[R]]()
     try:
         for task in remaining:
             running.append(pool.submit(work, task))
             if len(running) > 4 * workers:
                 yield running.popleft().result()
-        yield from (each.result() for each in running)
+        yield from (future.result() for future in running)
     except BrokenExecutor as error:
         raise RunError(
             "a process that prepares games was killed, perhaps for want of memory; lower --num_dataloader_workers"

@@ -3,11 +3,13 @@ import shutil
 import statistics
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import call, records, stored, train
 from modes import MODES
 
-from common import compare
+from common.compare import bootstrap
+from common.compare import command as compare
 
 
 def table(*arguments):
@@ -55,6 +57,31 @@ def test_every_scripts_runs_compare(mode):
     assert (short["max_steps"], longer["max_steps"]) == ("8", "9") and list(short)[3] == "max_steps"
     assert float(short["step"]) == stored(name="best.pth")["step"] and len(short) > 6
     assert Path("compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_markdown_and_latex_have_even_digits_and_keep_names_as_text():
+    for lr in (0.005, 0.02):
+        train(f"--max_steps 5 --lr {lr}", run=f"runs/a_b|{lr}%")
+    header, rule, *rows = call("runs --picture none --format markdown", main=compare.main).lines
+    assert "dev loss" in header and set(rule) == set("|-: ") and all(r"a_b\|0.0" in row for row in rows)
+    header, *rows = (
+        line.split("&") for line in call("runs --picture none --format latex", main=compare.main).lines[2:6]
+    )
+    losses = [row[[title.strip() for title in header].index("dev loss")].strip() for row in rows[1:]]
+    assert r"a\_b\textbar{}0.005\%" in rows[1][1] and [len(loss) for loss in losses] == [5, 5]
+
+
+def test_the_bootstrap_rejects_as_often_as_its_level_and_finds_a_real_gain(monkeypatch):
+    monkeypatch.setattr(bootstrap, "SAMPLES", 199)
+    rng = np.random.default_rng(0)
+
+    def system(accuracy):
+        return np.stack([rng.random(200) < accuracy, np.ones(200)], axis=1)
+
+    equal = np.array([bootstrap.p_value(system(0.5), system(0.5)) for _ in range(200)])
+    assert 0.01 <= (equal < 0.05).mean() <= 0.1 and 0.4 < np.median(equal) < 0.6
+    assert bootstrap.p_value(system(0.5), system(0.7)) < 0.02
+    assert bootstrap.p_value(same := system(0.5), same) == 1
 
 
 def test_what_is_no_run_is_named():

@@ -83,7 +83,7 @@ def test_another_experiment_is_refused_and_named():
     before = status()
     assert call(*flags, "--lr 0.5").refused("lr was 0.005, is now 0.5")
     copy = edited_script("train_nmt.py", ('eps": 1e-9', 'eps": 1e-8'))
-    assert call(*flags, main=imported(copy).main).refused("script has changed")
+    assert call(*flags, main=imported(copy).main).refused("the code has changed in train_nmt.py")
     assert status() == before
 
     shutil.copy(source, "moved")

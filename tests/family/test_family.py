@@ -73,7 +73,7 @@ def test_common_holds_only_what_two_scripts_need():
                 if file in users and name not in users[file]:
                     users[file].add(name)
                     waiting.append(file)
-    assert [path.stem for path, names in users.items() if len(names) < 2] == ["compare"]  # a command of its own
+    assert {path.parent.name for path, names in users.items() if len(names) < 2} == {"compare"}  # a command of its own
 
 
 @pytest.mark.parametrize(

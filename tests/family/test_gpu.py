@@ -45,7 +45,7 @@ def test_training_follows_the_cpu(mode, flags):
 def test_fp16_finds_its_loss_scale(mode):
     train(mode, "--precision fp16")
     first, *_, last = (each["skipped_updates"] for each in records(having="skipped_updates"))
-    assert first <= last < 16 and stored()["state"]["gradients"]["scaler"]["scale"] >= 1
+    assert first <= last < 16 and stored()["state"]["scaler"]["scale"] >= 1
     assert all(each.isfinite().all() for each in stored()["model"].values())
 
 

@@ -65,17 +65,21 @@ def test_a_training_step_stays_on_the_device(name, monkeypatch):
     state.model.to(META.device).train()
     matrices = [param for param in state.model.parameters() if param.ndim == 2 and param.requires_grad]
     state.optimizers = [optim.Muon(matrices, 0.0)]
+    state.schedulers = []
     state.skipped = gradients.SkippedUpdates(META.device)
     if name == "nmt":
-        state.stream._losses = state.stream._losses.to(META.device)
+        state.stream.device = META.device
+        state.stream.sampler.losses = state.stream.sampler.losses.to(META.device)
         state.stream._update_losses = state.stream._update_losses.to(META.device)
+    if name == "mrp":
+        state.clip = mode.module.AutoClip(META.device)
     with OneDevice(waits):
         metrics = step(state, examples, META)
         norm = next(value for key, value in metrics.items() if key in ("grad_norm", "optim/grad_norm"))
         Tally("items").add(metrics, norm, 3)
     assert norm.is_meta
-    # Hugging Face's look at its mask, the matching and its twins, the losses, and the norms of GradNorm and AutoClip.
-    assert len(waits) == (6 if name == "mrp" else 0)
+    # Hugging Face's look at its mask, the matching and its twins, and GradNorm's losses and norms.
+    assert len(waits) == (4 if name == "mrp" else 0)
 
 
 @pytest.mark.slow

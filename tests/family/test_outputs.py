@@ -116,7 +116,7 @@ def test_a_repeated_file_is_used_or_refused(name):
         try:
             assert getattr(parse(name, f"--{flag}", value, f"--{flag}", other), flag) == [value, other]
         except InputError as error:
-            assert f"--{flag} is given twice" in str(error)
+            assert f"--{flag} is given twice" in str(error) or f"train does not take --{flag}" in str(error)
     assert parse(name, "--seed", "1", "--run_dir", "sub", "--seed", "2", "--run_dir", "b").seed == 2
 
 

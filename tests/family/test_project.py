@@ -1,7 +1,6 @@
 """The installed package, and the promise that an experiment is one file."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -9,8 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import ROOT, TINY, call, edited_script, launch, records, status, stored, train, write
+from helpers import ROOT, edited_script, records, status
 
 
 def run(*argv, **options):
@@ -29,6 +27,7 @@ def test_the_installed_command_runs_the_demo(origin):
     else:
         for arguments in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
             run("git", *arguments.split(), cwd="project")
+        head = run("git", "rev-parse", "HEAD", cwd="project").stdout.strip()
         source = f"git+{Path('project').absolute().as_uri()}"
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", source)
@@ -57,21 +56,31 @@ def test_the_installed_command_runs_the_demo(origin):
         "| train-mrp predict"
         in run("train-mrp", "--config=demo", "--demo_sentences=20", "--max_steps=2", env=env).stderr
     )
+    commit = run("train-nmt", "--version", env=env).stdout.split()[-1]
+    assert commit == (head if origin == "git" else "unknown")
+    run("train-mrp", "copy", "my_idea", env=env)
+    assert run(sys.executable, "my_idea/train_mrp.py", "--version").stdout.split()[-1] == commit
+    run(
+        "train-sweep",
+        *["--grid", "seed", "1", "--", "train-nmt", "--config", "demo", "--max_steps", "1", "--run_dir", "swept"],
+        env=env,
+    )
+    assert status("swept/seed=1")["state"] == "finished"
     assert "train_sl.py" in run("train-compare", "runs", env=env).stdout
     notebook = "from pentatrain import train_nmt as t; print(t.predict(t.load('runs/train_nmt/demo'), ['', ' ']))"
     assert run("env/bin/python", "-c", notebook).stdout == "['', '']\n"
 
 
-def test_the_edit_in_the_docs_runs_under_torchrun():
-    (diff,) = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/editing.md").read_text(), re.DOTALL)
-    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
-    edits = [["".join(line[1:] for line in hunk if line[0] != sign) for sign in "+-"] for hunk in hunks if hunk]
-    result = launch(TINY, "--drop 0 --max_steps 10 --focus 50", script=edited_script("my_idea.py", *edits), processes=2)
-    assert result.status == 0, result.err
-    train("--drop 0 --max_steps 10")
-    mine, plain = stored("runs/my_idea/default")["model"], stored()["model"]
-    assert not torch.allclose(mine["classifier.weight"], plain["classifier.weight"], atol=1e-3)
-    assert "trained by my_idea.py" in call("predict --model runs/my_idea/default --input", write("in", ["a"])).err
+@pytest.mark.slow
+def test_an_editable_install_runs_the_clone():
+    shutil.copytree(ROOT, "project", ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "cache"))
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-deps", "-e", "./project")
+    (site,) = Path("env/lib").glob("*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    script = Path("project/train_nmt.py")
+    edited_script(script, ("Transformer translation,", "My own idea,"), script=script)
+    assert "My own idea," in run("env/bin/train-nmt", "--help").stdout
 
 
 def test_importing_loading_and_predicting_touch_nothing(trained):

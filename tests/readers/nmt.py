@@ -5,7 +5,8 @@ import helpers
 from common.cli import config
 from common.data.skipped import Skipped
 from readers.sample import TEXT, Reader
-from tasks.nmt import embeddings, text, vocabulary
+from tasks.nmt import text, vocabulary
+from tasks.nmt.embeddings import read_embeddings
 from tasks.nmt.neutron import files as neutron
 
 
@@ -16,11 +17,11 @@ def settings(path):
 
 def parallel(path):
     other = helpers.write("other.txt", ["one", "two", "three"])
-    return [line[1:] for line in text.drop_empty(text.read_parallel(path, str(other), "utf-8"), path, Skipped())]
+    return [line[1:] for line in text.read_filled([path, str(other)], "utf-8", Skipped())]
 
 
 def embeddings(path):
-    return embeddings.read_embeddings(path, vocabulary.of_words(["the", "café"], "words", True), 3, "utf-8").tolist()
+    return read_embeddings(path, vocabulary.of_words(["the", "café"], "words", True), 3, "utf-8").tolist()
 
 
 READERS = {

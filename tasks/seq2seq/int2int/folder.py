@@ -53,7 +53,8 @@ def write_params(args: Namespace, encoding: Encoding, folder: Path, world: World
 
 def keep_original(folder: Path) -> None:
     """Int2Int's checkpoint is about to be replaced by ours, which it cannot read."""
-    original, kept = folder / "checkpoint.pth", folder / TAKEN_OVER
+    original = folder / "checkpoint.pth"
+    kept = folder / TAKEN_OVER
     if not (kept.exists() and kept.samefile(original)):
         files.link(original, vacated(kept))
     log.info("Int2Int's checkpoint stays as %s", kept)

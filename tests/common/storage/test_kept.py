@@ -71,7 +71,7 @@ def test_each_file_holds_the_weights_that_it_was_given(toy):
     assert_holds_the_average("periodic-6.pth")
     torch.testing.assert_close(stored(name="raw.pth")["model"], stored()["model"], rtol=0, atol=0)
     assert sorted(path.name for path in Path("run").glob("periodic-*")) == ["periodic-4.pth", "periodic-6.pth"]
-    assert stored()["shelf"]["weights"].keys() == {"best.pth", "periodic-6.pth"}  # the raw ones are not stored twice
+    assert stored()["shelf"]["models"].keys() == {"best.pth", "periodic-6.pth"}  # the raw ones are not stored twice
 
 
 @pytest.mark.parametrize("unwritten", ["best.pth", "periodic-4.pth", "raw.pth"])
@@ -123,17 +123,17 @@ def test_two_processes_resume_a_run_that_keeps_an_average(toy, forked):
 
 
 def test_weights_are_copied_when_they_are_kept():
-    kept, weight = KeptCheckpoints(Path()), torch.zeros(2)
-    kept.add("best", 1, {"weight": weight}, None)
-    weight += 1  # as when an average is swapped out again
-    assert kept.state_dict(1, {"weight": weight})["weights"]["best.pth"]["weight"].tolist() == [0, 0]
+    kept, model = KeptCheckpoints(Path()), nn.LayerNorm(2)
+    kept.add("best", 1, model, None)
+    model.bias.data += 1  # as when an average is swapped out again
+    assert kept.state_dict(1, model.state_dict())["models"]["best.pth"]["model"]["bias"].tolist() == [0, 0]
 
 
 def test_a_limit_counts_only_names_that_differ_in_their_number():
     kept = KeptCheckpoints(Path())
     for step in (8, 9, 10):
         for name in ("periodic-ema-", "periodic-", f"epoch-{step - 7}"):
-            kept.add(name, step, {}, limit=2)
+            kept.add(name, step, nn.Module(), limit=2)
     expected = "periodic-ema-9 periodic-ema-10 periodic-9 periodic-10 epoch-2 epoch-3"
     assert kept.steps.keys() == {f"{name}.pth" for name in expected.split()}
 

@@ -11,7 +11,7 @@ import torch
 from helpers import TINY, call, status, stored, train
 from modes import MODES
 
-from common.storage import experiment
+from common.storage import code
 from common.storage.lock import Lock
 
 
@@ -38,7 +38,7 @@ def test_a_runs_life(mode, monkeypatch):
             assert not any(str(here).encode() in archive.read(name) for name in archive.namelist()), path
 
     before, launch = contents("run"), status()["launch"]
-    monkeypatch.setattr(experiment, "_git_commit", lambda: "later")
+    monkeypatch.setattr(code, "commit", lambda: "later")
     assert "nothing to train" in mode.train(*flags, "--micro_batch 7").err
     assert contents("run") == before and status()["launch"] == launch
 

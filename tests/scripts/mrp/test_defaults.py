@@ -142,7 +142,7 @@ def test_parses_of_plain_text_are_scored_against_their_bank(folder):
     [
         ("--config demo --checkpoint RUN", "--init_from"),
         ("--config demo --test_data f --output f", "--output"),
-        ("predict --model RUN --test_data f --output f", "--input"),
+        ("predict --model RUN --test_data f --output f", "overwrite"),
         ("predict --model RUN --test_data f", "--input"),
         ("predict --model RUN --input f --n_attention_heads 4", "built with 2"),
         ("eval --model RUN --reference f", "--reference: it is for score"),

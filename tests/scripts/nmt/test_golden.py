@@ -92,7 +92,7 @@ def test_text_is_batched_as_neutron_does(golden):
         "--max_tokens_gpu 1024 --max_sentences_gpu 170",
     )  # fmt: skip
     vocabularies = Dataset(args).vocabularies()
-    corpus = Dataset(args).train(vocabularies)
+    corpus = Dataset(args).corpus(vocabularies)
     ours = [corpus.batch(index) for index in range(len(corpus.batch_tokens))]
     theirs = list(neutron.read_batches(golden / "train.h5", vocabularies))
     assert [len(each) for each in vocabularies] == [905, 978]
@@ -157,6 +157,6 @@ def test_files_that_do_not_belong_together(golden):
     assert call("eval", *model, "--input", golden / "dev.shared.h5").refused("dev.shared.h5", "1835", "905")
     assert call("predict", *model, "--src_vocab", golden / "common.vcb").refused("model_a.h5", "905", "1835")
     assert call("eval", *model, "--input", golden / "test.h5").refused("test.h5", "no tgt side")
-    assert call("eval", *model, "--input", golden / "dev.h5", "--ff_hsize 32").refused("model_a.h5", "do not fit")
+    assert call("eval", *model, "--input", golden / "dev.h5", "--ff_hsize 32").refused("--ff_hsize was 64")
     assert call("eval --model", golden / "dev.h5").refused("dev.h5", "Neutron model")
     assert call("--train_data", golden / "train.h5", "--dev_data", golden / "dev.shared.h5").refused("dev.shared.h5")

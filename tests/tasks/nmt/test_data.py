@@ -32,7 +32,7 @@ def prepared(*flags):
     vocabularies, train, dev = Dataset(args).prepare(World(CPU), None)
     pairs = [pair for index in range(len(train.batch_tokens)) for pair in train.batch(index)]
     decoded = sorted(tuple(known.decode(ids) for known, ids in zip(vocabularies, pair, strict=True)) for pair in pairs)
-    return decoded, train.skipped().counts | Counter(held_out=train.facts.get("held out", 0)), dev
+    return decoded, train.skipped().counts | Counter(held_out=train.statistics.get("held out", 0)), dev
 
 
 def with_dev(*flags):
@@ -46,7 +46,7 @@ def test_whole_pairs_are_dropped_and_counted():
     pairs, counts, dev = with_dev("--tokenizer words --max_len 3")
     assert pairs == [("one", "eins"), ("seven seven", "sieben sieben"), ("six six six", "sechs")]
     assert counts[text.EMPTY_SIDE] == 2
-    assert counts[corpus.DUPLICATES] == counts["pair(s) over 3 tokens dropped (--max_len)"] == 1
+    assert counts[batching.DUPLICATES] == counts["pair(s) over 3 tokens dropped (--max_len)"] == 1
     assert len(dev.pairs) == 2
 
 
@@ -190,7 +190,7 @@ def test_the_corpus_holds_each_distinct_pair_once_in_sorted_batches(pairs, budge
         assert [stored.batch(index) for index in range(len(batches))] == batches
     flat = [pair for batch in batches for pair in batch]
     assert sorted(map(repr, flat)) == sorted(set(map(repr, pairs)))
-    assert skipped.counts[corpus.DUPLICATES] == len(pairs) - len(flat)
+    assert skipped.counts[batching.DUPLICATES] == len(pairs) - len(flat)
     assert flat == sorted(flat, key=lambda pair: (pair.length(), len(pair.target)))
     assert all(len(batch) == 1 or sum(pair.length() - 3 for pair in batch) <= budget for batch in batches)
 
