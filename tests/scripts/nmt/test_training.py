@@ -16,7 +16,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train_nmt
 from common.attention import Packed
+from common.distributed import World
 from tasks.nmt import demo
+from tasks.nmt.batch import Batch, examples_of
+from tasks.nmt.text import Pair
 from tasks.nmt.updates import UpdateStream
 
 
@@ -95,9 +98,12 @@ def test_dynamic_sampling_keeps_the_batches_whose_loss_fell_most():
     while not stream.exhausted:
         (batch,) = stream.next_update()
         seen[stream.epoch].append(batch)
-        stream.note_losses(
-            [batch], torch.tensor([0.0 if batch == 0 else 100.0 if stream.epoch == 1 else 100.0 - batch])
-        )
+        loss = 0.0 if batch == 0 else 100.0 if stream.epoch == 1 else 100.0 - batch
+        examples = examples_of([[Pair([], [])]])
+        tensors = Batch(examples, CPU)
+        tensors.token_losses = torch.tensor([loss])
+        stream.note_losses(examples, tensors)
+        stream.end_update(World(CPU))
     assert sorted(seen[1]) == sorted(seen[2]) == list(range(100)) and seen[1] != seen[2]
     assert len(set(seen[3])) == 82 and set(seen[3]) > set(range(20, 100))
 
