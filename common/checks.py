@@ -73,10 +73,10 @@ def fast_path_gap(model: Any, flag: str, loss: Callable[[], Mapping[str, Tensor]
             total = torch.stack(list(loss().values())).sum()
             grads = torch.autograd.grad(total, params, materialize_grads=True) if total.requires_grad else ()
         norms = torch.stack([grad.norm() for grad in grads]) if grads else total.new_zeros(1)
-        # Gradients come in any size, so theirs are compared as shares of the largest.
         outcomes.append((total, norms))
     (plain_total, plain_norms), (fast_total, fast_norms) = outcomes
-    scale = plain_norms.max().clamp(min=1e-6)
+    # Each gradient is compared by its own size, but for those that are little more than the largest one's rounding.
+    scale = plain_norms.clamp(min=1e-2 * float(plain_norms.max()) + 1e-8)
     return max(gap(fast_total, plain_total), gap(fast_norms / scale, plain_norms / scale))
 
 

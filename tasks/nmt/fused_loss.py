@@ -67,7 +67,9 @@ def summed(smoothing: LabelSmoothing, states: Tensor, classifier: nn.Linear, gol
         product_dtype = torch.get_autocast_dtype(device_type)
     with torch.autocast(device_type, enabled=False):
         states = states.to(weight.dtype)
-        return _FusedLoss.apply(states, weight, bias, gold, gold_excess, spread, smoothing.entropy, product_dtype)
+        return _FusedLoss.apply(
+            states, weight, bias, _Targets(gold, gold_excess, spread), smoothing.entropy, product_dtype
+        )
 
 
 class _Call(NamedTuple):
@@ -100,8 +102,16 @@ def _identity(argument: Any) -> Any:
     return id(argument) if isinstance(argument, Tensor) else argument
 
 
-class _LogSumExp(NamedTuple):
-    """logsumexp(z) of each token, and the gradients of their sum."""
+class _Targets(NamedTuple):
+    """q = spread + gold_excess * onehot(gold)."""
+
+    gold: Tensor  # (N,)
+    gold_excess: Tensor  # (N,)
+    spread: Tensor  # (V,)
+
+
+class _CrossEntropy(NamedTuple):
+    """That of each token, and the gradients of their sum."""
 
     values: Tensor  # (N,)
     grad_states: Tensor  # (N, D)
@@ -118,39 +128,24 @@ class _FusedLoss(torch.autograd.Function):
         states: Tensor,
         weight: Tensor,
         bias: Tensor,
-        gold: Tensor,
-        gold_excess: Tensor,
-        spread: Tensor,
+        targets: _Targets,
         entropy: float,
         product_dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
-        spread_weight = spread @ weight  # (D,)
-        gold_weight = weight.index_select(0, gold)  # (N, D)
-        gold_logits = (states * gold_weight).sum(1) + bias[gold]  # (N,)
-
-        log_sum = None
+        cross_entropy = None
         if states.is_cpu and product_dtype == weight.dtype:
-            log_sum = _logsumexp_in_one_pass(states, weight, bias, gold_logits)
-        if log_sum is None:
-            log_sum = _logsumexp(states, weight, bias, product_dtype)
-
-        # Subtract q . z and its gradients, which have the spread's part and the gold class's.
-        losses = log_sum.values - gold_excess * gold_logits - states @ spread_weight - spread @ bias - entropy
-        grad_states = log_sum.grad_states - spread_weight
-        grad_states.addcmul_(gold_weight, gold_excess[:, None], value=-1)
-        grad_weight = log_sum.grad_weight.addr(spread, -states.sum(0))
-        grad_weight.index_add_(0, gold, states * -gold_excess[:, None])
-        grad_bias = log_sum.grad_bias - spread * len(states)
-        grad_bias.index_add_(0, gold, -gold_excess)
-
-        ctx.save_for_backward(grad_states, grad_weight, grad_bias)
+            cross_entropy = _in_one_pass(states, weight, bias, targets)
+        if cross_entropy is None:
+            cross_entropy = _in_chunks(states, weight, bias, targets, product_dtype)
+        losses = cross_entropy.values - entropy
+        ctx.save_for_backward(cross_entropy.grad_states, cross_entropy.grad_weight, cross_entropy.grad_bias)
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         grad_states, grad_weight, grad_bias = (grad * grad_total for grad in ctx.saved_tensors)
-        return grad_states, grad_weight, grad_bias, None, None, None, None, None
+        return grad_states, grad_weight, grad_bias, None, None, None
 
 
 def _chunks(states: Tensor, classes: int) -> list[slice]:
@@ -159,7 +154,9 @@ def _chunks(states: Tensor, classes: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(states), rows)]
 
 
-def _logsumexp(states: Tensor, weight: Tensor, bias: Tensor, product_dtype: torch.dtype) -> _LogSumExp:
+def _in_chunks(
+    states: Tensor, weight: Tensor, bias: Tensor, targets: _Targets, product_dtype: torch.dtype
+) -> _CrossEntropy:
     """For any logits, device and precision."""
     values = states.new_empty(len(states))
     grad_states = torch.empty_like(states)
@@ -167,26 +164,29 @@ def _logsumexp(states: Tensor, weight: Tensor, bias: Tensor, product_dtype: torc
     grad_bias = torch.zeros_like(bias)
     states, weight, bias = (tensor.to(product_dtype) for tensor in (states, weight, bias))
     for rows in _chunks(states, len(weight)):
-        logits = torch.addmm(bias, states[rows], weight.T).to(values.dtype)  # (R, V)
-        peaks = logits.amax(1, keepdim=True)  # (R, 1)
-        exponentials = logits.sub_(peaks).exp_()
-        totals = exponentials.sum(1, keepdim=True)  # (R, 1)
-        values[rows] = (totals.log() + peaks)[:, 0]
+        gold = targets.gold[rows, None]  # (R, 1)
+        gold_excess = targets.gold_excess[rows, None]  # (R, 1)
+        log_probs = torch.addmm(bias, states[rows], weight.T).log_softmax(1, dtype=values.dtype)  # (R, V)
+        values[rows] = -(log_probs @ targets.spread) - (gold_excess * log_probs.gather(1, gold))[:, 0]
 
-        probs = exponentials.div_(totals)  # (R, V) the gradient by the logits
-        grad_bias += probs.sum(0)
-        probs = probs.to(product_dtype)
-        grad_states[rows] = probs @ weight
-        grad_weight += probs.T @ states[rows]
-    return _LogSumExp(values, grad_states, grad_weight, grad_bias)
+        # Near zero loss softmax(z) and q almost cancel, so their difference is taken before rounding to 16 bits.
+        grad_logits = log_probs.exp_().sub_(targets.spread).scatter_add_(1, gold, -gold_excess)  # (R, V)
+        grad_bias += grad_logits.sum(0)
+        grad_logits = grad_logits.to(product_dtype)
+        grad_states[rows] = grad_logits @ weight
+        grad_weight += grad_logits.T @ states[rows]
+    return _CrossEntropy(values, grad_states, grad_weight, grad_bias)
 
 
-def _logsumexp_in_one_pass(states: Tensor, weight: Tensor, bias: Tensor, gold_logits: Tensor) -> _LogSumExp | None:
-    """The same for a CPU, with one pass over the logits besides the products. None if a token's loss is too large.
+def _in_one_pass(states: Tensor, weight: Tensor, bias: Tensor, targets: _Targets) -> _CrossEntropy | None:
+    """For a CPU in fp32, with one pass over the logits besides the products. None if a token's loss is too large.
 
     Two more columns make the products do the rest: [W, b, 1] . [h, 1, -z_gold] = z - z_gold, so the gold logit stands
     in for the peak; and the product of the exponentials with the column of ones is their sum.
     """
+    gold, gold_excess, spread = targets
+    gold_weight = weight.index_select(0, gold)  # (N, D)
+    gold_logits = (states * gold_weight).sum(1) + bias[gold]  # (N,)
     wide_weight = torch.cat([weight, bias[:, None], torch.ones_like(bias[:, None])], dim=1)  # (V, D + 2)
     wide_states = torch.cat([states, torch.ones_like(states[:, :1]), -gold_logits[:, None]], dim=1)  # (N, D + 2)
     states_in_bits = wide_states / math.log(2)  # exp2 is much cheaper than exp
@@ -199,9 +199,14 @@ def _logsumexp_in_one_pass(states: Tensor, weight: Tensor, bias: Tensor, gold_lo
     totals = weighted_sums[:, -1]  # (N,)
     if not (totals < LARGEST_TOTAL).all():
         return None
-    return _LogSumExp(
-        values=totals.log() + gold_logits,
-        grad_states=weighted_sums[:, :-2] / totals[:, None],
-        grad_weight=wide_grad[:, :-2],
-        grad_bias=wide_grad[:, -2],
-    )
+
+    # That was logsumexp(z) with its gradients. Subtract q . z, which has the spread's part and the gold class's.
+    spread_weight = spread @ weight  # (D,)
+    values = totals.log() + gold_logits - gold_excess * gold_logits - states @ spread_weight - spread @ bias
+    grad_states = weighted_sums[:, :-2] / totals[:, None] - spread_weight
+    grad_states.addcmul_(gold_weight, gold_excess[:, None], value=-1)
+    grad_weight = wide_grad[:, :-2].addr(spread, -states.sum(0))
+    grad_weight.index_add_(0, gold, states * -gold_excess[:, None])
+    grad_bias = wide_grad[:, -2] - spread * len(states)
+    grad_bias.index_add_(0, gold, -gold_excess)
+    return _CrossEntropy(values, grad_states, grad_weight, grad_bias)

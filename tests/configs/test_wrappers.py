@@ -18,7 +18,7 @@ from modes import MODES, log, run
 
 # In its first launch, waits at step 3 for a signal.
 WAITING = (
-    "while run.step == 3 and not run.step_at_launch and not run._signals.received: __import__('time').sleep(0.1)\n"
+    "while state.step == 3 and not run.step_at_launch and not run._signals.received: __import__('time').sleep(0.1)\n"
 )
 
 

@@ -89,7 +89,7 @@ def test_a_test_set_is_no_validation_set_and_goes_with_one_best_model():
 def test_fit_takes_keywords_and_returns_the_best_validation(name):
     mode = MODES[name]
     args = mode.module.parse_args(mode.flags.split())
-    write("base.yaml", [yaml.safe_dump({key: getattr(args, key) for key in args.typed})])
+    write("base.yaml", [yaml.safe_dump({key: getattr(args, key) for key in args.typed if key != "verb"})])
     write("mine.yaml", ["seed: 7", "max_steps: 9"])
     metrics = mode.module.fit(config=["base.yaml", "mine.yaml"], max_steps=2, run_dir="mine")
     assert (stored("mine")["config"]["seed"], stored("mine")["step"]) == (7, 2)
