@@ -1524,7 +1524,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     def work(argv: Sequence[str]) -> None:
         args = parse_args(argv)
-        with distributed.launch(args.device) as world:
+        with distributed.launch(args.device, args.precision, args.deterministic) as world:
             VERBS[args.verb](args, world)
 
     return command.exit_status(work, __file__, argv, "mrp")

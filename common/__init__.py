@@ -25,4 +25,16 @@ The plumbing:
     compare/     a command that compares runs
 """
 
+import sys
+
+import torch
+
 __version__ = "0.1.0"
+OLDEST_TORCH = 2, 11
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:  # a clone has no installer that would look
+    needed = ".".join(map(str, OLDEST_TORCH))
+    print(
+        f"error: Pentatrain needs PyTorch {needed} or later; {sys.executable} has {torch.__version__}", file=sys.stderr
+    )
+    sys.exit(2)

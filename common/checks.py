@@ -36,7 +36,8 @@ def exactly(model: Any) -> Iterator[None]:
     with (
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         torch.autocast(device.type, enabled=False),
-        torch.backends.cudnn.flags(enabled=False) if device.type == "cuda" else contextlib.nullcontext(),  # no TF32
+        torch.backends.cudnn.flags(enabled=False) if device.type == "cuda" else contextlib.nullcontext(),
+        devices.tf32(False),
         devices.eager(model.args.compile),
     ):
         model.eval()

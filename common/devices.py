@@ -7,8 +7,10 @@ import contextlib
 import ctypes
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,14 @@ from torch import Tensor, nn
 
 from common.cli.errors import InputError
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DRIVER_FILE = Path("/proc/driver/nvidia/version")
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def pick_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
     """What `--device` means for the process of this rank on its node."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() or _gpus_are_allocated() else "cpu"
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -34,6 +37,8 @@ def pick_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
         raise InputError(f"--device {name}: only cpu and cuda are supported")
     if device.index is not None and local_rank > 0:
         raise InputError(f"--device {name} would put all processes of a node on one GPU; use --device cuda")
+    if not torch.cuda.is_available():
+        raise _unusable("PyTorch can use no GPU")
     visible = torch.cuda.device_count()
     if visible == 1 and "LOCAL_RANK" not in os.environ:  # srun --gpus-per-task shows each task its own GPU alone
         local_rank = 0
@@ -41,6 +46,27 @@ def pick_device(name: str | torch.device, local_rank: int = 0) -> torch.device:
     if index >= visible:
         raise InputError(f"--device {name}: needs GPU {index}, but {visible} GPUs are visible")
     return torch.device("cuda", index)
+
+
+def _gpus_are_allocated() -> bool:
+    """Whether this launch was meant to have a GPU. On the CPU instead, a job would be requeued for ever."""
+    env = os.environ
+    if "CUDA_VISIBLE_DEVICES" in env:
+        return env["CUDA_VISIBLE_DEVICES"].strip() not in ("", "-1", "NoDevFiles")
+    if "SLURM_JOB_ID" in env:
+        return bool(env.get("SLURM_JOB_GPUS") or env.get("SLURM_STEP_GPUS"))
+    return torch.version.cuda is not None and os.path.exists("/dev/nvidia0")
+
+
+def _unusable(problem: str) -> InputError:
+    version = re.search(r"\d{3}\.[\d.]+", DRIVER_FILE.read_text()) if DRIVER_FILE.exists() else None
+    driver = f"NVIDIA driver {version[0]}" if version else "no NVIDIA driver"
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
+    return InputError(
+        f"{problem}: torch {torch.__version__} is built for {build}, and this machine has {driver}. PyTorch's default "
+        "wheel (cu130) needs driver 580 and a GPU newer than the V100; with an older driver or GPU, install its cu126 "
+        "wheel. To compute on the CPU, give --device cpu"
+    )
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -88,6 +114,43 @@ def is_bare(module: nn.Module, kind: type) -> bool:
     hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     has_hooks = any(getattr(module, name) or getattr(nn.modules.module, f"_global{name}") for name in hooks)
     return type(module) is kind and not has_hooks and "forward" not in vars(module)
+
+
+@contextlib.contextmanager
+def configured(device: torch.device, precision: str, deterministic: bool) -> Iterator[None]:
+    """The process-wide settings of a command."""
+    with contextlib.ExitStack() as stack:
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at the first product
+            stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            torch.use_deterministic_algorithms(True)
+        if device.type == "cpu":
+            stack.enter_context(tuned_cpu())
+        else:
+            _start_gpu(device)
+            stack.enter_context(tf32(precision != "fp32"))
+        yield
+
+
+def _start_gpu(device: torch.device) -> None:
+    try:
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()  # a wheel that has no code for this GPU fails only now
+    except RuntimeError as error:
+        raise _unusable(f"{device} cannot be used ({str(error).splitlines()[0]})") from error
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has another
+
+
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Whether a GPU's fp32 products may use its tensor cores, which round the factors to 10 bits."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 @contextlib.contextmanager

@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib
+import io
 import os
+import pickle
 import re
+import socket
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,6 +20,7 @@ from torch import Tensor
 
 from common import devices
 from common.cli.errors import RunError
+from common.cli.peers import Peers
 from common.logs import log
 
 T = TypeVar("T")
@@ -32,6 +36,7 @@ class World:
     size: int = 1
     store: dist.Store | None = None
     stop_requested: Callable[[], bool] = lambda: False  # by a signal, within `Run.interruptible`
+    peers: Peers | None = None
     _turns: int = 0
 
     @property
@@ -63,7 +68,8 @@ class World:
         """Give these tensors the values that they have in the first process."""
         for tensor in tensors if self.size > 1 else ():
             received = tensor.detach().contiguous()
-            dist.broadcast(received, 0)
+            if received.numel():
+                dist.broadcast(received.view(-1).view(torch.uint8), 0)  # gloo lacks some dtypes
             if not tensor.is_contiguous():
                 tensor.detach().copy_(received)
 
@@ -84,10 +90,46 @@ class World:
     def on_main(self, work: Callable[[], T]) -> T:
         """Do the work in the first process alone; all get its result."""
         with self.main_first():
-            result: list[Any] = [work() if self.is_main else None]
-        if self.size > 1:
-            dist.broadcast_object_list(result)
-        return result[0]
+            result: Any = work() if self.is_main else None
+        if self.size == 1:
+            return result
+        # Tensors travel by themselves: in a pickle, a checkpoint would take several times its size in each process.
+        sender = _WithoutTensors(pickled := io.BytesIO())
+        sender.dump(result)
+        outline: list[Any] = [pickled.getvalue(), [tensor.detach().to("meta") for tensor in sender.tensors]]
+        dist.broadcast_object_list(outline)
+        if self.is_main:
+            self.broadcast(sender.tensors)
+            return result
+        receiver = _WithTensors(outline[0], [torch.empty_like(tensor, device="cpu") for tensor in outline[1]])
+        self.broadcast(receiver.tensors)
+        return receiver.load()
+
+    def root_cause(self, error: BaseException) -> BaseException:
+        """This process's error; or if that only follows from the end of another process, one that names the cause."""
+        return self.peers.root_cause(error) if self.peers else error
+
+
+class _WithoutTensors(pickle.Pickler):
+    """Sets the tensors aside, and writes their numbers in their place."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: dict[Tensor, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) is Tensor and value.is_cpu and value.layout == torch.strided:
+            return self.tensors.setdefault(value, len(self.tensors))
+        return None
+
+
+class _WithTensors(pickle.Unpickler):
+    def __init__(self, pickled: bytes, tensors: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self.tensors = tensors
+
+    def persistent_load(self, number: int) -> Tensor:
+        return self.tensors[number]
 
 
 def placement() -> tuple[int, int, int]:
@@ -101,17 +143,32 @@ def placement() -> tuple[int, int, int]:
 
 
 @contextlib.contextmanager
-def launch(device_name: str) -> Iterator[World]:
+def launch(device_name: str, precision: str = "fp32", deterministic: bool = False) -> Iterator[World]:
     """Set up this process and join the others."""
     rank, size, local_rank = placement()
-    device = devices.pick_device(device_name, local_rank)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every batch has another
-    with devices.tuned_cpu() if device.type == "cpu" else contextlib.nullcontext():
-        yield World(device, rank, size, _join(rank, size, device) if size > 1 else None)
+    _check_launcher()
+    world = World(devices.pick_device(device_name, local_rank), rank, size)
+    with devices.configured(world.device, precision, deterministic):
+        if size > 1:
+            world.store = _join(rank, size, world.device)
+            world.peers = Peers(world.store, rank, world.gather((socket.gethostname(), os.getpid())))
+        try:
+            yield world
+        except BaseException as error:
+            if (cause := world.root_cause(error)) is not error:
+                raise cause from None
+            raise
     if size > 1:  # not after a failure, when peers may be stuck in a collective that only our exit ends
         dist.destroy_process_group()
+
+
+def _check_launcher() -> None:
+    """torchrun serves its store before it starts a worker. If it has died since, we would wait for half an hour."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and placement()[1] > 1:
+        try:
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))).close()
+        except ConnectionRefusedError as error:
+            raise RunError("torchrun ended before this process had started") from error
 
 
 def first_host(node_list: str) -> str:

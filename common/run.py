@@ -94,8 +94,9 @@ class Run:
             self.kept.load_state_dict(content["shelf"])
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
         self._signals.defer()
+        error = None if raised is None else self.world.root_cause(raised)
         # Until it trains, a resumed launch leaves the status alone, unless it breaks down, as on a full disk.
         expected = isinstance(error, Interrupted | InputError) or self._ended
         broke_down = not expected and self._lock and self._lock.held()
@@ -103,12 +104,14 @@ class Run:
             if isinstance(error, Interrupted) and self._status.owned:
                 self._status.write("interrupted", self.step, str(error))
             elif error is not None and (self._status.owned or broke_down):
-                self._status.write("failed", self.step, errors.explain(error) or f"{type(error).__name__}: {error}")
+                self._status.write("failed", self.step, errors.describe(error))
         if self._records:
             self._records.close()
         if self._lock:
             self._lock.release()
         self._signals.restore()
+        if error is not None and error is not raised:
+            raise error from None
 
     def _open(self) -> dict[str, Any] | None:
         self._lock = run_folder.take(self.folder, self.args.resume == "restart", self.args.paths_read)
@@ -387,7 +390,7 @@ class Run:
         self._checkpoint_is_good = True
         self.kept.publish(model_file)
         if (seconds := time.monotonic() - began) > SLOW_SAVE_SECONDS:
-            log.warning("saving took %.0f s; torchrun and SLURM allow 30 s after a stop signal", seconds)
+            log.warning("saving took %.0f s; by default, torchrun and SLURM allow 30 s after SIGTERM", seconds)
         if began - self._drawn_at > CURVES_SECONDS:
             self._draw_curves()
 
@@ -412,14 +415,13 @@ class Run:
     def finish(self) -> None:
         """Save, and record why the loop ended. Raises Interrupted if that was a signal."""
         state, reason = self._stop or ("finished", "the loop has ended")
-        with self.world.main_first():  # a process that left early could get the saving one killed
-            self.save()
-            if self.world.is_main:
-                self._status.write(state, self.step, reason, by_this_launch=self._on_record or state != "finished")
-                self._status.owned = False
-                self._ended = True
-                self._draw_curves()
-        self.world.sum(torch.zeros(1))  # under srun the store lives in the first process, which must outlast the rest
+        self.save()
+        if self.world.is_main:
+            self._status.write(state, self.step, reason, by_this_launch=self._on_record or state != "finished")
+            self._status.owned = False
+            self._ended = True
+            self._draw_curves()
+        self.world.sum(torch.zeros(1))  # a process that left early could get the saving one killed
         if state != "finished":
             log.info("%s at step %d (%s) and saved; the same command goes on", state, self.step, reason)
         elif self.step == self.step_at_launch:
@@ -427,4 +429,4 @@ class Run:
         else:
             log.info("finished at step %d (%s) in %.1f min", self.step, reason, (time.monotonic() - self._began) / 60)
         if state == "interrupted":
-            raise Interrupted(reason)
+            raise Interrupted(reason, is_saved=True)

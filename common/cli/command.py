@@ -49,8 +49,7 @@ def exit_status(
             # The first process usually meets the same fault. Let it speak; the launcher then ends this one.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             time.sleep(PATIENCE_SECONDS)
-        message = errors.explain(error)
-        log.error("%s", message or f"{type(error).__name__}: {error}", exc_info=message is None)
+        log.error("%s", errors.describe(error), exc_info=errors.explain(error) is None)
         return errors.EXIT_BAD_INPUT if bad_input else errors.EXIT_FAILED
     return 0
 
@@ -59,7 +58,7 @@ def fit(train: Callable[[Namespace, distributed.World], None], args: Namespace, 
     """Train from Python. Returns the validation record of best.pth, with the `run_dir`; faults are exceptions."""
     logs.to_stderr(distributed.placement()[0] == 0)
     try:
-        with paths.guarded(), distributed.launch(args.device) as world:
+        with paths.guarded(), distributed.launch(args.device, args.precision, args.deterministic) as world:
             train(args, world)
             folder = run_folder.path_of(args, script)
             return world.on_main(lambda: _best_record(folder)) | {"run_dir": str(folder)}

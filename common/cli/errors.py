@@ -29,6 +29,10 @@ class RunError(RuntimeError):
 class Interrupted(BaseException):
     """A signal stopped the launch, and nothing unsaved is left."""
 
+    def __init__(self, signal_name: str, is_saved: bool = False) -> None:
+        super().__init__(signal_name)
+        self.is_saved = is_saved  # by all processes together; else there was nothing to save yet
+
 
 def require(module: str, extra: str, package: str | None = None) -> ModuleType:
     """Import an optional library, or say how to install it."""
@@ -53,6 +57,10 @@ def explain(error: BaseException) -> str | None:
     if isinstance(error, InputError | RunError) or (isinstance(error, OSError) and _raised_in_plumbing(frames)):
         return str(error)
     return None
+
+
+def describe(error: BaseException) -> str:
+    return explain(error) or f"{type(error).__name__}: {error}"
 
 
 def _raised_in_plumbing(frames: traceback.StackSummary) -> bool:

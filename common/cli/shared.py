@@ -3,6 +3,7 @@
 from common.cli import flags
 from common.cli.flags import Switch, amount, non_negative_int, optional, positive_float, positive_int
 from common.cli.roles import FREE, LAUNCH, TRAINING, Role
+from common.devices import DTYPES
 
 
 def add_run_flags(
@@ -55,8 +56,11 @@ def add_run_flags(
          help="folder of prepared data, shared between runs")
     flag(*names("--device"), role=LAUNCH, reads=False, type=str.lower, default="auto",
          help="device to compute on: auto, cpu, cuda or cuda:N")
-    flag("--precision", role=LAUNCH, type=str.lower, choices=("auto", "fp32", "bf16", "fp16"), default="auto",
-         help="number format of forward passes; auto is fp32 on a CPU, and on a GPU bf16 if it has that, else fp16")
+    flag("--precision", role=LAUNCH, type=str.lower, choices=("auto", *DTYPES), default="auto",
+         help="number format of forward passes; auto is fp32 on a CPU, and on a GPU bf16 if it has that, else fp16. "
+              "tf32 is fp32 whose products may use a GPU's tensor cores")
+    flag("--deterministic", role=LAUNCH, action=Switch,
+         help="use only kernels that repeat bit for bit, so that a run on a GPU resumes exactly; slower")
     flag(*names("--micro_batch"), role=LAUNCH, type=optional(positive_int),
          help=f"the most that one forward pass holds, in {micro_batch_unit}; it never changes the experiment")
     # fmt: on

@@ -22,6 +22,7 @@ from common.storage import code, files, paths
 from common.storage.lock import BusyError, Lock
 
 WAIT_SECONDS = 0.2
+NFS_SECONDS = 70
 SETTLED_SECONDS = 2  # a file younger than this could change again within one tick of a coarse clock
 SAMPLES, SAMPLE_BYTES = 32, 4096  # read at every opening, for damage that leaves a file's times alone
 
@@ -129,9 +130,18 @@ def write(path: Path, cache_dir: Path, build: Callable[[Draft], None]) -> None:
 def open_sound(path: Path, cache_dir: Path) -> h5py.File | None:
     """None if the file is missing or damaged. It is read whole only if it has been touched since it last was."""
     with contextlib.suppress(OSError, InputError):
+        _wait_if_listed(path.with_suffix(".seal"))
+        _wait_if_listed(path)
         if path.with_suffix(".seal").read_bytes() == _checksums(path, cache_dir).encode():
             return h5py.File(path, "r", locking=False)
     return None
+
+
+def _wait_if_listed(path: Path) -> None:
+    """NFS remembers for up to a minute that a file was missing, though another node has written it since: nfs(5)."""
+    deadline = time.monotonic() + NFS_SECONDS
+    while not os.path.lexists(path) and path.name in os.listdir(path.parent) and time.monotonic() < deadline:
+        time.sleep(WAIT_SECONDS)
 
 
 def _checksums(path: Path, cache_dir: Path) -> str:

@@ -1,14 +1,18 @@
 """Hugging Face models: fetched by name or from a folder once, and from then on rebuilt from a checkpoint, offline."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from common.cli.errors import InputError, require
+from common.logs import log
+
+T = TypeVar("T")
 
 
 def library(extra: str) -> ModuleType:
@@ -18,28 +22,58 @@ def library(extra: str) -> ModuleType:
     return transformers
 
 
-@contextlib.contextmanager
-def fetching(flag: str, name: str, extra: str) -> Iterator[ModuleType]:
-    """Yield `transformers`, and turn a failure to load `name` into one message."""
+class Source(NamedTuple):
+    """Where `from_pretrained` looks."""
+
+    flag: str
+    name: str  # a folder, or a model on the hub
+    options: dict[str, Any]
+
+
+def fetch(flag: str, given: str, extra: str, read: Callable[[ModuleType, Source], T]) -> T:
+    """`read(transformers, source)` for a folder, or the hub's `name` or `name@revision`.
+
+    What has been downloaded is used without asking the hub, since a compute node's connections may never be answered.
+    """
     transformers = library(extra)
     from safetensors import SafetensorError  # which comes with it
 
+    is_folder = os.path.isdir(given)
+    name, _, revision = (given, "", "") if is_folder else given.partition("@")
+    options = {"revision": revision or "main", "trust_remote_code": False}
+    failures = OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError
+    if not is_folder:
+        with contextlib.suppress(*failures):
+            return read(transformers, Source(flag, name, options | {"local_files_only": True}))
     try:
-        yield transformers
-    except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
+        return read(transformers, Source(flag, name, options))
+    except InputError:
+        raise
+    except failures as error:
         cause = str(error).strip().partition("\n")[0]
+        if not isinstance(error, OSError):
+            raise InputError(f"{flag} {given}: cannot be loaded as a bare network by `AutoModel` ({cause})") from error
         raise InputError(
-            f"{flag} {name}: cannot be loaded as a folder or from the Hugging Face hub ({cause}). "
+            f"{flag} {given}: cannot be loaded as a folder or from the Hugging Face hub ({cause}). "
             "Where there is no network, first run `prepare` on a machine that has one"
         ) from error
 
 
-def load_model(flag: str, name: str, extra: str, **options: Any) -> tuple[Any, list[str]]:
+def revision_of(config: Any, source: Source) -> dict[str, str]:
+    """The hub's commit that this config came from, for the checkpoint; nothing for a folder."""
+    if not (revision := getattr(config, "_commit_hash", None)):
+        return {}
+    log.info("using %s %s@%s", source.flag, source.name, revision)
+    return {"revision": revision}
+
+
+def load_model(transformers: ModuleType, source: Source, **options: Any) -> tuple[Any, list[str]]:
     """The pretrained network, and the names of the weights that its file lacks. Only a pooler's may be lacking."""
-    with fetching(flag, name, extra) as transformers, torch.random.fork_rng(devices=[]):
+    flag, name, _ = source
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)  # for those weights
         network, report = transformers.AutoModel.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
+            name, dtype=torch.float32, output_loading_info=True, **source.options, **options
         )
     missing = sorted(report["missing_keys"])
     if needed := [key for key in missing if "pooler" not in key]:

@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -27,8 +28,24 @@ OWN_CODE = ".py", ".yaml", ".yml"
 # cron starts with almost no environment. Nothing that may hold a secret is stored.
 KEPT_FOR_CRON = (
     "PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "HF_HOME",
-    "HF_HUB_OFFLINE", "WANDB_MODE", "WANDB_PROJECT",
+    "HF_HUB_CACHE", "XDG_CACHE_HOME", "HF_HUB_OFFLINE", "TORCHINDUCTOR_CACHE_DIR", "WANDB_MODE", "WANDB_PROJECT",
 )  # fmt: skip
+CORES_PER_GPU = 4  # SLURM's own default is one core for a task, however many GPUs that has
+GPU_OPTION = re.compile(r"(^|\s)(-G|--gpus|--gres[= ]\S*gpu)")
+CORE_OPTION = re.compile(r"(^|\s)(-c|--cpus-per-|--mincpus|--exclusive)")
+CRON_TIME = re.compile(r"([\w*/,-]+\s+){4}[\w*/,-]+|@(hourly|daily|midnight|weekly|monthly|yearly|annually|reboot)")
+# Run in the snapshot, so that a mistyped flag shows now and not when the job starts.
+FLAG_CHECK = """
+import json, os, runpy, sys
+script, commands = sys.argv[1], json.load(sys.stdin)
+sys.path.insert(0, os.path.dirname(script))
+parse_args = runpy.run_path(script)["parse_args"]
+try:
+    for arguments in commands:
+        parse_args(arguments)
+except ValueError as error:
+    sys.exit(str(error))
+"""
 
 
 def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +62,28 @@ def make_parser(wrapper: Path) -> argparse.ArgumentParser:
     if wrapper.stem == "cron":
         parser.add_argument("--minutes", type=float, required=True, help="budget of each launch")
         parser.add_argument("--processes", type=int, default=1, help="more than 1 start under torchrun [1]")
-        parser.add_argument("--at", default="0 22 * * *", help="when, in crontab's five fields [0 22 * * *]")
+        parser.add_argument("--at", type=cron_time, default="22:00", help="HH:MM, or crontab's five fields [22:00]")
         parser.add_argument("--jobs_dir", type=Path, default="jobs", help="where snapshots and logs go [jobs]")
         parser.set_defaults(grid=[], seeds="", configs="")
     else:
         add_sweep_flags(parser)
+    if wrapper.stem in ("srun", "multi_node"):
+        srun_help = "options of srun, as in --srun='--cpu-bind=cores --mpi=none'"
+        parser.add_argument("--srun", type=shlex.split, action="extend", help=srun_help)
+    parser.set_defaults(srun=[])
     return parser
+
+
+def cron_time(text: str) -> str:
+    if clock := re.fullmatch(r"([01]?\d|2[0-3]):([0-5]\d)", text):
+        return f"{int(clock[2])} {int(clock[1])} * * *"
+    if not CRON_TIME.fullmatch(text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is no time such as 22:00, nor five fields such as '0 22 * * 1-5'")
+    numbers = (re.findall(r"(?<![/\d])\d+", field) for field in text.split())  # but for the steps after a slash
+    allowed = range(60), range(24), range(1, 32), range(1, 13), range(8)
+    if any(int(number) not in span for field, span in zip(numbers, allowed, strict=False) for number in field):
+        raise argparse.ArgumentTypeError(f"{text!r} is out of range; the fields are minute, hour, day, month, weekday")
+    return " ".join(text.split())
 
 
 def split_command(words: list[str]) -> tuple[list[str], list[str]]:
@@ -132,6 +165,23 @@ def points_of(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list
     return points
 
 
+def flag_problem(commands: list[Any]) -> str:
+    """What the script says against these command lines, if it is one of ours or a copy of one."""
+    script = commands[0][0]
+    if b"\ndef parse_args(argv" not in Path(script).read_bytes():
+        return ""
+    arguments = json.dumps([command[1:] for command in commands])
+    check = subprocess.run([sys.executable, "-c", FLAG_CHECK, script], input=arguments, capture_output=True, text=True)
+    return (check.stderr.strip() or f"exit status {check.returncode}") if check.returncode else ""
+
+
+def core_options(wrapper: Path, for_sbatch: list[str]) -> list[str]:
+    """Cores for each GPU, unless the command line or the wrapper's own #SBATCH lines ask for some."""
+    own_lines = [line for line in wrapper.read_text().splitlines() if line.startswith("#SBATCH")]
+    options = " ".join([*own_lines, *for_sbatch])
+    return [f"--cpus-per-gpu={CORES_PER_GPU}"] if GPU_OPTION.search(options) and not CORE_OPTION.search(options) else []
+
+
 def make_job(parser: argparse.ArgumentParser, args: argparse.Namespace, command: list[str]) -> Path:
     """The job's folder, with the snapshot and job.json."""
     name, *arguments = command or [""]
@@ -151,6 +201,9 @@ def make_job(parser: argparse.ArgumentParser, args: argparse.Namespace, command:
         {"name": point.name, "command": [*shared_words, *frozen(point.words, job / f"given-{number}")]}
         for number, point in enumerate(points)
     ]
+    if problem := flag_problem([task["command"] for task in tasks]):
+        shutil.rmtree(job)
+        parser.exit(2, f"{parser.prog}: error: {script.name}: {problem}\n")
     described: dict[str, Any] = {"folder": os.getcwd(), "tasks": tasks}
     if "minutes" in args:
         environment = {name: os.environ[name] for name in KEPT_FOR_CRON if name in os.environ}
@@ -194,7 +247,8 @@ def main(wrapper: Path, words: list[str]) -> int:
     sbatch = ["sbatch", f"--job-name={Path(command[0]).stem}", f"--output={log}"]
     if is_array:
         sbatch.append(f"--array=0-{len(points) - 1}")
-    return subprocess.call([*sbatch, *for_sbatch, str(wrapper), "--queued", sys.executable, str(job)])
+    sbatch += [*core_options(wrapper, for_sbatch), *for_sbatch]
+    return subprocess.call([*sbatch, str(wrapper), "--queued", sys.executable, str(job), *args.srun])
 
 
 if __name__ == "__main__":

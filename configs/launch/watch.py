@@ -6,8 +6,10 @@ torchrun hides exit statuses, so the outcome is read from a copy of status.json 
 """
 
 import fcntl
+import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,7 +19,9 @@ from pathlib import Path
 from typing import IO, Any
 
 MOST_IDLE_LAUNCHES = 3
-SAVING_SECONDS = 60
+SAVING_SECONDS = 170  # within the three minutes of notice that the wrappers ask for
+MAILED_LINES = 30
+TORCHRUN_SUMMARY = re.compile(r"elastic/multiprocessing/api\.py:\d+\] failed")
 POLL_SECONDS = 0.2
 
 
@@ -98,6 +102,7 @@ def go_on(job: Path, launcher: list[str], log: IO[str] | None) -> tuple[str, str
     os.chdir(described["folder"])
     os.environ.update(cron["env"] if cron else {}, PENTATRAIN_WRAPPER="1")
     os.environ["PENTATRAIN_STATUS_COPY"] = str(status_copy := job / f"status-{number}.json")
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SAVING_SECONDS))  # else it kills a save after 30 s
     flags = ["--max_minutes", str(cron["minutes"])] if cron else []
     if record["run_dir"]:  # the folder of the first launch, also where the script drew its name
         flags, os.environ["PENTATRAIN_RESTART_COUNT"] = [*flags, "--run_dir", record["run_dir"]], "1"
@@ -136,7 +141,8 @@ def under_cron(job: Path, launcher: list[str]) -> int:
         outcome, line = go_on(job, launcher, log)
         if outcome == "failed":
             log.seek(start)
-            print(f"{job}: {line}\n{''.join(log.readlines()[-30:])}", end="", file=sys.stderr)
+            own_lines = list(itertools.takewhile(lambda line: not TORCHRUN_SUMMARY.search(line), log))
+            print(f"{job}: {line}\n{''.join(own_lines[-MAILED_LINES:])}", end="", file=sys.stderr)
     return int(outcome == "failed")
 
 

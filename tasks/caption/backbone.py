@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,19 +24,41 @@ PIXELS = "pixels"  # no network: a cell is its 8 x 8 pixels and its place, the w
 PIXELS_PER_CELL = 8
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 BATCH_ON_GPU = 64
+SUITABLE = "use one of transformers' own ResNet, ConvNeXt, ViT, DINOv2, CLIP or SigLIP models"
 
 
 def fetch(name: str, grid: int) -> dict[str, Any]:
     """All that makes up a backbone, as plain values and tensors: what a checkpoint carries."""
     if name == PIXELS:
         return {"name": name, "grid": grid, "size": grid * PIXELS_PER_CELL, "key": f"{PIXELS}-{grid}"}
-    with pretrained.fetching("--backbone", name, "caption") as transformers:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        config = getattr(config, "vision_config", None) or config  # of CLIP and its kin, the image tower alone
-        about_input = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-    network, missing = pretrained.load_model("--backbone", name, "caption", config=config)
+    stored = pretrained.fetch("--backbone", name, "caption", functools.partial(_read, grid=grid)) | {"name": name}
+    _try_out(stored)
+    return stored
+
+
+def _try_out(stored: dict[str, Any]) -> None:
+    """Refuse a network that needs more than pixels, as SigLIP 2 NaFlex does, or that draws its patches, as ViT-MAE."""
+    backbone = Backbone(stored, torch.device("cpu"))
+    picture = np.random.default_rng(0).integers(256, size=(stored["size"], stored["size"], 3), dtype=np.uint8)
+    kind = f"--backbone {stored['name']}: this {stored['config']['model_type']} model"
+    try:
+        with torch.random.fork_rng(devices=[]):
+            first, second = (backbone.features([picture])[1] for _ in range(2))
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise InputError(f"{kind} gives no grid of features for a square picture ({error}); {SUITABLE}") from error
+    if not np.allclose(first, second, rtol=1e-2, atol=1e-2):
+        raise InputError(f"{kind} gives other features each time that it sees a picture; {SUITABLE}")
+
+
+def _read(transformers: ModuleType, source: pretrained.Source, grid: int) -> dict[str, Any]:
+    whole_config = transformers.AutoConfig.from_pretrained(source.name, **source.options)
+    config = getattr(whole_config, "vision_config", None) or whole_config  # of CLIP and its kin, the image tower alone
+    if type(config) not in transformers.MODEL_MAPPING or config.model_type.startswith("timm"):
+        raise InputError(f"--backbone {source.name}: {config.model_type} models are not supported; {SUITABLE}")
+    about_input = transformers.ImageProcessingMixin.get_image_processor_dict(source.name, **source.options)[0]
+    network, missing = pretrained.load_model(transformers, source, config=config)
     if network.main_input_name != "pixel_values":
-        raise InputError(f"--backbone {name}: is a {config.model_type} model, which takes no pictures")
+        raise InputError(f"--backbone {source.name}: is a {config.model_type} model, which takes no pictures")
     size = about_input.get("crop_size") or about_input.get("size") or 224
     stored = {
         "grid": grid,
@@ -50,7 +73,8 @@ def fetch(name: str, grid: int) -> dict[str, Any]:
     for key in sorted(weights):
         content.update(weights[key].numpy().tobytes())
     key = cache.key_of([stored, content.hexdigest()])
-    return stored | {"name": name, "key": key, "config": json.loads(config.to_json_string(False)), "weights": weights}
+    stored |= pretrained.revision_of(whole_config, source)
+    return stored | {"key": key, "config": json.loads(config.to_json_string(False)), "weights": weights}
 
 
 def shared(stored: dict[str, Any]) -> dict[str, Any]:

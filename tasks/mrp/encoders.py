@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,13 @@ SCRATCH_SHAPE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads
 
 def fetch(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What a checkpoint carries of the encoder besides its weights; and those."""
-    with pretrained.fetching("--encoder", name, "mrp") as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    network, _ = pretrained.load_model("--encoder", name, "mrp")
+    return pretrained.fetch("--encoder", name, "mrp", _read)
+
+
+def _read(transformers: ModuleType, source: pretrained.Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    name = source.name
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source.options)
+    network, _ = pretrained.load_model(transformers, source)
     for path in Path(name).glob("*"):
         paths.note_read(path, "--encoder")
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -32,6 +37,7 @@ def fetch(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     config = network.config
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 514) - 2
     described = {"config": json.loads(config.to_json_string(False)), "tokenizer": tokenizer.backend_tokenizer.to_str()}
+    described |= pretrained.revision_of(config, source)
     stack = stack_of(network)
     tables = [f"{name}.weight" for name, module in stack.named_modules() if isinstance(module, nn.Embedding)]
     return without_path(described) | {"longest": min(longest, 510), "tables": tables}, stack.state_dict()

@@ -49,7 +49,7 @@ def _is_on(action: argparse.Action, value: str) -> bool:
 
 def add(parser: Parser) -> None:
     flag = parser.group("Cicero's other options", "train prepare")
-    mixed_help = "false is --precision fp32; true leaves it auto"
+    mixed_help = "false is --precision tf32; true leaves it auto"
     flag("--auto_mixed_precision", role=LAUNCH, action=Switch, default=None, help=mixed_help)
     flag("--teacher_force", role=LAUNCH, type=amount, default=1.0, help="share of teacher-forced steps; must be 1")
     parser.ignore(IGNORED)
@@ -61,7 +61,7 @@ def apply(args: Namespace) -> None:
     if args.teacher_force != 1:
         raise InputError("--teacher_force must be 1: training is always teacher-forced")
     if args.auto_mixed_precision is False and "precision" not in args.given:
-        args.precision = "fp32"
+        args.precision = "tf32"
 
 
 def warn_of_unused(args: Namespace) -> None:

@@ -37,7 +37,7 @@ def add(parser: Parser) -> None:
     flag("--use_cuda", role=LAUNCH, action=Switch, default=None, help="use a GPU; false means --device cpu")
     flag("--gpuid", role=LAUNCH, reads=False, help="GPU of a single process, as cuda:N; ignored if there is no GPU")
     flag("--use_amp", role=LAUNCH, action=Switch, default=None,
-         help="mixed precision on a GPU: true means --precision fp16, and false fp32")
+         help="mixed precision on a GPU: true means --precision fp16, and false tf32")
     # fmt: on
     parser.ignore(IGNORED)
 
@@ -81,4 +81,4 @@ def _apply_hardware(args: Namespace) -> None:
     if args.use_amp and not on_gpu:
         log.warning("--use_amp is ignored: there is no GPU in use")
     elif args.use_amp is not None and args.precision == "auto":
-        args.precision = "fp16" if args.use_amp else "fp32"
+        args.precision = "fp16" if args.use_amp else "tf32"

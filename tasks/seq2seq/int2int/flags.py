@@ -59,7 +59,7 @@ def add(parser: Parser) -> None:
     flag("--cpu", role=LAUNCH, action=Switch, help="as --device cpu")
     flag("--local_gpu", role=LAUNCH, type=unset_if_negative, help="as --device cuda:N")
     flag("--fp16", role=LAUNCH, action=Switch, default=None, help="train in fp16; needs --amp 1, 2 or 3")
-    flag("--amp", role=LAUNCH, type=optional(signed_int), help="on a GPU, -1 is --precision fp32, and 0 to 3 are fp16")
+    flag("--amp", role=LAUNCH, type=optional(signed_int), help="on a GPU, -1 is --precision tf32, and 0 to 3 are fp16")
     flag("--master_port", role=LAUNCH, type=unset_if_negative, help="port at which srun's tasks meet [from the job id]")
     flag("--debug_slurm", role=LAUNCH, action=Switch, help="ignore SLURM's variables")
     # fmt: on
@@ -95,7 +95,7 @@ def apply(args: Namespace) -> None:
     if amp >= 0 and (args.device == "cpu" or not torch.cuda.is_available()):
         log.warning("--amp is ignored: there is no GPU in use")
     elif (args.amp is not None or args.fp16 is False) and args.precision == "auto":
-        args.precision = "fp16" if amp >= 0 else "fp32"
+        args.precision = "fp16" if amp >= 0 else "tf32"
 
 
 def check_idle(args: Namespace, parser: Parser, stored: Mapping[str, Any]) -> None:
