@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-cluster test-gpu bench lint
+.PHONY: setup demo test test-slow test-cluster test-oldest test-gpu gpu-report bench lint
 
 setup: $(READY)
 
@@ -29,7 +29,12 @@ test-cluster: $(READY)
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -rs -m gpu
 
+# With this machine's own Python unless there is a .venv, since it must need no network.
+gpu-report:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_report.py
+
 bench: $(READY)
+	$(BIN)/python benchmarks/operators.py
 	$(BIN)/python benchmarks/shares.py $(if $(DATA),--data "$(DATA)")
 
 lint: $(READY)

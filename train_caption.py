@@ -17,7 +17,7 @@ import sys
 from argparse import ArgumentTypeError, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,17 +46,17 @@ from common.cli.roles import FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
 from common.cli.shared import add_run_flags
 from common.data.held_out import SPLITS
 from common.data.skipped import Skipped
-from common.devices import to_device
+from common.devices import compilable, to_device
 from common.distributed import World
 from common.dropout import dropout
 from common.evaluation import Metric, Patience, map_batches
+from common.loading import Loader
 from common.logs import Tally, describe, log, progress
 from common.losses import LossTerms
 from common.optim import Muon
 from common.run import Run
 from common.smoothing import LabelSmoothing
 from common.storage import checkpoints, records, stored, test_scores
-from common.storage.state import NOT_SAVED
 from common.storage.stored import Checkpoint
 from common.storage.test_scores import Scored
 from tasks.caption import (
@@ -609,6 +609,7 @@ class Captioner(nn.Module):
                 weights[key] = torch.cat([weights[key], fresh[len(weights[key]) :]])
         checkpoints.load_weights(self, weights, checkpoint.path)
 
+    @compilable
     def encode(self, batch: Batch) -> Encoded:
         """Each photo once, for all its styles, captions and samples."""
         fc_feats = batch.fc_feats
@@ -650,6 +651,7 @@ class Captioner(nn.Module):
         zeros = self.embedding.weight.new_zeros(len(rows.item), self.args.rnn_size)
         return State(zeros, zeros, zeros, zeros)
 
+    @compilable
     def word_gates(self, encoded: Encoded, words: Tensor, item: Tensor) -> list[Tensor]:
         """For each branch, (words, 4H): all that enters its attention LSTM besides the state."""
         embedded = self.embed(words)
@@ -658,6 +660,7 @@ class Captioner(nn.Module):
             for branch, inputs in zip(self.branches, encoded.branches, strict=True)
         ]
 
+    @compilable
     def step(
         self, encoded: Encoded, rows: Rows, word_gates: Sequence[Tensor], state: State
     ) -> tuple[State, Tensor, Tensor]:
@@ -670,6 +673,7 @@ class Captioner(nn.Module):
         mean = State(*(torch.lerp(one, other, 0.5) for one, other in zip(visual, textual, strict=True)))
         return mean, self.drop(visual.h_lang) + self.drop(textual.h_lang), weights
 
+    @compilable
     def logits(self, encoded: Encoded, outputs: Tensor, photo: Tensor) -> Tensor:
         """(N, H), and the photo of each (N,) -> (N, V)"""
         logits = self.classifier(outputs)
@@ -1127,20 +1131,25 @@ class TrainState:
     tally: Tally  # means since the last record
     baseline: RewardBaseline
     plateau: Plateau
-    features: Features = field(metadata=NOT_SAVED)  # of the training photos
     step: int = 0  # updates made so far
 
 
-def train_step(state: TrainState, examples: Sequence[Item], world: World) -> dict[str, Any]:
-    """One cross-entropy update, given this process's shard of it. Returns the metrics of the whole update."""
+def make_batches(dataset: data.Dataset, args: Namespace, world: World, update: list[Item]) -> list[Batch]:
+    """This process's shard of an update, as micro-batches. An update is the same whatever the number of processes."""
+    items = [dataset.drawn(item) for item in shard_by_photo(update, world.rank, world.size)]
+    return [Batch(part, dataset.features, world.device) for part in micro_batches(items, args.micro_batch)]
+
+
+def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dict[str, Any]:
+    """One cross-entropy update, given this process's micro-batches of it. Returns the metrics of the whole update."""
     model = state.model
     args = model.args
+    examples = [item for batch in batches for item in batch.items]
     terms = LossTerms(loss_counts(model, examples), world, loss_weights(model))
 
     model.zero_grad()
-    for micro_batch in micro_batches(examples, args.micro_batch):
-        batch = Batch(micro_batch, state.features, world.device)
-        with devices.autocast(args.precision, world.device):
+    for batch in batches:
+        with devices.autocast(args.precision, world.device), devices.compiling(args.compile):
             losses = training_loss(model, batch)
         loss = terms.add(losses)  # the weighted sum of each term over its count in the whole update
         state.scaler.scale(loss).backward()
@@ -1185,7 +1194,7 @@ def roll_out(model: Captioner, batch: Batch, reward: Reward, step: int) -> Rollo
     for index, item in enumerate(batch.items):
         uniform[index, :draws] = 1 - keyed_rng(args.seed, "sample", step, item.number).random((draws, args.max_length))
     rows = batch.rows(np.arange(items).repeat(draws + 1))
-    with devices.eager(args.compile), devices.autocast(args.precision, model.device):
+    with devices.autocast(args.precision, model.device):
         encoded = model.encode(batch)
         noise = uniform.reshape(-1, args.max_length)
         captions, log_probs = sample(model, encoded, rows, noise, temperature=args.rl_temperature)
@@ -1221,7 +1230,7 @@ def reinforce_step(state: TrainState, rollouts: Sequence[Rollout], world: World)
     for _ in range(passes):
         model.zero_grad()
         for rollout, advantage in zip(rollouts, advantages, strict=True):
-            with devices.autocast(args.precision, world.device):
+            with devices.autocast(args.precision, world.device), devices.compiling(args.compile):
                 log_probs = caption_log_probs(model, rollout.batch, rollout.samples)
             losses, ratio = policy_loss(log_probs, rollout.log_probs, advantage, args)
             state.scaler.scale(losses.sum() / count).backward()
@@ -1346,8 +1355,6 @@ def train(args: Namespace, world: World) -> None:
             model.start_from_model(start)
         del start  # its weights would stay in memory
         model.to(world.device)
-        if args.compile:
-            devices.compile_each(branch.attention for branch in model.branches)
         epochs = Epochs(dataset.plan)
         plateau = Plateau()
         optimizers = make_optimizers(model, args)
@@ -1361,7 +1368,6 @@ def train(args: Namespace, world: World) -> None:
             tally=Tally("captions"),
             baseline=RewardBaseline(),
             plateau=plateau,
-            features=dataset.features,
         )
         run.start(state, spec.metadata(), CURVES, validate_first=bool(args.init_from))
         if run.scored_anew:
@@ -1369,6 +1375,7 @@ def train(args: Namespace, world: World) -> None:
             plateau.epochs_without_gain = 0
         self_check(run, model)
 
+        loader = Loader(functools.partial(make_batches, dataset, args, world), world.device)
         while True:
             is_due = args.save_checkpoint_every and state.step % args.save_checkpoint_every == 0
             if run.needs_validation(is_due or epochs.position == 0 or limit_reached(args, state)):
@@ -1379,29 +1386,25 @@ def train(args: Namespace, world: World) -> None:
                 break
             run.save_if_due()
 
-            # An update is the same whatever the number of processes; each takes its shard.
             seed_noise(args.seed, state.step, world.rank)
             epoch = epochs.done
             if epochs.position == 0:
                 state.baseline = RewardBaseline()
             items = epochs.next_update()
+            batches = loader.load(items, epochs.upcoming)
             lr = optimizers[0].param_groups[0]["lr"]
             if reward and reinforcing(args, epoch):
                 model.eval()  # with dropout, samples would come from another policy than the one that is updated
-                rollouts = [
-                    roll_out(model, Batch(micro_batch, dataset.features, world.device), reward, state.step)
-                    for micro_batch in micro_batches(shard_by_photo(items, world.rank, world.size), args.micro_batch)
-                ]
+                rollouts = [roll_out(model, batch, reward, state.step) for batch in batches]
                 metrics = reinforce_step(state, rollouts, world)
                 captions = len(items) * args.train_sample_n
             else:
                 model.train()
                 model.scheduled_sampling_prob = scheduled_sampling_prob(args, epoch)
-                items = [dataset.drawn(item) for item in items]
-                metrics = train_step(state, shard_by_photo(items, world.rank, world.size), world)
+                metrics = train_step(state, batches, world)
                 if model.scheduled_sampling_prob:
                     metrics["own_words"] = model.scheduled_sampling_prob
-                captions = sum(len(item.captions) for item in items)
+                captions = sum(args.seq_per_img or len(item.captions) for item in items)
 
             state.tally.add(metrics, metrics["grad_norm"], captions)
             if state.step % args.losses_log_every == 0:
@@ -1471,7 +1474,7 @@ def attention_of(model: Captioner, encoded: Encoded, batch: Batch, captions: lis
 def caption(model: Captioner, items: Sequence[Item], features: Features) -> list[dict[str, Any]]:
     """For each item its `caption`; with the flags for them, also `alternatives` and `attention`."""
     batch = Batch(items, features, model.device)
-    with devices.eager(model.args.compile), devices.autocast(model.args.precision, model.device):
+    with devices.autocast(model.args.precision, model.device):
         encoded = model.encode(batch)
         item_captions = search(model, encoded, batch)
         best_captions = [captions[0] for captions in item_captions]

@@ -39,9 +39,11 @@ from common.cli.roles import DATA, FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Ro
 from common.cli.shared import add_run_flags
 from common.data import limits, pretrained
 from common.data.skipped import Skipped
+from common.devices import compilable
 from common.distributed import World
 from common.dropout import dropout
 from common.evaluation import map_batches
+from common.loading import Loader
 from common.logs import Tally, describe, log
 from common.losses import LossTerms
 from common.optim import Muon
@@ -274,7 +276,6 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
     flags.warn_of_idle(args, [
         (not args.balance_loss_weights, flags.starting_with(args, "grad_norm_"), "the losses' weights are fixed"),
         (not args.char_embedding, "char_embedding_size dropout_word", "there is no --char_embedding"),
-        (args.balance_loss_weights and args.n_layers == 1, "compile", "GradNorm needs the last layer as it is"),
         (args.data_dir or args.train_data, "demo_sentences", "real graphs are named"),
         ("epochs" in args.given, "min_epochs", "--epochs is given"),
     ])  # fmt: skip
@@ -329,6 +330,7 @@ class Encoder(nn.Module):
                     setattr(module, name, Dropout(child.p))
         self.width = self.network.config.hidden_size
         self.depth = self.network.config.num_hidden_layers
+        self.takes_full_mask = encoders.takes_full_mask(self.network.config)
         self.norm = nn.LayerNorm(self.width)
         self.mix = nn.Parameter(torch.zeros(self.depth))  # as in ELMo (Peters et al. 2018)
         self.learning = True  # the loop turns this off while the network's rate is 0, which saves its backward pass
@@ -349,14 +351,15 @@ class Encoder(nn.Module):
             levels[level_of.get(param, 0 if is_embedding else self.depth)].append(param)
         return levels
 
+    @compilable
     def forward(self, batch: Batch) -> Tensor:
+        # Given a (B, S) mask, transformers waits for the device to see whether it hides anything.
+        mask = batch.real_subwords[:, None, None, :] if self.takes_full_mask else batch.real_subwords.long()
         with torch.set_grad_enabled(self.learning and torch.is_grad_enabled()):
-            output = self.network(
-                input_ids=batch.subword_ids, attention_mask=batch.real_subwords.long(), output_hidden_states=True
-            )
+            output = self.network(input_ids=batch.subword_ids, attention_mask=mask, output_hidden_states=True)
         hidden_states = output.hidden_states[-self.depth :]  # (B, S, width) each
         layers = torch.stack([states.flatten(0, 1).index_select(0, batch.kept) for states in hidden_states])
-        mix = self.mix.expand(len(batch.examples), -1)  # (B, layers)
+        mix = self.mix.expand(len(batch.subword_ids), -1)  # (B, layers)
         if self.training and self.args.dropout_layer:  # Kondratyuk and Straka 2019; never all layers
             dropped = torch.rand_like(mix) < self.args.dropout_layer
             mix = mix.masked_fill(dropped & ~dropped.all(1, keepdim=True), -math.inf)
@@ -435,6 +438,7 @@ class Layer(nn.Module):
             return x + self.drop(block(norm(x)))
         return norm(x + self.drop(block(x)))
 
+    @compilable  # each by itself, so that GradNorm's backward passes can stop at the last
     def forward(self, x: Tensor, token_states: Tensor, queries: Packed, tokens: Packed, gap: Tensor) -> Tensor:
         """`gap` (T Q, T) is from each query to each token."""
         query_gap = gap.repeat_interleave(self.args.query_length, 1)  # (T Q, T Q)
@@ -469,6 +473,7 @@ class LabelHead(nn.Module):
         recomputed = functools.partial(torch.utils.checkpoint.checkpoint, self.mixture, use_reentrant=False)
         return torch.cat([recomputed(rows) for rows in states.split(most_rows)])
 
+    @compilable
     def mixture(self, states: Tensor) -> Tensor:
         parts = states[:, None]
         if self.parts:
@@ -503,6 +508,7 @@ class Biaffine(nn.Module):
     def side(self, projection: nn.Module, x: Tensor) -> Tensor:
         return F.pad(self.dropout(F.elu(projection(x))), (0, 1), value=1.0)
 
+    @compilable
     def forward(self, x: Tensor, y: Tensor, gap: Tensor) -> Tensor:
         """All pairs: (B, n, D), (B, m, D), (B or 1, n, m) -> (B, n, m, C)."""
         x = self.side(self.source, x)
@@ -515,6 +521,7 @@ class Biaffine(nn.Module):
             logits = logits + product(y, self.by_gap[1]).transpose(1, 2).gather(1, index)
         return logits.float()
 
+    @compilable
     def of_pairs(self, x: Tensor, y: Tensor, gap: Tensor) -> Tensor:
         """Only some: (pairs, D), (pairs, D), (pairs,) -> (pairs, C)."""
         x = self.side(self.source, x)
@@ -522,7 +529,7 @@ class Biaffine(nn.Module):
         logits = (product(x, self.weight) * y[:, None]).sum(2)
         if self.by_gap is not None:
             by_gap = product(torch.cat([x, y], 1), self.by_gap.flatten(0, 1))  # (pairs, distances, C)
-            logits = logits + by_gap.take_along_dim(gap[:, None, None], 1)[:, 0]
+            logits = logits + by_gap.gather(1, gap[:, None, None].expand(-1, 1, by_gap.size(2)))[:, 0]
         return logits.float()
 
 
@@ -663,24 +670,43 @@ LOSSES = "label", "anchor", "edge_presence", "edge_label", "edge_attribute", "pr
 CLIP_HISTORY = 1000  # updates
 
 
-@torch.no_grad()
-def match(output: ParserOutput, batch: Batch, gold: Gold) -> list[np.ndarray]:
-    """Each gold node's query. A score is the chance of a right rule times the geometric mean chance of the anchors."""
-    query, node, rule = gold.valid
-    scores = output.labels.new_zeros(len(output.labels), gold.real.size(1))  # (N, n)
+@compilable
+def match_scores(output: ParserOutput, batch: Batch, valid: Tensor, anchored: Tensor) -> Tensor:
+    """(B, T Q, n): the chance of a right rule times the geometric mean chance of the anchors."""
+    query, node, rule = valid
+    scores = output.labels.new_zeros(len(output.labels), anchored.size(1))  # (N, n)
     scores.index_put_((query, node), output.labels[query, rule], accumulate=True)
-    scores = batch.queries.padded(scores)  # (B, T Q, n)
-    if output.anchors is not None:
-        real = batch.tokens.real[:, None]
-        # log a = logit + log(1 - a), so the sum over tokens is one product.
-        log_chance = (F.logsigmoid(-output.anchors) * real).sum(2, keepdim=True) + output.anchors @ gold.anchored.mT
-        scores = scores * (log_chance / real.sum(2, keepdim=True)).exp()
-    return [
-        matching.assign(table[: example.length * batch.per_token, : len(example.nodes)], example, batch.per_token)
-        for table, example in zip(scores.double().cpu().numpy(), batch.examples, strict=True)
-    ]
+    scores = batch.queries.padded(scores)
+    if output.anchors is None:
+        return scores
+    real = batch.tokens.real[:, None]
+    # log a = logit + log(1 - a), so the sum over tokens is one product.
+    log_chance = (F.logsigmoid(-output.anchors) * real).sum(2, keepdim=True) + output.anchors @ anchored.mT
+    return scores * (log_chance / real.sum(2, keepdim=True)).exp()
 
 
+@torch.no_grad()
+def match(model: Parser, output: ParserOutput, batch: Batch, gold: Gold) -> list[np.ndarray]:
+    """Each gold node's query. This is the one place where a micro-batch waits for the device."""
+    tables = match_scores(output, batch, gold.valid, gold.anchored)  # (B, T Q, n)
+    most_nodes = tables.size(2)
+    has_twins = any(map(matching.has_twins, batch.examples))
+    if has_twins:  # they are told apart by their edges
+        states, gap = model.nodes(output, batch, [np.arange(length * batch.per_token) for length in batch.lengths])
+        presence = model.heads[batch.pair].edge_presence(states.float(), states.float(), gap)[..., 0]  # (B, T Q, T Q)
+        tables = torch.cat([tables, presence], dim=2)
+
+    matched = []
+    for table, example in zip(tables.cpu().double().numpy(), batch.examples, strict=True):
+        scores = table[: example.length * batch.per_token, : len(example.nodes)]
+        queries = matching.assign(scores, example, batch.per_token)
+        if has_twins:
+            queries = queries[matching.among_twins(table[np.ix_(queries, most_nodes + queries)], example)]
+        matched.append(queries)
+    return matched
+
+
+@compilable
 def label_loss(probs: Tensor, queries: Tensor, classes: Tensor, args: Namespace) -> Tensor:
     """(N, C), and each right (query, class) -> (N,). The target gives 1 - epsilon to the right classes together."""
     right_classes = torch.zeros_like(probs[:, 0]).index_add_(0, queries, torch.ones_like(queries, dtype=probs.dtype))
@@ -708,16 +734,9 @@ def graph_losses(model: Parser, output: ParserOutput, batch: Batch) -> dict[str,
     inventory = model.spec.inventories[batch.pair]
     gold = Gold(batch)
     with torch.autocast(model.device.type, enabled=False):
-        matched = match(output, batch, gold)
-    states, gap = model.nodes(output, batch, matched)
+        matched = match(model, output, batch, gold)
+    states, gap = model.nodes(output, batch, matched)  # in the order of the gold nodes
     presence = heads.edge_presence(states, states, gap)[..., 0]  # (B, n, n)
-
-    # Twins are told apart by their edges; from here on, queries are in the order of the gold nodes.
-    swaps = list(map(matching.among_twins, presence.detach().cpu().numpy(), batch.examples))
-    matched = [queries[order] for queries, order in zip(matched, swaps, strict=True)]
-    states, gap = model.nodes(output, batch, matched)
-    order = batch.tensor(padded(swaps))
-    presence = presence.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
 
     queries, classes, weights = gold.right_classes(matched, model.args.blank_weight)
     sums = {"label": (label_loss(output.labels, queries, classes, model.args) * weights).sum()}
@@ -1081,6 +1100,15 @@ class TrainState:
     step: int = 0  # updates made so far
 
 
+def make_batches(dataset: Dataset, args: Namespace, world: World, update: list[int]) -> list[Batch]:
+    """This process's shard of an update, as micro-batches. An update is the same whatever the number of processes."""
+    examples = [dataset[index] for index in shard(update, world.rank, world.size)]
+    return [
+        Batch([examples[place] for place in places], args.query_length, world.device)
+        for places in micro_batches(examples, args.micro_batch, world.device)
+    ]
+
+
 def loss_terms(state: TrainState, examples: Sequence[Example], world: World) -> dict[int, LossTerms]:
     """For each pair of the update. A pair weighs by its nodes, over those that the update's sentences usually have."""
     model = state.model
@@ -1099,7 +1127,7 @@ def loss_terms(state: TrainState, examples: Sequence[Example], world: World) -> 
 
 
 def sum_gradients(
-    state: TrainState, examples: Sequence[Example], terms: dict[int, LossTerms], measuring: bool, world: World
+    state: TrainState, batches: Sequence[Batch], terms: dict[int, LossTerms], measuring: bool, world: World
 ) -> Tensor:
     """The forward and backward passes of an update, and the exchange between processes.
 
@@ -1112,9 +1140,8 @@ def sum_gradients(
     last_layer_grads = torch.zeros(len(measured), sum(param.numel() for param in last_layer), device=world.device)
 
     model.zero_grad()
-    for places in micro_batches(examples, args.micro_batch, world.device):
-        batch = Batch([examples[place] for place in places], args.query_length, world.device)
-        with devices.autocast(args.precision, world.device):
+    for batch in batches:
+        with devices.autocast(args.precision, world.device), devices.compiling(args.compile):
             losses = training_loss(model, batch)
         for row, (pair, name) in enumerate(measured):
             if pair == batch.pair and last_layer:  # autograd goes no further down than that layer
@@ -1133,14 +1160,15 @@ def sum_gradients(
     return norms
 
 
-def train_step(state: TrainState, examples: Sequence[Example], world: World) -> dict[str, Any]:
-    """One update, given this process's shard of it. Returns the metrics of the whole update."""
+def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dict[str, Any]:
+    """One update, given this process's micro-batches of it. Returns the metrics of the whole update."""
     model = state.model
     args = model.args
+    examples = [example for batch in batches for example in batch.examples]
     terms = loss_terms(state, examples, world)
     measuring = args.balance_loss_weights and state.step % args.grad_norm_every == 0
     model.encoder.learning = any(group["lr"] > 0 for group in state.optimizers[0].param_groups)
-    norms = sum_gradients(state, examples, terms, measuring, world)
+    norms = sum_gradients(state, batches, terms, measuring, world)
 
     for optimizer in state.optimizers:
         state.scaler.unscale_(optimizer)
@@ -1265,9 +1293,6 @@ def train(args: Namespace, world: World) -> None:
             checkpoints.load_weights(model, start.weights, start.path)
         del start, encoder_weights  # they would stay in memory
         model.to(world.device)
-        if args.compile:
-            # GradNorm goes back through the last layer several times, which compiled code does not allow.
-            devices.compile_each(model.layers[:-1] if args.balance_loss_weights else model.layers)
         optimizers = make_optimizers(model, args)
         state = TrainState(
             model=model,
@@ -1283,6 +1308,7 @@ def train(args: Namespace, world: World) -> None:
         checkpoint_io.migrate(run.saved, state)
         run.start(state, dataset.spec.metadata(), curves(model))
 
+        loader = Loader(functools.partial(make_batches, dataset, args, world), world.device)
         while True:
             is_due = epochs.just_ended and epochs.done % args.validate_every == 0
             if run.needs_validation(is_due or limit_reached(args, state)):
@@ -1292,16 +1318,15 @@ def train(args: Namespace, world: World) -> None:
                 break
             run.save_if_due()
 
-            # An update is the same whatever the number of processes; each takes its shard.
             seed_noise(args.seed, state.step, world.rank)
             indices = epochs.next_update()
-            examples = [dataset[index] for index in shard(indices, world.rank, world.size)]
+            batches = loader.load(indices.tolist(), epochs.upcoming.tolist())
             rates = {
                 "lr": optimizers[-1].param_groups[0]["lr"],
                 "encoder_lr": optimizers[0].param_groups[-1]["lr"],
             }
             model.train()
-            metrics = train_step(state, examples, world)
+            metrics = train_step(state, batches, world)
 
             state.tally.add(metrics, metrics["grad_norm"], len(indices))
             if state.step % args.log_every == 0:

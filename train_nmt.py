@@ -35,9 +35,11 @@ from common.cli.errors import InputError
 from common.cli.flags import Switch, amount, fraction, non_negative_int, optional, positive_float, positive_int
 from common.cli.roles import DATA, FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
 from common.cli.shared import add_run_flags
+from common.devices import compilable
 from common.distributed import World
 from common.dropout import dropout
 from common.evaluation import Patience, map_by_length
+from common.loading import Loader
 from common.logs import Tally, describe, log
 from common.losses import LossTerms
 from common.optim import Muon
@@ -512,10 +514,12 @@ class Transformer(nn.Module):
 # Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
+@compilable
 def training_loss(model: Transformer, batch: Batch) -> dict[str, Tensor]:
     """Each term's sum over a micro-batch. Every term is trained, logged and plotted; its count is in `loss_counts`."""
     states = model(batch)  # (N, D)
-    if model.args.fused_loss and fused_loss.applies(model.smoothing, model.logits, model.classifier):
+    is_fused = model.args.fused_loss and not torch.compiler.is_compiling()  # the compiler fuses the plain one
+    if is_fused and fused_loss.applies(model.smoothing, model.logits, model.classifier):
         total, token_losses = fused_loss.summed(model.smoothing, states, model.classifier, batch.gold)
     else:  # the same, and what runs once `logits` is edited or hooked
         token_losses = model.smoothing(model.logits(states), batch.gold)  # (N,)
@@ -744,20 +748,26 @@ class TrainState:
     step: int = 0  # updates made so far
 
 
-def train_step(state: TrainState, examples: Sequence[Example], world: World) -> dict[str, Any]:
-    """One update, given this process's shard of it. Returns the metrics of the whole update."""
+def make_batches(corpus: Corpus, args: Namespace, world: World, update: list[int]) -> list[Batch]:
+    """This process's shard of an update, as micro-batches. An update is the same whatever the number of processes."""
+    examples = shard(examples_of([corpus.batch(index) for index in update]), world.rank, world.size)
+    return [Batch(part, world.device) for part in micro_batches(examples, Example.length, args.micro_batch)]
+
+
+def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dict[str, Any]:
+    """One update, given this process's micro-batches of it. Returns the metrics of the whole update."""
     model = state.model
     args = model.args
+    examples = [example for batch in batches for example in batch.examples]
     terms = LossTerms(loss_counts(model, examples), world)
 
     model.zero_grad()
-    for micro_batch in micro_batches(examples, Example.length, args.micro_batch):
-        batch = Batch(micro_batch, world.device)
-        with devices.autocast(args.precision, world.device):
+    for batch in batches:
+        with devices.autocast(args.precision, world.device), devices.compiling(args.compile):
             losses = training_loss(model, batch)
         loss = terms.add(losses)  # the sum of each term over its count in the whole update
         state.scaler.scale(loss).backward()
-        state.stream.note_losses(micro_batch, batch)
+        state.stream.note_losses(batch)
     gradients.all_reduce(model, world)
 
     for optimizer in state.optimizers:
@@ -888,8 +898,6 @@ def train(args: Namespace, world: World) -> None:
         seed_everything(args.seed)
         model = starting_model(args, vocabularies, start).to(world.device)
         del start  # its weights would stay in memory
-        if args.compile:
-            devices.compile_each([*model.encoder, *model.decoder])
         optimizers = make_optimizers(model, args)
         state = TrainState(
             model=model,
@@ -907,6 +915,7 @@ def train(args: Namespace, world: World) -> None:
             state.patience = Patience()
         self_check(run, model)
 
+        loader = Loader(functools.partial(make_batches, corpus, args, world), world.device)
         while True:
             reporting = args.report_eva and state.step % args.batch_report == 0
             if run.needs_validation(reporting or state.stream.epoch_ended or limit_reached(args, state)):
@@ -917,16 +926,15 @@ def train(args: Namespace, world: World) -> None:
                 break
             run.save_if_due()
 
-            # An update is the same whatever the number of processes; each takes its shard.
             seed_noise(args.seed, state.step, world.rank)
-            batches = state.stream.next_update()
-            examples = examples_of([corpus.batch(index) for index in batches])
+            update = state.stream.next_update()
+            batches = loader.load(update, state.stream.upcoming)
             lr = optimizers[0].param_groups[0]["lr"]
             model.train()
-            metrics = train_step(state, shard(examples, world.rank, world.size), world)
+            metrics = train_step(state, batches, world)
             state.stream.end_update(world)
 
-            tokens = int(corpus.batch_tokens[batches].sum())
+            tokens = int(corpus.batch_tokens[update].sum())
             loss_by_tokens = metrics["train_loss"] * tokens, tokens  # so that means are over tokens, not updates
             state.tally.add(metrics | {"train_loss": loss_by_tokens}, metrics["grad_norm"], tokens)
             state.epoch_tally.add({"epoch_train_loss": loss_by_tokens}, metrics["grad_norm"], tokens)

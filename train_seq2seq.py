@@ -47,6 +47,7 @@ from common.cli.flags import (
 from common.cli.roles import DATA, FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
 from common.cli.shared import add_run_flags
 from common.data import limits
+from common.devices import compilable
 from common.distributed import World
 from common.dropout import dropout
 from common.evaluation import Patience, map_batches
@@ -833,6 +834,7 @@ def make_model(args: Namespace, encoding: Encoding) -> Model:
 # Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
+@compilable
 def training_loss(model: Model, batch: Batch) -> dict[str, Tensor]:
     """Each term's sum over a micro-batch. Every term is trained, logged and plotted; its count is in `loss_counts`."""
     logits = model(batch)  # (N, V)
@@ -1027,7 +1029,7 @@ def in_batches(
         for micro_batch in micro_batches(chunk, Example.length, args.micro_batch)
     ]
     model.eval()
-    settings = Namespace(precision=precision, compile=args.compile)
+    settings = Namespace(precision=precision)
     results = map_batches(lambda batch: work(Batch(batch, args, model.device)), batches, world, settings)
     return list(itertools.chain.from_iterable(results))
 
@@ -1081,7 +1083,7 @@ def evaluate(
         metrics |= scores.metrics
         ratios[f"{name}_{TASK}_acc"] = [(100.0 * is_right, 1.0) for is_right in scores.right]
     if inspects and (shown := [example for example in sets["valid"] if not problem.beyond_model(example, args)]):
-        with torch.inference_mode(), devices.eager(args.compile):
+        with torch.inference_mode():
             inspection.look(model, Batch(shown[: args.batch_size_eval], args, world.device), args, folder, epoch)
     return Scored(metrics | {"n": sum(map(len, sets.values()))}, data=sets, ratios=ratios)
 
@@ -1128,16 +1130,22 @@ class TrainState:
     step: int = 0  # updates made so far
 
 
-def train_step(state: TrainState, examples: Sequence[Example], world: World) -> dict[str, Any]:
-    """One update, given this process's shard of it. Returns the metrics of the whole update."""
+def make_batches(args: Namespace, world: World, examples: Sequence[Example]) -> list[Batch]:
+    """This process's shard of an update, as micro-batches."""
+    examples = sorted(examples, key=Example.length)
+    return [Batch(part, args, world.device) for part in micro_batches(examples, Example.length, args.micro_batch)]
+
+
+def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dict[str, Any]:
+    """One update, given this process's micro-batches of it. Returns the metrics of the whole update."""
     model = state.model
     args = model.args
+    examples = [example for batch in batches for example in batch.examples]
     terms = LossTerms(loss_counts(model, examples), world)
 
     model.zero_grad()
-    for micro_batch in micro_batches(sorted(examples, key=Example.length), Example.length, args.micro_batch):
-        batch = Batch(micro_batch, args, world.device)
-        with devices.autocast(args.precision, world.device):
+    for batch in batches:
+        with devices.autocast(args.precision, world.device), devices.compiling(args.compile):
             losses = training_loss(model, batch)
         loss = terms.add(losses)  # the sum of each term over its count in the whole update
         state.scaler.scale(loss).backward()
@@ -1296,8 +1304,6 @@ def train(args: Namespace, world: World) -> None:
         if start.reloaded:
             checkpoints.load_weights(model, start.reloaded.weights, start.reloaded.path)
         model.to(world.device)
-        if args.compile:
-            devices.compile_each(layer for layer in model.modules() if isinstance(layer, Layer))
         optimizers = make_optimizers(model, args)
         state = TrainState(
             model=model,
@@ -1352,7 +1358,7 @@ def train(args: Namespace, world: World) -> None:
                 examples = next(updates)
                 lr = optimizers[0].param_groups[0]["lr"]
                 model.train()
-                metrics = train_step(state, examples, world)
+                metrics = train_step(state, make_batches(args, world, examples), world)
 
                 words = sum(example.length() - 1 for example in examples), len(examples)  # as Int2Int counts them
                 update_size = args.batch_size * args.accumulate_gradients

@@ -49,9 +49,11 @@ from common.cli.flags import (
 from common.cli.roles import FREE, LAUNCH, MODEL, TRAINING, VALIDATION, Role
 from common.cli.shared import add_run_flags
 from common.data import limits
+from common.devices import compilable
 from common.distributed import World
 from common.dropout import dropout
 from common.evaluation import map_batches
+from common.loading import Loader
 from common.logs import Tally, describe, log, progress
 from common.losses import LossTerms
 from common.optim import Muon
@@ -513,6 +515,7 @@ class Encoder(nn.Module):
             x = torch.cat([x, static_features(orders.ids)], dim=1)
         return tokens.flatten(0, 1).index_add(0, orders.at, linear(x)).view_as(tokens)
 
+    @compilable
     def forward(self, batch: Batch) -> Tensor:
         places = self.locations(batch.locations)  # (B, 81, D)
         places = self.add_orders(places, batch.previous_orders, self.previous_orders)
@@ -523,7 +526,7 @@ class Encoder(nn.Module):
         x = self.mix(torch.cat([places, powers, overall], dim=1))
         x = F.pad(x, (0, 0, 0, self.length - x.size(1))) + self.position  # (B, L, D)
         for number, layer in enumerate(self.layers):
-            if self.training and random.random() < self.args.encoder_layerdrop:
+            if self.training and self.args.encoder_layerdrop and random.random() < self.args.encoder_layerdrop:
                 continue
             x = layer(x, self.attention_bias(number))
         return self.norm(x)
@@ -698,6 +701,7 @@ class ValueHead(nn.Module):
         nn.init.xavier_normal_(self.out.weight, gain=args.value_decoder_init_scale)
         nn.init.uniform_(self.out.bias, -bound, bound)
 
+    @compilable
     def forward(self, encoded: Tensor) -> Tensor:
         x = encoded
         if self.pool:
@@ -729,6 +733,7 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return self.encoder.position.device
 
+    @compilable
     def policy(self, encoded: Tensor, batch: Batch, chosen: Tensor, choices: Choices) -> Tensor:
         """(K, W) log-probabilities of the candidates, each step seeing the orders `chosen` (S,) before it."""
         plan = Plan(chosen, batch.steps)
@@ -906,7 +911,7 @@ def decide(model: Model, asked: Sequence[View], temperature: float, explain: boo
         orders = torch.zeros(0)
         probs = None
         shares = None
-        with devices.eager(args.compile), devices.autocast(args.precision, model.device):
+        with devices.autocast(args.precision, model.device):
             encoded = model.encoder(batch)
             if batch.has_steps:
                 orders = model.choose(encoded, batch, temperature, args.top_p)
@@ -1013,18 +1018,32 @@ class TrainState:
     step: int = 0  # updates made so far
 
 
-def train_step(state: TrainState, examples: Sequence[View], world: World) -> dict[str, Any]:
-    """One update, given this process's shard of it. Returns the metrics of the whole update."""
+def make_batches(dataset: data.Dataset, args: Namespace, world: World, update: tuple[int, list[int]]) -> list[Batch]:
+    """This process's shard of an update, as micro-batches. An update is the same whatever the number of processes."""
+    epoch, positions = update
+    examples = [
+        views.augmented(dataset[index], args, keyed_rng(args.seed, "view", epoch, index))
+        for index in shard(positions, world.rank, world.size)
+    ]
+    batches = [Batch(part, args, world.device) for part in chunks(examples, args.micro_batch)]
+    for batch in batches:
+        if batch.has_steps:
+            batch.scored()  # it keeps them for the loss
+    return batches
+
+
+def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dict[str, Any]:
+    """One update, given this process's micro-batches of it. Returns the metrics of the whole update."""
     model = state.model
     args = model.args
+    examples = [view for batch in batches for view in batch.views]
     terms = LossTerms(loss_counts(model, examples), world)
     weighted_steps = world.sum(torch.tensor(sum(view.weighted_steps for view in examples)))
     terms.weights = loss_weights(args, terms.counts, int(weighted_steps))
 
     model.zero_grad()
-    for micro_batch in chunks(examples, args.micro_batch):
-        batch = Batch(micro_batch, args, world.device)
-        with devices.autocast(args.precision, world.device):
+    for batch in batches:
+        with devices.autocast(args.precision, world.device), devices.compiling(args.compile):
             losses = training_loss(model, batch)
         loss = terms.add(losses)  # the weighted sum of each term over its count in the whole update
         state.scaler.scale(loss).backward()
@@ -1126,8 +1145,6 @@ def train(args: Namespace, world: World) -> None:
         if start and not start.resumed:
             checkpoints.load_weights(model, start.weights, start.path)
         del start  # its weights would stay in memory
-        if args.compile:
-            devices.compile_each(model.encoder.layers)
         epochs = Epochs(dataset.plan)
         optimizers = make_optimizers(model, args)
         state = TrainState(
@@ -1142,6 +1159,7 @@ def train(args: Namespace, world: World) -> None:
         run.start(state, checkpoint_io.metadata(), CURVES)
         self_check(run, model)
 
+        loader = Loader(functools.partial(make_batches, dataset, args, world), world.device)
         while True:
             if run.needs_validation(epochs.just_ended or limit_reached(args, state)):
                 with run.validation(), state.tally.paused():
@@ -1151,17 +1169,13 @@ def train(args: Namespace, world: World) -> None:
                 break
             run.save_if_due()
 
-            # An update is the same whatever the number of processes; each takes its shard.
             seed_noise(args.seed, state.step, world.rank)
             place = {"epoch": epochs.done, "batch": epochs.position + 1}
             positions = epochs.next_update()
-            examples = [
-                views.augmented(dataset[index], args, keyed_rng(args.seed, "view", place["epoch"], index))
-                for index in shard(positions, world.rank, world.size)
-            ]
+            batches = loader.load((place["epoch"], positions.tolist()), (epochs.done, epochs.upcoming.tolist()))
             lr = optimizers[0].param_groups[0]["lr"]
             model.train()
-            metrics = train_step(state, examples, world)
+            metrics = train_step(state, batches, world)
 
             state.tally.add(metrics, metrics["optim/grad_norm"], int(dataset.rows[positions].sum()))
             if state.step % args.log_every == 0:

@@ -113,17 +113,15 @@ def training_gflop(script: Any, flags: Sequence[Any], steps: int) -> float:
     train_step = script.train_step
     add = Tally.add
 
-    def counting(state: Any, examples: Any, world: Any) -> Any:
+    def counting(state: Any, batches: Any, world: Any) -> Any:
         nonlocal total
         with arithmetic.counted() as counter, mock.patch.object(state.skipped, "allows", return_value=False):
-            metrics = train_step(state, examples, world)
+            metrics = train_step(state, batches, world)
         total += counter.get_total_flops()
-        if script.__name__ == "train_seq2seq":  # whose tally counts words
-            sizes.append(len(examples))
         return metrics
 
     def noting(tally: Any, values: dict[str, Any], grad_norm: Any, items: int) -> None:
-        if script.__name__ != "train_seq2seq" and "epoch_train_loss" not in values:
+        if "epoch_train_loss" not in values:
             sizes.append(items)
         add(tally, values, grad_norm, items)
 

@@ -9,6 +9,7 @@ What an experiment meets, in the order of a script:
     optim        Muon
     schedules    learning-rate shapes, and a scheduler that follows any function
     batches      seeds, shards, micro-batches and the place in an epoch
+    loading      batches built ahead, while a GPU works
     gradients    the exchange between processes, loss scaling, and skipping what is not finite
     evaluation   metrics, patience, and batches shared among the processes
     checks       checks that an edit does what it says

@@ -79,8 +79,13 @@ class Epochs(Generic[T]):
     def __len__(self) -> int:
         return len(self._batches)
 
+    @property
+    def upcoming(self) -> T:
+        """What `next_update` will give."""
+        return self._batches[self.position]
+
     def next_update(self) -> T:
-        batch = self._batches[self.position]
+        batch = self.upcoming
         self.position += 1
         if self.position == len(self._batches):
             self.load_state_dict({"done": self.done + 1, "position": 0})

@@ -38,7 +38,6 @@ def exactly(model: Any) -> Iterator[None]:
         torch.autocast(device.type, enabled=False),
         torch.backends.cudnn.flags(enabled=False) if device.type == "cuda" else contextlib.nullcontext(),
         devices.tf32(False),
-        devices.eager(model.args.compile),
     ):
         model.eval()
         try:

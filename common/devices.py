@@ -5,13 +5,15 @@ Precision is that of forward passes. Weights, gradients and optimiser states are
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,6 +21,9 @@ from torch import Tensor, nn
 
 from common.cli.errors import InputError
 
+F = TypeVar("F", bound=Callable[..., Any])
+MOST_GRAPHS = 64  # of one function; it has one for each shape of module that runs it, and for sizes of 1
+_compiling = ContextVar("compiling", default=False)
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -95,18 +100,39 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype)
 
 
-def compile_each(layers: Iterable[nn.Module]) -> None:
-    """In place, so that names in the state dict stay as they are. One graph serves batches of every length."""
-    # Else two sizes that happen to be equal in the first batch are taken to be one, and the next batch compiles anew.
+@contextlib.contextmanager
+def compiling(enabled: bool) -> Iterator[None]:
+    """Within the block, what is `@compilable` runs compiled. Search and checks, with other layouts, stay outside."""
+    token = _compiling.set(enabled)
+    try:
+        yield
+    finally:
+        _compiling.reset(token)
+
+
+def compilable(function: F) -> F:
+    """Marks a function or method for `--compile`. It should hold tensor code alone: no NumPy, no loop over time."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or not _compiling.get():
+            return function(*arguments, **options)
+        return _compiled(function)(*arguments, **options)
+
+    return cast(F, call)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One graph serves batches of every length."""
     shapes: Any = importlib.import_module("torch.fx.experimental._config")
-    shapes.use_duck_shape = False
-    for layer in layers:
-        layer.compile(dynamic=True)
-
-
-def eager(compiled: bool) -> contextlib.AbstractContextManager[Any]:
-    """For evaluation and search, whose layouts would each need graphs of their own."""
-    return torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext()
+    dynamo: Any = importlib.import_module("torch._dynamo.config")
+    autograd: Any = importlib.import_module("torch._functorch.config")
+    shapes.use_duck_shape = False  # else two sizes that happen to be equal in the first batch are taken to be one
+    dynamo.skip_nnmodule_hook_guards = False  # else a hook that is added later never fires
+    dynamo.recompile_limit = MOST_GRAPHS
+    autograd.donated_buffer = False  # else `retain_graph` is refused
+    return torch.compile(function, dynamic=True)
 
 
 def is_bare(module: nn.Module, kind: type) -> bool:

@@ -64,7 +64,7 @@ def map_batches(work: Callable[[T], R], batches: Sequence[T], world: World, args
     Each process does its shard of the batches, and all get every result, in order.
     """
     local_results = []
-    with torch.inference_mode(), devices.eager(args.compile), devices.autocast(args.precision, world.device):
+    with torch.inference_mode(), devices.autocast(args.precision, world.device):
         for batch in progress(shard(batches, world.rank, world.size), "running", "batches"):
             if world.stop_requested():
                 break

@@ -89,6 +89,9 @@ def backbone_folder(kind):
     settings = {
         "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},
         "siglip": {"vision_config": shape | {"image_size": 32, "patch_size": 8}, "text_config": shape},
+        "siglip2": {"vision_config": shape | {"patch_size": 8}, "text_config": shape},
+        "blip": {"vision_config": shape | {"image_size": 32, "patch_size": 8}, "text_config": shape},
+        "vit_mae": shape | {"image_size": 32, "patch_size": 8},
     }
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings[kind])).save_pretrained(
         "tower"

@@ -166,5 +166,7 @@ def imported(path):
     module = importlib.util.module_from_spec(
         importlib.util.spec_from_file_location(Path(path).stem, Path(path).absolute())
     )
+    if not module.__name__.startswith("train_"):
+        sys.modules[module.__name__] = module  # for pickle
     exec(compile(Path(path).read_text(), module.__file__, "exec"), vars(module))
     return module

@@ -15,7 +15,6 @@ from types import ModuleType
 from typing import NamedTuple
 
 import caption_helpers
-import diplomacy
 import helpers
 import mrp_helpers
 import pytest
@@ -80,7 +79,7 @@ class Mode(NamedTuple):
         return {
             "train_nmt": lambda: "the dog greets the farmer",
             "train_seq2seq": lambda: "12 18",
-            "train_sl": lambda: diplomacy.Game(game_id="game"),
+            "train_sl": lambda: pytest.importorskip("diplomacy").Game(game_id="game"),
             "train_caption": lambda: Image.new("RGB", (16, 16), "red"),
             "train_mrp": lambda: "The dog greets Ada.",
         }[self.module.__name__]()

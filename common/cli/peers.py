@@ -34,6 +34,8 @@ class Peers:
         speaks_for_itself = not isinstance(error, Interrupted) and errors.explain(error)
         if not failure or speaks_for_itself or failure.endswith(f" failed: {errors.describe(error)}"):
             return error
+        if self._rank > 0 and " failed: " in failure:  # the cause has been given once, by its own process
+            return error if isinstance(error, Interrupted) else RunError(failure.partition(":")[0])
         return RunError(failure)
 
     def _first_failure(self, error: BaseException) -> str:

@@ -1,8 +1,9 @@
 """Hugging Face models: fetched by name or from a folder once, and from then on rebuilt from a checkpoint, offline."""
 
 import contextlib
+import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,7 +44,7 @@ def fetch(flag: str, given: str, extra: str, read: Callable[[ModuleType, Source]
     options = {"revision": revision or "main", "trust_remote_code": False}
     failures = OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError
     if not is_folder:
-        with contextlib.suppress(*failures):
+        with contextlib.suppress(*failures), _offline():
             return read(transformers, Source(flag, name, options | {"local_files_only": True}))
     try:
         return read(transformers, Source(flag, name, options))
@@ -57,6 +58,18 @@ def fetch(flag: str, given: str, extra: str, read: Callable[[ModuleType, Source]
             f"{flag} {given}: cannot be loaded as a folder or from the Hugging Face hub ({cause}). "
             "Where there is no network, first run `prepare` on a machine that has one"
         ) from error
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    """`local_files_only` is not enough: the hub's client makes requests of its own."""
+    constants: Any = importlib.import_module("huggingface_hub.constants")
+    before = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def revision_of(config: Any, source: Source) -> dict[str, str]:

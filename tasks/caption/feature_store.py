@@ -4,9 +4,12 @@ A shard is published as soon as it is full, so an interruption loses one at most
 Processes and launches share the work by claiming shards, outside any collective.
 """
 
+import os
 import time
+import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +25,7 @@ from tasks.caption.photos import Photo, UnreadableError
 
 SHARD = 128  # photos
 LOG_SECONDS = 60
+DECODING_THREADS = 8
 
 
 class _Array(NamedTuple):
@@ -84,7 +88,7 @@ class FeatureStore:
             self._refresh()
             return
         except OSError as error:  # a prepared cache that is read-only lacks only the photos that cannot be read
-            if self._pixels({digest: photos[digest] for digest in self._lacking(group)}):
+            if list(self._pixels({digest: photos[digest] for digest in self._lacking(group)})):
                 raise InputError(
                     f"{self.folder}: lacks some features, and cannot take them ({error.strerror}); "
                     "use another --cache_dir"
@@ -98,24 +102,35 @@ class FeatureStore:
         finally:
             lock.release()
 
-    def _pixels(self, photos: dict[str, Photo]) -> dict[str, np.ndarray]:
-        pixels = {}
-        for digest, photo in photos.items():
-            try:
-                pixels[digest] = self.backbone.pixels(photo.open())
-            except UnreadableError as error:
-                self.unreadable[digest] = str(error)
-        return pixels
+    def _pixels(self, photos: dict[str, Photo]) -> Iterator[tuple[str, np.ndarray]]:
+        """Those that can be read. Threads decode them ahead of the backbone; Pillow lets go of the GIL."""
+        # The threads change the warning filters, which are global, in any order; this puts them back.
+        with warnings.catch_warnings(), ThreadPoolExecutor(min(DECODING_THREADS, os.cpu_count() or 1)) as threads:
+            warnings.filterwarnings("ignore", module="PIL")
+            decoded = {digest: threads.submit(self._pixels_of, photo) for digest, photo in photos.items()}
+            for digest, future in decoded.items():
+                try:
+                    yield digest, future.result()
+                except UnreadableError as error:
+                    self.unreadable[digest] = str(error)
+
+    def _pixels_of(self, photo: Photo) -> np.ndarray:
+        return self.backbone.pixels(photo.open())
 
     def _extract(self, photos: dict[str, Photo]) -> None:
+        digests = []
+        parts = []
+        for batch in chunks(self._pixels(photos), self.backbone.batch_size):
+            digests += [digest for digest, _ in batch]
+            parts.append(self.backbone.features([pixels for _, pixels in batch]))
+
         def build(file: cache.Draft) -> None:
-            parts = [self.backbone.features(batch) for batch in chunks(pixels.values(), self.backbone.batch_size)]
-            file["digests"] = np.array(list(pixels), "S")
+            file["digests"] = np.array(digests, "S")
             for name, arrays in zip(("whole", "cells"), zip(*parts, strict=True), strict=True):
                 file[name] = np.concatenate(arrays).astype("<f2")
 
-        if pixels := self._pixels(photos):
-            cache.write(self.folder / f"{cache.key_of(list(pixels))}.h5", self.cache_dir, build)
+        if digests:
+            cache.write(self.folder / f"{cache.key_of(digests)}.h5", self.cache_dir, build)
 
     def _refresh(self) -> None:
         for path in sorted(set(self.folder.glob("[0-9a-f]*.h5")) - self._indexed):

@@ -56,6 +56,12 @@ def stack_of(network: Any) -> Any:
     return network.get_encoder() if getattr(network.config, "is_encoder_decoder", False) else network
 
 
+def takes_full_mask(config: Any) -> bool:
+    """Whether the network hands a boolean (B, 1, 1, S) mask to its attention as it is, and needs no other."""
+    is_plain = config.model_type in ("bert", "roberta", "xlm-roberta", "camembert", "electra")
+    return is_plain and not getattr(config, "is_decoder", False) and config._attn_implementation == "sdpa"
+
+
 def from_scratch(sentences: Iterable[Sequence[Token]]) -> dict[str, Any]:
     """A small BERT to be trained from nothing, on the frequent words of these sentences and single characters."""
     tokenizers = require("tokenizers", "mrp")

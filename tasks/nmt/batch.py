@@ -1,7 +1,7 @@
 """The examples of an update, and the tensors that the model reads. Shapes: B pairs; N predicted tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,6 +38,7 @@ class Batch:
     token_losses: Tensor  # (N,) noted by `training_loss`, for sentence sampling
 
     def __init__(self, pairs: Sequence[Pair | Example], device: torch.device) -> None:
+        self.examples: Sequence[Any] = pairs
         self.source = pack_sources([pair.source for pair in pairs], device)
         self.target = Packed([[SOS, *pair.target] for pair in pairs], device, causal=True)
         gold = []

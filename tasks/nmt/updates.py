@@ -1,7 +1,6 @@
 """Which batches make up each update. An epoch shuffles them, and an update takes them until it has enough tokens."""
 
 from argparse import Namespace
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from common.batches import keyed_rng
 from common.devices import to_device
 from common.distributed import World
 from common.logs import log
-from tasks.nmt.batch import Batch, Example
+from tasks.nmt.batch import Batch
 from tasks.nmt.sampling import SentenceSampler
 
 
@@ -46,22 +45,31 @@ class UpdateStream:
         """The next batches that together reach `tokens_optm` target tokens."""
         while self.epoch_ended and self.epoch < self.args.maxrun:
             self._begin_epoch()
+        taken = self._next_size()
+        self._update = self._queue[:taken]
+        self._queue = self._queue[taken:]
+        self._tokens_left -= int(self.batch_tokens[self._update].sum())
+        if self.sampler.enabled:
+            self._update_losses = torch.zeros(taken, device=self.device)
+        return self._update.tolist()
+
+    @property
+    def upcoming(self) -> list[int] | None:
+        """What `next_update` will give; None at an epoch's end, since the next one may depend on the losses."""
+        return None if self.epoch_ended else self._queue[: self._next_size()].tolist()
+
+    def _next_size(self) -> int:
         taken = 0
         tokens = 0
         while tokens < self.args.tokens_optm and taken < len(self._queue):
             tokens += int(self.batch_tokens[self._queue[taken]])
             taken += 1
-        self._update = self._queue[:taken]
-        self._queue = self._queue[taken:]
-        self._tokens_left -= tokens
-        if self.sampler.enabled:
-            self._update_losses = torch.zeros(taken, device=self.device)
-        return self._update.tolist()
+        return taken
 
-    def note_losses(self, examples: Sequence[Example], batch: Batch) -> None:
+    def note_losses(self, batch: Batch) -> None:
         """For sentence sampling: add a micro-batch's losses to the batches that its examples came from."""
         if self.sampler.enabled:
-            places = to_device(np.array([example.batch for example in examples]), self.device)
+            places = to_device(np.array([example.batch for example in batch.examples]), self.device)
             self._update_losses.index_add_(0, places, batch.sum_by_pair(batch.token_losses))
 
     def end_update(self, world: World) -> None:

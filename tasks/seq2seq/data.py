@@ -8,6 +8,7 @@ from collections.abc import Generator as Stream
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from common.batches import shard
@@ -280,6 +281,7 @@ class Data:
             collate_fn=_unchanged,
             worker_init_fn=signals.ignore,
             multiprocessing_context="fork",
+            generator=torch.Generator(),  # else it takes its seed from the stream of the first update's dropout
         )
         for result in loader:
             if isinstance(result, Exception):

@@ -53,6 +53,7 @@ class Batch:
         self.views = views
         self._args = args
         self._device = device
+        self._scored: Choices | None = None
         labels = np.stack([view.labels for view in views])
         boards = np.stack([view.position.board for view in views])
         previous = np.stack([view.position.previous_board for view in views])
@@ -121,7 +122,9 @@ class Batch:
 
     def scored(self) -> Choices:
         """The steps that have a weight."""
-        return self._choices(np.flatnonzero(self.step_weights))
+        if self._scored is None:
+            self._scored = self._choices(np.flatnonzero(self.step_weights))
+        return self._scored
 
     def open_steps(self) -> Iterator[Choices]:
         """The first step without an order of every row, then the second, and so on."""

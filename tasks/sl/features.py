@@ -145,8 +145,16 @@ class OrderTables(NamedTuple):
     tokens: Tensor
 
 
-@functools.cache
+_TABLES: dict[torch.device, OrderTables] = {}  # torch.compile would look through a functools.cache
+
+
 def order_tables(device: torch.device) -> OrderTables:
+    if device not in _TABLES:
+        _TABLES[device] = _make_tables(device)
+    return _TABLES[device]
+
+
+def _make_tables(device: torch.device) -> OrderTables:
     known = vocabulary()
     unit = PROVINCE[known.location]
     source = PROVINCE[known.source]

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -81,7 +82,7 @@ def test_two_processes_make_the_updates_of_one(forked, flags):
 
 @pytest.mark.slow
 def test_torchrun_passes_a_stop_signal_on():
-    flags = TINY, "--max_steps 150 --run_dir run"
+    flags = TINY, "--max_steps 60 --run_dir run"
     assert launch(*flags, "--run_dir unbroken", processes=2).status == 0
     with started(command(*flags, processes=2)) as job:
         wait_for(lambda: last_step() >= 15)
@@ -145,3 +146,33 @@ print("threads:", *(path.read_text().strip() for path in pathlib.Path("/proc/sel
     Path("threads.py").write_text(code)
     result = launch(script=Path("threads.py"), processes=2)
     assert result.status == 0 and result.out.count("threads:") == 2 and "gloo" not in result.out
+
+
+def test_tensors_from_the_first_process_are_not_pickled_and_keep_their_layout_and_ties(in_worlds):
+    def content():
+        tied = torch.arange(1e5)
+        turned = torch.arange(6).view(2, 3).T
+        return {"a": tied, "b": [tied, turned, torch.zeros(0), torch.tensor(True), torch.ones(2, dtype=torch.int16)]}
+
+    def work(world):
+        sizes, send = [], torch.distributed.broadcast_object_list
+        torch.distributed.broadcast_object_list = lambda values: send(values) or sizes.append(len(pickle.dumps(values)))
+        return world.on_main(content), sizes
+
+    for received, sizes in in_worlds(work):
+        torch.testing.assert_close(received, content(), check_stride=True)
+        assert received["a"] is received["b"][0] and 0 < sum(sizes) < 5000
+
+
+def test_a_worker_whose_torchrun_has_gone_ends_at_once(monkeypatch):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        place = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(unused.getsockname()[1]),
+            "RANK": "0",
+            "WORLD_SIZE": "2",
+        }
+        monkeypatch.setattr(os, "environ", os.environ | place | {"TORCHELASTIC_USE_AGENT_STORE": "True"})
+        result = call(EXACT)
+    assert result.status == 1 and "torchrun ended" in result.err

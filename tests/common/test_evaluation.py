@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from common.distributed import World
 from common.evaluation import CutShort, Metric, Patience, map_batches, map_by_length
 
-ARGS = Namespace(compile=False, precision="fp32")
+ARGS = Namespace(precision="fp32")
 
 
 def test_a_metric_knows_which_way_is_up():
@@ -36,7 +36,7 @@ def test_a_gain_of_any_kind_ends_the_wait_at_once():
 
 @pytest.mark.parametrize(("precision", "dtype"), [("auto", torch.float32), ("bf16", torch.bfloat16)])
 def test_batches_run_without_gradients_in_the_given_precision(precision, dtype):
-    args = Namespace(compile=False, precision=precision)
+    args = Namespace(precision=precision)
     (output,) = map_batches(torch.nn.Linear(2, 2), [torch.ones(2)], World(CPU), args)
     assert output.dtype == dtype and not output.requires_grad and torch.is_grad_enabled()
 

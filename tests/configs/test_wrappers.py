@@ -1,6 +1,7 @@
 """The wrappers in configs/launch: in cron's bare environment, under a real SLURM, and on two network namespaces."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import helpers
 import pytest
+import torch
 from helpers import ROOT, assert_same_run, status, stored, wait_for
 from modes import MODES, log, run
 
@@ -102,7 +104,38 @@ def test_cron_speaks_up_about_a_failure_and_gives_up_after_three():
 def test_a_bad_submission_is_refused():
     assert submit("cron.sh", "--minutes=5", "missing.py").refused("missing.py")
     assert submit("cron.sh", "--minutes=5 --gpus=1", "train_nmt.py").refused("--gpus=1")
+    for when in ("25:00", "0 22 * *", "0 24 * * *"):
+        argv = [ROOT / "configs/launch/cron.sh", "--minutes=5", "--at", when, "--", "train_nmt.py"]
+        assert "--at" in subprocess.run(argv, capture_output=True, text=True).stderr.splitlines()[-1]
     assert not Path("jobs").exists()
+
+
+@pytest.mark.slow
+def test_flags_are_checked_at_once_and_the_hubs_cache_is_remembered(monkeypatch):
+    assert submit("cron.sh", "--minutes=5", "train_nmt.py --nonsense").refused("--nonsense")
+    assert submit("cron.sh", "--minutes=5", "train_nmt.py --config missing.yaml").refused("missing.yaml")
+    assert not list(Path("jobs").iterdir())
+    monkeypatch.setenv("HF_HUB_CACHE", "/models")
+    assert submit("cron.sh", "--minutes=5 --at=3:07", "train-nmt --config demo").out.startswith("7 3 * * * ")
+    assert '"HF_HUB_CACHE": "/models"' in next(Path("jobs").glob("*/job.json")).read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("import os, time; os.kill(os.getpid(), 9) if world.rank else time.sleep(99)", "process 1 was killed"),
+        ("1 / (1 - world.rank)", "process 1 failed: ZeroDivisionError"),
+        ("args.data_dir = 'missing'", "error: "),
+    ],
+    ids=["killed", "raises", "refused"],
+)
+def test_crons_mail_names_the_cause_in_any_process(fault, cause):
+    line = "        checkpoint_io.migrate(run.saved)\n"
+    script = helpers.edited_script("faulty.py", (line, f"{line}        {fault}\n"))
+    code, mail = night(nightly(script, MODES["nmt"].flags, options="--minutes=9 --processes=2"))
+    assert code == 1 and cause in mail and "ChildFailedError" not in mail, mail
+    assert status()["state"] == "failed" and cause in Path("run/train.log").read_text()
 
 
 @contextlib.contextmanager
@@ -169,14 +202,16 @@ def slurm():
             AuthInfo=socket={folder}/munge.sock
             CommunicationParameters=NoCtldInAddrAny,NoInAddrAny ProctrackType=proctrack/linuxproc TaskPlugin=task/none
             SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides MpiDefault=none
+            GresTypes=gpu
             ReturnToService=2 KillWait=120 MessageTimeout=60 SchedulerParameters=batch_sched_delay=0,sched_interval=1
             StateSaveLocation={folder} SlurmdSpoolDir={folder}/spool SlurmctldPidFile={folder}/1.pid
             SlurmdPidFile={folder}/2.pid SlurmctldLogFile={folder}/1.log SlurmdLogFile={folder}/2.log"""
         nodes = [
-            f"NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=16 State=UNKNOWN",
+            f"NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=16 Gres=gpu:2 State=UNKNOWN",
             "PartitionName=main Nodes=localhost Default=YES State=UP",
         ]
         Path(folder, "spool").mkdir()
+        helpers.write(f"{folder}/gres.conf", [f"Name=gpu File=/dev/{name}" for name in ("zero", "full")])  # fake GPUs
         conf = helpers.write(f"{folder}/slurm.conf", [*settings.split(), *nodes])
         cluster = Slurm([*prefix, "env", f"SLURM_CONF={conf}", "GLOO_SOCKET_IFNAME=lo"])
         munge = " ".join(f"--{each}-file={folder}/munge.{each}" for each in ("key", "pid", "log", "seed"))
@@ -244,9 +279,41 @@ def test_a_job_that_fails_or_makes_no_progress_is_not_requeued(slurm):
     stuck = helpers.write(
         "stuck.py", ["import os, signal", "os.system('scancel --batch --signal=USR1 $SLURM_JOB_ID')", "signal.pause()"]
     )
-    jobs = slurm.submit("srun.sh", "", stuck), slurm.submit("one_node.sh", "", "train_nmt.py --nonsense")
+    jobs = slurm.submit("srun.sh", "", stuck), slurm.submit("one_node.sh", "", "train_nmt.py --data_dir nonsense")
     assert [slurm.end_of(each) for each in jobs] == [("FAILED", 2), ("FAILED", 0)], slurm.logs()
-    assert "no progress in 3 launches" in slurm.logs() and "unknown flag --nonsense" in slurm.logs()
+    assert "no progress in 3 launches" in slurm.logs() and "error: " in slurm.logs()
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("wrapper", "options", "cores"),
+    [
+        ("one_node.sh", "--gpus=2", 8),
+        ("multi_node.sh", "--nodes=1 --gpus-per-node=2 --srun=--job-name=passed", 8),
+        ("multi_node.sh", "--gres=gpu:2 --cpus-per-task=6 --srun=--job-name=passed", 6),
+        ("srun.sh", "--ntasks=2 --gpus-per-task=1 --srun=--job-name=passed", 8),
+    ],
+)
+def test_each_gpu_gets_a_process_that_has_cores_and_sees_the_other_gpu(slurm, wrapper, options, cores):
+    report = helpers.write(
+        "report.py",
+        ["import json, os", "json.dump(dict(os.environ), open(f'seen-{os.getpid()}', 'w'))"],
+    )
+    assert slurm.end_of(slurm.submit(wrapper, options, report)) == ("COMPLETED", 0), slurm.logs()
+    seen = [json.loads(path.read_text()) for path in Path().glob("seen-*")]
+    assert sorted(each.get("LOCAL_RANK", each["SLURM_LOCALID"]) for each in seen) == ["0", "1"]
+    for environment in seen:
+        assert (environment["CUDA_VISIBLE_DEVICES"], int(environment["SLURM_CPUS_ON_NODE"])) == ("0,1", cores)
+        assert (environment["SLURM_JOB_NAME"] == "passed") == ("--srun" in options)
+        assert int(environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) > 150
+
+
+@pytest.mark.cluster
+def test_a_job_whose_gpus_cannot_be_used_fails_and_is_not_requeued(slurm):
+    if torch.cuda.is_available():
+        pytest.skip("this machine's GPU can be used")
+    assert slurm.end_of(slurm.submit("one_node.sh", "--gpus=1", "train_nmt.py --config demo")) == ("FAILED", 0)
+    assert "PyTorch can use no GPU" in slurm.logs()
 
 
 @pytest.mark.cluster

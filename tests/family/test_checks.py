@@ -97,8 +97,8 @@ def test_the_fast_recurrence_gives_way_to_what_it_cannot_see():
 @pytest.mark.slow
 @each_script
 def test_replicas_that_drift_apart_stop(name):
-    update = "            seed_noise(args.seed, state.step, world.rank)\n"
-    mode = edited(MODES[name], (update, f"{update}            next(model.parameters()).data += torch.rand(())\n"))
+    update = "    state.step += 1\n    return" if name == "caption" else "    state.step += 1\n"
+    mode = edited(MODES[name], (update, f"    next(model.parameters()).data += torch.rand(())\n{update}"))
     assert modes.run(mode, "--max_steps 2", processes=2) == [1, 1]
     assert "drifted apart" in status()["reason"]
 

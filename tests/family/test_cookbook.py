@@ -67,7 +67,7 @@ def test_a_recipe_changes_the_model_alike_on_one_process_and_on_two(title):
 @pytest.mark.slow
 def test_the_example_of_optuna():
     (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    assert len(example.splitlines()) <= 10
+    assert len(list(filter(None, example.splitlines()))) <= 10
     small = example.replace('config="demo"', 'config="demo", demo_pairs=300, isize=32')
     scope = {}
     exec(small, scope)

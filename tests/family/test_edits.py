@@ -183,7 +183,6 @@ def test_a_new_flag_is_stored_inherited_checked_and_in_the_key_of_every_cache(mo
     assert mode.call(flags).refused("mine was 0.25")
     mode.train(flags, "--run_dir child --init_from run")
     assert stored("child")["config"]["mine"] == 0.25
-    caches = set(Path("cache").rglob("*.h5"))
     for path in caches:  # whoever opens one of these again builds it anew, and says so
         path.write_bytes(b"")
     assert "fails its checksum" not in mode.train(flags, "--run_dir other").err

@@ -15,7 +15,7 @@ NAMES = (
     "make_parser parse_args finalize_args training_loss loss_counts make_optimizers make_schedulers evaluate "
     "train_step limit_reached validate train show_result build load predict run_prepare run_eval run_predict main"
 )
-SIGNATURES = {"training_loss": "model batch", "loss_counts": "model examples", "train_step": "state examples world"}
+SIGNATURES = {"training_loss": "model batch", "loss_counts": "model examples", "train_step": "state batches world"}
 TORCH_CALLS = ".backward()", "gradients.all_reduce(", "optimizer.step()", "scheduler.step()"
 each_script = pytest.mark.parametrize("name", MODES)
 

@@ -167,6 +167,9 @@ def test_when_one_process_ends_the_rest_do(mode, failure, unbroken, injected):
         wait_for(Path("failed").exists)
         assert ended(jobs, seconds=60)[0] == 1  # a collective would wait for half an hour
     assert status()["state"] == "failed" and stored()["step"] < 3
+    if failure == "raises":
+        cause = "process 1 failed: ZeroDivisionError"
+        assert cause in status()["reason"] and cause in Path("run/train.log").read_text()
 
 
 UNDER_TORCHRUN = """
@@ -201,6 +204,8 @@ def test_torchrun_restarts_after_a_killed_worker_and_leaves_none_behind_when_kil
     workers = [path.name.removeprefix("worker-") for path in Path().glob("worker-*")]
     wait_for(lambda: not any(Path(f"/proc/{pid}/cwd").exists() for pid in workers))
     assert len(workers) == 4 and (status()["state"], status()["step"]) == ("interrupted", 14)
+    last_words = log().partition("interrupted at step 14")[2]
+    assert "and saved" in last_words and "Traceback" not in last_words and "frame #" not in last_words
     assert run(mode, processes=2) == [0, 0], log()
     assert_same_run("run", "unbroken")
 
@@ -288,7 +293,7 @@ def test_a_changed_setting_script_or_data_set_is_refused(mode, monkeypatch):
     copy = helpers.edited_script(
         mode.script.name, ("seed_everything(args.seed)", "seed_everything(7)"), script=mode.script
     )
-    assert helpers.call(mode.flags, flags, main=helpers.imported(copy).main).refused("the script has changed")
+    assert helpers.call(mode.flags, flags, main=helpers.imported(copy).main).refused(f"has changed in {copy.name}")
     mode.own_data(1)
     assert mode.call(flags).refused("the data in", "has changed")
     assert stored()["step"] == 1

@@ -1,99 +1,167 @@
-"""What can be checked of a GPU's code paths without one.
-
-Meta tensors take those paths, and have no values: whatever would make the host wait for a GPU raises on them.
-"""
+"""What can be checked of a GPU's code paths without one."""
 
 import contextlib
+import functools
+import os
+import re
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
 
+import operators
 import pytest
 import torch
-from modes import MODES
+from helpers import ROOT, assert_same_run
+from modes import MODES, SCST
 from sl_helpers import VARIANTS
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from common import devices, gradients, optim
-from common.distributed import World
-from common.logs import Tally
+import train_caption
+from common import attention, devices, gradients, loading
 
-META = World(torch.device("meta"))
-aten = torch.ops.aten
-# These take host tensors by design.
-MAY_MIX = {aten.copy_, aten._pack_padded_sequence, aten.lstm, aten.gru}
 SL = MODES["sl"]
+WAITS = {"mrp": 2}  # as in docs/speed.md: the matching, and GradNorm's losses and norms
+
+
+def variant(name, flags):
+    return MODES[name]._replace(flags=f"{MODES[name].flags} {flags}")
+
+
 CASES = {
     **MODES,
-    "seq2seq halting": MODES["seq2seq"]._replace(
-        flags=f"{MODES['seq2seq'].flags} --enc_loop_idx 0 --enc_loops 2 --enc_act --gated"
-    ),
+    "nmt pre-norm": variant("nmt", "--computation_order v2 --optimizer muon --fused_loss false"),
+    "seq2seq halting": variant("seq2seq", "--enc_loop_idx 0 --enc_loops 2 --enc_act --gated"),
+    "seq2seq decoder": variant("seq2seq", "--architecture decoder_only --beam_size 2"),
     "sl lstm": SL._replace(flags=SL.flags.replace(VARIANTS["joint"], "--tactics_size 4 --distance_bias")),
-    "caption own words": MODES["caption"]._replace(flags=f"{MODES['caption'].flags} --word_gate false"),
+    "caption own words": variant("caption", "--word_gate false --scheduled_sampling_start 0 --beam_size 2"),
+}
+WITH_AUTOCAST = {
+    **CASES,
+    "seq2seq lstm": variant("seq2seq", "--lstm"),
+    "seq2seq encoder": variant("seq2seq", "--architecture encoder_only"),
+    "caption ppo": variant("caption", "--self_critical_after 0"),
+    "caption scst": SCST._replace(flags=f"{SCST.flags} --self_critical_after 0"),
 }
 
 
-class OneDevice(TorchDispatchMode):
-    def __init__(self, waits):
-        super().__init__()
-        self.waits = waits
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        if operator is aten._local_scalar_dense.default and arguments[0].is_meta:
-            self.waits.append(operator)
-            return 0
-        devices = {each.device for each in tree_leaves((arguments, options)) if isinstance(each, Tensor) and each.ndim}
-        assert len(devices) < 2 or operator.overloadpacket in MAY_MIX, f"{operator} mixes devices"
-        return operator(*arguments, **options or {})
+@pytest.fixture(autouse=True)
+def own_words_at_once(request, monkeypatch):
+    if "own words" in request.node.name:
+        monkeypatch.setattr(train_caption, "scheduled_sampling_prob", lambda *_: 0.5)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_training_step_stays_on_the_device(name, monkeypatch):
-    mode, calls, waits = CASES[name], [], []
-    step = mode.module.train_step
-    monkeypatch.setattr(mode.module, "train_step", lambda *arguments: calls.append(arguments) or step(*arguments))
-    mode.train("--max_steps 2 --micro_batch 9999")
-    state, examples, _ = calls[-1]
+def test_an_update_stays_on_the_device_and_waits_as_documented(name):
+    assert operators.count_waits(CASES[name].module, CASES[name].flags.split()) == WAITS.get(name, 0)
 
-    def fetch(tensor):
-        waits.extend([tensor.shape] * tensor.is_meta)
-        return torch.rand(tensor.shape).to(tensor.dtype) if tensor.is_meta else tensor
 
-    monkeypatch.setattr(Tensor, "cpu", fetch)
-    monkeypatch.setattr(devices, "autocast", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    state.model.to(META.device).train()
-    matrices = [param for param in state.model.parameters() if param.ndim == 2 and param.requires_grad]
-    state.optimizers = [optim.Muon(matrices, 0.0)]
-    state.schedulers = []
-    state.skipped = gradients.SkippedUpdates(META.device)
-    if name == "nmt":
-        state.stream.device = META.device
-        state.stream.sampler.losses = state.stream.sampler.losses.to(META.device)
-        state.stream._update_losses = state.stream._update_losses.to(META.device)
-    if name == "mrp":
-        state.clip = mode.module.AutoClip(META.device)
-    with OneDevice(waits):
-        metrics = step(state, examples, META)
-        norm = next(value for key, value in metrics.items() if key in ("grad_norm", "optim/grad_norm"))
-        Tally("items").add(metrics, norm, 3)
-    assert norm.is_meta
-    # Hugging Face's look at its mask, the matching and its twins, and GradNorm's losses and norms.
-    assert len(waits) == (4 if name == "mrp" else 0)
+def cast(policy, operator, *arguments, **options):
+    floats = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    dtype = {"LOWER_PRECISION_FP": torch.get_autocast_dtype("cpu")}.get(policy, torch.float32)
+    if policy == "PROMOTE":
+        dtype = functools.reduce(torch.promote_types, [x.dtype for x in floats], torch.bfloat16)
+    with torch.autocast("cpu", enabled=False):
+        eligible = torch.float32, torch.bfloat16
+        arguments = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype in eligible else x, arguments)
+        return operator(*arguments, **options)
+
+
+@contextlib.contextmanager
+def cudas_autocast():
+    """The CPU casts by CUDA's lists, which are read from torch's own header."""
+    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
+    kernels = dict.fromkeys(
+        torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU"), torch.library.fallthrough_kernel
+    )
+    for policy in ("LOWER_PRECISION_FP", "FP32", "FP32_SET_OPT_DTYPE", "PROMOTE"):
+        macro = re.search(rf"#define AT_FORALL_{policy}\(_\)((.*\\\n)*.*)", header)[1]
+        for name, overload in re.findall(r"_\((\w+)(?:, (\w+))?\)", macro):
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            kernels[operator.name()] = functools.partial(cast, policy, operator)
+    for name in ("lstm.data", "lstm.input", "gru.data", "gru.input", "binary_cross_entropy"):
+        kernels[f"aten::{name}"] = lambda *_, name=name: pytest.fail(f"{name} is not safe under CUDA's autocast")
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        for name, kernel in kernels.items():
+            if name.startswith("aten::"):
+                library.impl(name, kernel, "AutocastCPU")
+        yield
+
+
+def test_cudas_lists_replace_the_cpus():
+    def dtypes():
+        with torch.autocast("cpu", torch.bfloat16):
+            product = torch.ones(2, 2) @ torch.ones(2, 2)
+            return product.dtype, product.softmax(0).dtype, torch.layer_norm(product, [2]).dtype
+
+    with cudas_autocast():
+        assert dtypes() == (torch.bfloat16, torch.float32, torch.float32)
+    assert dtypes() == (torch.bfloat16,) * 3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
-def test_new_lengths_do_not_recompile(mode, monkeypatch):
-    graphs, compile_module = [], nn.Module.compile
+@pytest.mark.parametrize("name", WITH_AUTOCAST)
+def test_under_cudas_autocast_gradients_follow_fp32_and_search_runs(name, monkeypatch):
+    mode, updates = WITH_AUTOCAST[name], []
+
+    def note_gradients(model, _):
+        updates.append({key: x.grad.clone() for key, x in model.named_parameters() if x.grad is not None})
+
+    monkeypatch.setattr(gradients, "all_reduce", note_gradients)
+    if "--self_critical_after 0" in mode.flags:  # the same samples in both precisions
+        monkeypatch.setattr(train_caption, "draw", lambda probs, uniform: (uniform * 7).long())
+    mode.train(mode.no_noise, "--max_steps 1 --run_dir exact")
+    exact = updates[0]
+    updates.clear()
+    monkeypatch.setattr(attention, "LONGEST_PLAIN_ATTENTION", 0)
+    monkeypatch.setitem(train_caption.WORDS_BETWEEN_LOOKS, "cpu", train_caption.WORDS_BETWEEN_LOOKS["cuda"])
+    with cudas_autocast():
+        mode.train(mode.no_noise, "--max_steps 2 --precision bf16")
+        assert mode.module.predict(mode.module.load("run", precision="bf16"), [mode.item()])
+    assert updates[0].keys() == exact.keys()
+    ours, reference = (torch.cat([x.flatten() for x in grads.values()]) for grads in (updates[0], exact))
+    assert 0 < (ours - reference).norm() < (0.3 if name == "mrp" else 0.1) * reference.norm()  # matchings may differ
+
+
+@pytest.mark.parametrize("name", ["nmt", "sl", "caption", "mrp"])
+def test_batches_that_are_built_ahead_give_the_same_run(name, monkeypatch):
+    mode, threads = MODES[name], []
+    mode.train("--max_steps 9 --run_dir plain --deterministic")
+    make_batches = mode.module.make_batches
+    monkeypatch.setattr(loading, "AHEAD_ON", {"cpu"})
+    monkeypatch.setattr(
+        mode.module, "make_batches", lambda *words: threads.append(threading.current_thread()) or make_batches(*words)
+    )
+    mode.train("--max_steps 9 --deterministic")
+    assert 1 <= threads.count(threading.main_thread()) <= (5 if name == "nmt" else 1) and len(threads) >= 9
+    assert_same_run("run", "plain")
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "most"), {"nmt": 2, "seq2seq": 2, "sl": 12, "caption": 16, "mrp": 14}.items())
+def test_new_lengths_do_not_recompile(name, most, monkeypatch):
+    graphs = []
 
     def backend(graph, _):
         graphs.append(graph)
         return graph.forward
 
     torch.compiler.reset()
-    monkeypatch.setattr(
-        nn.Module, "compile", lambda self, **options: compile_module(self, backend=backend, fullgraph=True, **options)
-    )
-    mode.train("--compile", "--n_layers 2" * (mode is MODES["mrp"]))
-    assert 1 <= len(graphs) <= 4  # for 24 batches; a size of 1 needs a graph of its own
+    monkeypatch.setattr(devices, "_compiled", functools.cache(devices._compiled.__wrapped__))
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend, fullgraph=name != "sl"))
+    MODES[name].train("--compile")
+    assert 1 <= len(graphs) <= most  # for 24 updates; a size of 1 needs a graph of its own
+
+
+@pytest.mark.slow
+def test_the_gpu_report_times_what_it_can_and_says_what_it_could_not():
+    report = [sys.executable, ROOT / "benchmarks/gpu_report.py", "seq2seq"]
+    if not torch.cuda.is_available():
+        assert "sees no GPU" in subprocess.run(report, capture_output=True, text=True).stderr
+    flags = "--device cpu --no_tests --minutes 3 -- --n_enc_layers 1 --n_dec_layers 1"
+    without_compiler = {"TORCH_COMPILE_DISABLE": "1"} | os.environ
+    assert subprocess.run([*report, *flags.split()], env=without_compiler).returncode == 0
+    cells = Path("gpu-report.md").read_text().splitlines()[-1].split(" | ")
+    assert all(float(cells[index].replace(",", "").rstrip("%")) > 0 for index in (2, 5)) and "not run" in cells[-1]

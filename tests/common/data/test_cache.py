@@ -13,7 +13,7 @@ from helpers import imported, words, write
 from common.cli import config, flags, roles, signals
 from common.cli.errors import InputError, Interrupted, RunError
 from common.data import cache
-from common.storage import experiment, files
+from common.storage import code, files
 
 
 def parse(*arguments, flags_without_roles=True):
@@ -171,7 +171,7 @@ def decorated(draft):
     ids=["own", "imported", "indirect", "comment", "docstring", "not imported", "not of data"],
 )
 def test_the_key_has_the_code_that_prepares_the_data(monkeypatch, kind, path, old, new, counts):
-    monkeypatch.setattr(experiment, "ROOT", Path.cwd().resolve())
+    monkeypatch.setattr(code, "ROOT", Path.cwd().resolve())
     for name, code in PROJECT.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(code)
@@ -196,3 +196,13 @@ def test_each_key_has_its_own_file_and_a_new_flag_is_named(monkeypatch):
 
     assert [opened(f"--no_role {value}") for value in (1, 2, 1)] == [0, 1, 0]
     assert len(messages) == 2 and "--no_role" in messages[0] and "--data_flag" not in messages[0]
+
+
+def test_a_file_that_nfs_lists_but_still_takes_for_missing_is_waited_for(monkeypatch):
+    path = Path("made/data.h5")
+    path.parent.mkdir()
+    cache.write(path, Path("cache"), lambda draft: draft.create_dataset("x", data=[1]))
+    path.with_suffix(".seal").rename("unseen")
+    monkeypatch.setattr(cache.os, "listdir", lambda _: ["data.h5", "data.seal"])
+    monkeypatch.setattr(cache.time, "sleep", lambda _: Path("unseen").rename(path.with_suffix(".seal")))
+    assert cache.open_sound(path, Path("cache"))["x"][0] == 1

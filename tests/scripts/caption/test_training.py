@@ -128,7 +128,7 @@ def test_stopping_after_every_update_changes_nothing(flags):
     [(2, "--ppo --ppo_iters 2"), (3, "--baseline mean --batch_size 5"), (2, f"{NOISY} --self_critical_after 2")],
 )
 def test_processes_stay_in_step_and_make_the_updates_of_one(processes, flags):
-    old = "        run.finish(limit)\n"
+    old = "        run.finish()\n"
     script = helpers.edited_script(
         "each.py", (old, f'        torch.save(model.state_dict(), f"{{world.rank}}.pt")\n{old}'), script=SCRIPT
     )

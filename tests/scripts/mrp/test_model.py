@@ -85,7 +85,7 @@ def test_matching_has_the_greatest_sum_of_the_papers_scores(framework):
     with torch.no_grad():
         reading = model(batch)
     for row, (example, matched) in enumerate(
-        zip(batch.examples, train_mrp.match(reading, batch, Gold(batch)), strict=True)
+        zip(batch.examples, train_mrp.match(model, reading, batch, Gold(batch)), strict=True)
     ):
         scores = np.full((example.length * 4, len(example.nodes)), -1e6)
         for query, node in np.ndindex(scores.shape):
@@ -158,7 +158,8 @@ def test_each_loss_weight_is_applied_once_and_measured_at_the_last_layer():
     weights.values *= torch.arange(1, 8)
     state = SimpleNamespace(model=model, weights=weights, scaler=gradients.make_scaler("fp32", CPU))
     terms = train_mrp.loss_terms(state, examples, world)
-    norms = train_mrp.sum_gradients(state, examples, terms, True, world)
+    batches = train_mrp.make_batches(examples, model.args, world, list(range(4)))
+    norms = train_mrp.sum_gradients(state, batches, terms, True, world)
     metrics = terms[0].metrics()
     layer, counts, plain = list(model.layers[-1].parameters()), train_mrp.loss_counts(model, examples), 0
     for name, loss in losses(model, golds).items():
