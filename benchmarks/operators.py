@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import importlib
 import io
+import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,8 @@ from common.run import Run
 DEPTHS = {
     "nmt": "--nlayer 6 --isize 32 --optimizer adam --drop 0.1",
     "seq2seq": "--n_enc_layers 4 --n_dec_layers 4",
-    "sl": "--config base_2021 --inter_emb_size 16 --batch_size 16 --min_rating_percentile 0 --min_total_games 0",
+    "sl": "--config base_2021 --inter_emb_size 16 --batch_size 16 --demo_games 4 --min_rating_percentile 0 "
+    "--min_total_games 0",
     "caption": "--drop_prob_lm 0.5",
     "mrp": "--n_layers 3 --optimizer adamw --encoder_delay_steps 0 --frameworks amr",
 }
@@ -162,6 +164,7 @@ def main() -> None:
     if unknown := set(args.scripts) - set(DEPTHS):
         parser.error(f"no script named {unknown.pop()}")
 
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # else the profiler announces itself
     print(f"{'':9}{'waits':>7}{'calls':>8}{'compiled' if args.compile else '':>10}")
     for name in args.scripts:
         script = importlib.import_module(f"train_{name}")

@@ -31,7 +31,7 @@ import sys
 import torch
 
 __version__ = "0.1.0"
-OLDEST_TORCH = 2, 11
+OLDEST_TORCH = 2, 10
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:  # a clone has no installer that would look
     needed = ".".join(map(str, OLDEST_TORCH))

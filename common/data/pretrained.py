@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -72,12 +73,17 @@ def _offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = before
 
 
-def revision_of(config: Any, source: Source) -> dict[str, str]:
-    """The hub's commit that this config came from, for the checkpoint; nothing for a folder."""
-    if not (revision := getattr(config, "_commit_hash", None)):
+def revision_of(source: Source) -> dict[str, str]:
+    """For the checkpoint: the hub's commit that was just read. A folder has none."""
+    if os.path.isdir(source.name):
         return {}
-    log.info("using %s %s@%s", source.flag, source.name, revision)
-    return {"revision": revision}
+    hub = importlib.import_module("huggingface_hub")
+    config = hub.try_to_load_from_cache(source.name, "config.json", revision=source.options["revision"])
+    if not isinstance(config, str):
+        return {}
+    commit = Path(config).parent.name  # snapshots/<commit>/config.json
+    log.info("using %s %s@%s", source.flag, source.name, commit)
+    return {"revision": commit}
 
 
 def load_model(transformers: ModuleType, source: Source, **options: Any) -> tuple[Any, list[str]]:

@@ -51,8 +51,8 @@ def _try_out(stored: dict[str, Any]) -> None:
 
 
 def _read(transformers: ModuleType, source: pretrained.Source, grid: int) -> dict[str, Any]:
-    whole_config = transformers.AutoConfig.from_pretrained(source.name, **source.options)
-    config = getattr(whole_config, "vision_config", None) or whole_config  # of CLIP and its kin, the image tower alone
+    config = transformers.AutoConfig.from_pretrained(source.name, **source.options)
+    config = getattr(config, "vision_config", None) or config  # of CLIP and its kin, the image tower alone
     if type(config) not in transformers.MODEL_MAPPING or config.model_type.startswith("timm"):
         raise InputError(f"--backbone {source.name}: {config.model_type} models are not supported; {SUITABLE}")
     about_input = transformers.ImageProcessingMixin.get_image_processor_dict(source.name, **source.options)[0]
@@ -73,7 +73,7 @@ def _read(transformers: ModuleType, source: pretrained.Source, grid: int) -> dic
     for key in sorted(weights):
         content.update(weights[key].numpy().tobytes())
     key = cache.key_of([stored, content.hexdigest()])
-    stored |= pretrained.revision_of(whole_config, source)
+    stored |= pretrained.revision_of(source)
     return stored | {"key": key, "config": json.loads(config.to_json_string(False)), "weights": weights}
 
 

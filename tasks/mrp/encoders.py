@@ -37,7 +37,7 @@ def _read(transformers: ModuleType, source: pretrained.Source) -> tuple[dict[str
     config = network.config
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 514) - 2
     described = {"config": json.loads(config.to_json_string(False)), "tokenizer": tokenizer.backend_tokenizer.to_str()}
-    described |= pretrained.revision_of(config, source)
+    described |= pretrained.revision_of(source)
     stack = stack_of(network)
     tables = [f"{name}.weight" for name, module in stack.named_modules() if isinstance(module, nn.Embedding)]
     return without_path(described) | {"longest": min(longest, 510), "tables": tables}, stack.state_dict()

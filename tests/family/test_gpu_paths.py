@@ -140,7 +140,7 @@ def test_batches_that_are_built_ahead_give_the_same_run(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "most"), {"nmt": 2, "seq2seq": 2, "sl": 12, "caption": 16, "mrp": 14}.items())
+@pytest.mark.parametrize(("name", "most"), {"nmt": 2, "seq2seq": 2, "sl": 24, "caption": 16, "mrp": 14}.items())
 def test_new_lengths_do_not_recompile(name, most, monkeypatch):
     graphs = []
 

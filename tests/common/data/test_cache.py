@@ -172,9 +172,9 @@ def decorated(draft):
 )
 def test_the_key_has_the_code_that_prepares_the_data(monkeypatch, kind, path, old, new, counts):
     monkeypatch.setattr(code, "ROOT", Path.cwd().resolve())
-    for name, code in PROJECT.items():
+    for name, text in PROJECT.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(code)
+        Path(name).write_text(text)
     module = imported("tasks/toy/data.py")
     build = {"plain": module.build, "partial": functools.partial(module.build), "decorated": module.decorated}[kind]
     before = cache.key_for(parse(), (), build)
