@@ -12,9 +12,9 @@ def dropout(x: Tensor, rate: float, training: bool = True) -> Tensor:
     """`F.dropout`. It follows `torch.manual_seed`."""
     if not training or rate == 0:
         return x
-    if not x.is_cpu or x.dtype != torch.float32 or torch.compiler.is_compiling():
+    if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
-    return x * scaled_mask(x.shape, rate)
+    return (x * scaled_mask(x.shape, rate)).to(x.dtype)
 
 
 def scaled_mask(shape: torch.Size, rate: float) -> Tensor:
