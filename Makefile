@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+OLDEST := $(CURDIR)/.venv/oldest
 
 .PHONY: setup demo test test-slow test-cluster test-oldest test-gpu gpu-report bench lint
 
@@ -18,13 +19,20 @@ demo: $(READY)
 		| $(BIN)/python train_nmt.py predict --model runs/train_nmt/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 -m "not slow and not cluster and not gpu"
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not cluster and not gpu"
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 test-cluster: $(READY)
 	$(BIN)/python -m pytest -rs -m cluster
+
+# The demos under the oldest Python and PyTorch that pyproject.toml admits, from conda-forge.
+test-oldest:
+	micromamba create --yes --quiet --prefix $(OLDEST) --channel conda-forge python=3.11 "pytorch=2.10=cpu_*" pip
+	$(OLDEST)/bin/python -m pip install --quiet ".[nmt,seq2seq,sl,caption,mrp]"
+	cd $(OLDEST) && printf '%s\n' nmt seq2seq sl caption mrp \
+		| OMP_NUM_THREADS=1 xargs -P 2 -I NAME bin/train-NAME --config demo --max_steps 8 --resume restart
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -rs -m gpu
