@@ -7,6 +7,8 @@ import pytest
 from helpers import DATA, TINY, call
 from hypothesis import HealthCheck, settings
 
+from common.run import Run
+
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -23,6 +25,13 @@ def data_or_skip(folder, what):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_pictures(request, monkeypatch):
+    """They take half the time of a tiny run."""
+    if not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr(Run, "draw", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

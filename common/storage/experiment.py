@@ -1,5 +1,6 @@
 """What makes two launches the same experiment, and the record of each launch."""
 
+import functools
 import importlib.metadata
 import json
 import platform
@@ -51,10 +52,15 @@ def changed_files(saved: dict[str, Any], now: dict[str, Any]) -> str:
     return ", ".join(named[:NAMED_FILES]) + more
 
 
+@functools.cache
+def _packages() -> dict[str, str]:
+    headers = (package.metadata for package in importlib.metadata.distributions())
+    return {header["Name"]: header["Version"] for header in headers if "Name" in header}
+
+
 def add_launch(folder: Path, launch: dict[str, Any]) -> None:
     """Add a line to launches.jsonl, with the versions of all that the code runs on."""
-    packages = {package.name: package.version for package in importlib.metadata.distributions() if package.name}
-    versions = {"git_commit": code.commit(), "python": platform.python_version(), "packages": packages}
+    versions = {"git_commit": code.commit(), "python": platform.python_version(), "packages": _packages()}
     path = folder / "launches.jsonl"
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
     files.write_text(path, f"{earlier}{json.dumps(launch | versions)}\n")

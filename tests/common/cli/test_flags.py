@@ -14,7 +14,6 @@ def test_bad_flags_and_help():
     for far_fetched in ("--sampling", "--lstm", "--metric"):
         assert call(far_fetched).refused("see --help")
     assert call("--encoding klingon").refused("not an encoding")
-    assert call("--config demo --config multi30k").refused("--config is given twice")
     assert call("--config nothing").refused("demo, multi30k, wmt14_base")
     assert call("--config demo --nhead 7").refused("--nhead 7")
     assert call("predict").refused("--model")

@@ -26,6 +26,7 @@ def launches(folder="run"):
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@pytest.mark.pictures
 def test_a_runs_life(mode, monkeypatch):
     """It is launched again when finished, copied, and resumed on a damaged cache; and its best model is shared."""
     here = Path.cwd()

@@ -23,6 +23,7 @@ from tasks.nmt.text import Pair
 from tasks.nmt.updates import UpdateStream
 
 
+@pytest.mark.pictures
 def test_the_demo_learns_and_its_model_stands_alone():
     result = launch("--config demo")
     run = Path("runs/train_nmt/demo")

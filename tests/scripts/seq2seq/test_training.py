@@ -72,6 +72,7 @@ def test_every_optimiser_trains_and_resumes(name):
     assert not torch.equal(*(stored(name=each)["model"]["decoder.proj.bias"] for each in CHECKPOINTS))
 
 
+@pytest.mark.pictures
 def test_the_folder_and_log_are_int2ints():
     flags = "--dump_path out --exp_name x --max_epochs 9 --n_enc_hidden_layer 2 --windows true --amp 0 --fp16 off"
     flags += f" --validation_metrics {ACCURACY},_valid_arithmetic_xe_loss --stopping_criterion {ACCURACY},1"

@@ -48,6 +48,7 @@ def learned(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.pictures
 def test_the_demo_learns_and_eval_repeats_its_validation(learned):
     printed = call("eval --picture out/map.png --model", learned).json
     assert printed["movement_accuracy"] > 0.6 and printed["v_loss"] < 0.02
