@@ -8,4 +8,5 @@ command  standard streams and the exit status
 copying  the verb `copy`
 errors   what can end a launch
 signals  stop signals
+peers    which process failed first
 """

@@ -103,7 +103,7 @@ def test_dynamic_sampling_keeps_the_batches_whose_loss_fell_most():
         examples = examples_of([[Pair([], [])]])
         tensors = Batch(examples, CPU)
         tensors.token_losses = torch.tensor([loss])
-        stream.note_losses(examples, tensors)
+        stream.note_losses(tensors)
         stream.end_update(World(CPU))
     assert sorted(seen[1]) == sorted(seen[2]) == list(range(100)) and seen[1] != seen[2]
     assert len(set(seen[3])) == 82 and set(seen[3]) > set(range(20, 100))

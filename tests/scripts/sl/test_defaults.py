@@ -238,7 +238,7 @@ def test_press_reaches_only_a_model_that_learned_it(games, model):
         ("play --press", "--metadata_path"),
         ("predict --activation gelu", "was relu in training"),
         ("predict --waive_builds", "was False in training"),
-        ("eval --temperature 1", "is for predict and play"),
+        ("eval --temperature 1", "is for predict, play"),
         ("play --phase S1902M", "is for predict"),
         ("play --opponent my_bot.py", "a program cannot play"),
         ("eval --min_total_games 3", "--metadata_path"),
