@@ -670,40 +670,22 @@ LOSSES = "label", "anchor", "edge_presence", "edge_label", "edge_attribute", "pr
 CLIP_HISTORY = 1000  # updates
 
 
-@compilable
-def match_scores(output: ParserOutput, batch: Batch, valid: Tensor, anchored: Tensor) -> Tensor:
-    """(B, T Q, n): the chance of a right rule times the geometric mean chance of the anchors."""
-    query, node, rule = valid
-    scores = output.labels.new_zeros(len(output.labels), anchored.size(1))  # (N, n)
-    scores.index_put_((query, node), output.labels[query, rule], accumulate=True)
-    scores = batch.queries.padded(scores)
-    if output.anchors is None:
-        return scores
-    real = batch.tokens.real[:, None]
-    # log a = logit + log(1 - a), so the sum over tokens is one product.
-    log_chance = (F.logsigmoid(-output.anchors) * real).sum(2, keepdim=True) + output.anchors @ anchored.mT
-    return scores * (log_chance / real.sum(2, keepdim=True)).exp()
-
-
 @torch.no_grad()
-def match(model: Parser, output: ParserOutput, batch: Batch, gold: Gold) -> list[np.ndarray]:
-    """Each gold node's query. This is the one place where a micro-batch waits for the device."""
-    tables = match_scores(output, batch, gold.valid, gold.anchored)  # (B, T Q, n)
-    most_nodes = tables.size(2)
-    has_twins = any(map(matching.has_twins, batch.examples))
-    if has_twins:  # they are told apart by their edges
-        states, gap = model.nodes(output, batch, [np.arange(length * batch.per_token) for length in batch.lengths])
-        presence = model.heads[batch.pair].edge_presence(states.float(), states.float(), gap)[..., 0]  # (B, T Q, T Q)
-        tables = torch.cat([tables, presence], dim=2)
-
-    matched = []
-    for table, example in zip(tables.cpu().double().numpy(), batch.examples, strict=True):
-        scores = table[: example.length * batch.per_token, : len(example.nodes)]
-        queries = matching.assign(scores, example, batch.per_token)
-        if has_twins:
-            queries = queries[matching.among_twins(table[np.ix_(queries, most_nodes + queries)], example)]
-        matched.append(queries)
-    return matched
+def match(output: ParserOutput, batch: Batch, gold: Gold) -> list[np.ndarray]:
+    """Each gold node's query. A score is the chance of a right rule times the geometric mean chance of the anchors."""
+    query, node, rule = gold.valid
+    scores = output.labels.new_zeros(len(output.labels), gold.real.size(1))  # (N, n)
+    scores.index_put_((query, node), output.labels[query, rule], accumulate=True)
+    scores = batch.queries.padded(scores)  # (B, T Q, n)
+    if output.anchors is not None:
+        real = batch.tokens.real[:, None]
+        # log a = logit + log(1 - a), so the sum over tokens is one product.
+        log_chance = (F.logsigmoid(-output.anchors) * real).sum(2, keepdim=True) + output.anchors @ gold.anchored.mT
+        scores = scores * (log_chance / real.sum(2, keepdim=True)).exp()
+    return [
+        matching.assign(table[: example.length * batch.per_token, : len(example.nodes)], example, batch.per_token)
+        for table, example in zip(scores.double().cpu().numpy(), batch.examples, strict=True)
+    ]
 
 
 @compilable
@@ -734,9 +716,16 @@ def graph_losses(model: Parser, output: ParserOutput, batch: Batch) -> dict[str,
     inventory = model.spec.inventories[batch.pair]
     gold = Gold(batch)
     with torch.autocast(model.device.type, enabled=False):
-        matched = match(model, output, batch, gold)
-    states, gap = model.nodes(output, batch, matched)  # in the order of the gold nodes
+        matched = match(output, batch, gold)
+    states, gap = model.nodes(output, batch, matched)
     presence = heads.edge_presence(states, states, gap)[..., 0]  # (B, n, n)
+
+    # Twins are told apart by their edges; from here on, queries are in the order of the gold nodes.
+    swaps = list(map(matching.among_twins, presence.detach().cpu().numpy(), batch.examples))
+    matched = [queries[order] for queries, order in zip(matched, swaps, strict=True)]
+    states, gap = model.nodes(output, batch, matched)
+    order = batch.tensor(padded(swaps))
+    presence = presence.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
 
     queries, classes, weights = gold.right_classes(matched, model.args.blank_weight)
     sums = {"label": (label_loss(output.labels, queries, classes, model.args) * weights).sum()}

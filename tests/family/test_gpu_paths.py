@@ -22,7 +22,7 @@ import train_caption
 from common import attention, devices, gradients, loading
 
 SL = MODES["sl"]
-WAITS = {"mrp": 2}  # as in docs/speed.md: the matching, and GradNorm's losses and norms
+WAITS = {"mrp": 3}  # as in docs/speed.md: the matching, its twins, and GradNorm's losses and norms
 
 
 def variant(name, flags):
