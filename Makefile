@@ -32,7 +32,7 @@ test-oldest:
 	micromamba create --yes --quiet --prefix $(OLDEST) --channel conda-forge python=3.11 "pytorch=2.10=cpu_*" pip
 	$(OLDEST)/bin/python -m pip install --quiet ".[nmt,seq2seq,sl,caption,mrp]"
 	cd $(OLDEST) && printf '%s\n' nmt seq2seq sl caption mrp \
-		| OMP_NUM_THREADS=1 xargs -P 2 -I NAME bin/train-NAME --config demo --max_steps 8 --resume restart
+		| OMP_NUM_THREADS=1 xargs -P 2 -I NAME env bin/train-NAME --config demo --max_steps 8 --resume restart
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -rs -m gpu
