@@ -465,6 +465,7 @@ class Attention(nn.Module):
         super().__init__()
         self.score = nn.Linear(size, 1, bias=False)  # the softmax would cancel a bias
 
+    @compilable
     def forward(
         self, query: Tensor, keys: Tensor, values: Tensor, padding: Tensor, rows: Rows
     ) -> tuple[Tensor, Tensor]:
@@ -609,7 +610,6 @@ class Captioner(nn.Module):
                 weights[key] = torch.cat([weights[key], fresh[len(weights[key]) :]])
         checkpoints.load_weights(self, weights, checkpoint.path)
 
-    @compilable
     def encode(self, batch: Batch) -> Encoded:
         """Each photo once, for all its styles, captions and samples."""
         fc_feats = batch.fc_feats
@@ -651,7 +651,6 @@ class Captioner(nn.Module):
         zeros = self.embedding.weight.new_zeros(len(rows.item), self.args.rnn_size)
         return State(zeros, zeros, zeros, zeros)
 
-    @compilable
     def word_gates(self, encoded: Encoded, words: Tensor, item: Tensor) -> list[Tensor]:
         """For each branch, (words, 4H): all that enters its attention LSTM besides the state."""
         embedded = self.embed(words)
@@ -660,7 +659,6 @@ class Captioner(nn.Module):
             for branch, inputs in zip(self.branches, encoded.branches, strict=True)
         ]
 
-    @compilable
     def step(
         self, encoded: Encoded, rows: Rows, word_gates: Sequence[Tensor], state: State
     ) -> tuple[State, Tensor, Tensor]:
@@ -673,7 +671,6 @@ class Captioner(nn.Module):
         mean = State(*(torch.lerp(one, other, 0.5) for one, other in zip(visual, textual, strict=True)))
         return mean, self.drop(visual.h_lang) + self.drop(textual.h_lang), weights
 
-    @compilable
     def logits(self, encoded: Encoded, outputs: Tensor, photo: Tensor) -> Tensor:
         """(N, H), and the photo of each (N,) -> (N, V)"""
         logits = self.classifier(outputs)
