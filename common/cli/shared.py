@@ -35,7 +35,7 @@ def add_run_flags(
     flag("--resume", role=LAUNCH, type=str.lower, choices=("auto", "force", "restart"), default="auto",
          help="if the run folder holds another experiment: auto refuses, force goes on, restart moves it aside")
     flag(*names("--compile"), role=LAUNCH, action=Switch,
-         help="torch.compile the forward pass and loss of training; slow to start")
+         help="torch.compile what the script marks @compilable, in training; slow to start")
     flag("--tensorboard", role=LAUNCH, action=Switch, help="also log to <run folder>/tensorboard")
     flag("--wandb", role=LAUNCH, action=Switch, help="also log to Weights & Biases, as set up by its WANDB_* variables")
     flag("--wandb_watch", role=LAUNCH, action=Switch, help="as --wandb, with histograms of weights and gradients")

@@ -51,9 +51,9 @@ def requests_of(items: Sequence[Any], args: Namespace, spec: DataSpec) -> list[R
     inputs.add_dense([request.record for request in requests], args, skipped)
     spec.check_dense([request.record for request in requests], args, skipped)
     skipped.report()
-    asked = (
-        [] if args.style is None else spec.styles if [name.lower() for name in args.style] == ["all"] else args.style
-    )
+    asked = args.style or []
+    if [name.lower() for name in asked] == ["all"]:
+        asked = spec.styles
     if asked and not spec.styles:
         raise InputError("--style: this model was trained without styles")
     for request in requests:

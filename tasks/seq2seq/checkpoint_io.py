@@ -63,7 +63,8 @@ def check_vocabulary(checkpoint: Checkpoint, encoding: Encoding) -> None:
 def patience_of(criterion: str, best: float | None, epochs_without_gain: int) -> dict[str, Any]:
     """The fields of the training state, from the best value of the metric that `--stopping_criterion` names."""
     is_falling = criterion.strip().startswith("_") or not metrics.metric_of(criterion.strip()).higher_is_better
-    gain = -math.inf if best is None else best * (-1 if is_falling else 1)
+    sign = -1 if is_falling else 1
+    gain = -math.inf if best is None else sign * best
     return {"criterion": criterion, "patience": {"best": gain, "epochs_without_gain": epochs_without_gain}}
 
 
