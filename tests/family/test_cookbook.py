@@ -13,6 +13,7 @@ import torch
 from helpers import ROOT, records, stored
 from modes import MODES
 
+from common.storage.records import read_records, validation_at
 from tasks.nmt import demo
 
 PAGE = (ROOT / "docs/editing.md").read_text()
@@ -71,8 +72,11 @@ def test_the_example_of_optuna():
     small = example.replace('config="demo"', 'config="demo", demo_pairs=300, isize=32')
     scope = {}
     exec(small, scope)
-    losses = [stored(run, "checkpoint.pth")["shelf"]["bests"]["loss"] for run in Path("runs/optuna").iterdir()]
-    assert len(losses) == 2 and scope["study"].best_value == pytest.approx(min(losses), rel=0.1)
+    losses = []
+    for run in Path("runs/optuna").iterdir():  # BLEU chooses best.pth, so its loss need not be the run's lowest
+        records = read_records(run / "metrics.jsonl")
+        losses.append(validation_at(records, stored(run, "best.pth")["step"])["loss"])
+    assert len(losses) == 2 and scope["study"].best_value == min(losses)
 
 
 @pytest.mark.slow
