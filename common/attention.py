@@ -63,10 +63,12 @@ def attend(queries: Tensor, key_values: KeyValues, drop: float = 0.0, bias: Tens
     if not plain:
         return F.scaled_dot_product_attention(queries, keys, values, bias, drop)
 
-    scale = queries.size(3) ** -0.5
-    scores = queries @ keys.mT  # (B, H, Q, S)
-    scores = scores * scale if bias is None else torch.add(bias, scores, alpha=scale)
-    return dropout(scores.softmax(-1), drop) @ values
+    with torch.autocast("cpu", enabled=False):  # these shapes never repeat, which makes 16 bits slow (cpu_bf16.py)
+        exact = torch.promote_types(queries.dtype, torch.float32)
+        scale = queries.size(3) ** -0.5
+        scores = queries.to(exact) @ keys.to(exact).mT  # (B, H, Q, S)
+        scores = scores * scale if bias is None else torch.add(bias, scores, alpha=scale)
+        return (dropout(scores.softmax(-1), drop) @ values.to(exact)).to(values.dtype)
 
 
 class Packed:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from common.cli.errors import InputError
+from common.cpu_bf16 import RepeatingShapes
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_GRAPHS = 64  # of one function; it has one for each shape of module that runs it, and for sizes of 1
@@ -93,11 +94,14 @@ def dtype_of(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16(device) else torch.float16
 
 
-def autocast(precision: str, device: torch.device) -> torch.autocast:
+@contextlib.contextmanager
+def autocast(precision: str, device: torch.device) -> Iterator[None]:
     dtype = dtype_of(precision, device)
-    if dtype == torch.float32:
-        return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, dtype)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, dtype, enabled=dtype != torch.float32))
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            stack.enter_context(RepeatingShapes())
+        yield
 
 
 @contextlib.contextmanager
