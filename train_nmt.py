@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -47,19 +48,32 @@ from common.run import Run
 from common.smoothing import LabelSmoothing
 from common.storage import checkpoints, records, stored, test_scores
 from common.storage.test_scores import Scored
-from tasks.nmt import checkpoint_io, eval_set, export, fused_loss, paragraphs, predict_io, scoring, text, weights
+from tasks.nmt import (
+    checkpoint_io,
+    consensus,
+    eval_set,
+    export,
+    fused_loss,
+    paragraphs,
+    predict_io,
+    scoring,
+    tags,
+    text,
+    weights,
+)
+from tasks.nmt.augmenting import Augmenter
 from tasks.nmt.batch import Batch, Example, examples_of, pack_sources
 from tasks.nmt.checkpoint_io import StoredModel
 from tasks.nmt.data import defaults
-from tasks.nmt.data.corpus import Corpus
 from tasks.nmt.data.dataset import Dataset
+from tasks.nmt.data.mixture import Mixture
 from tasks.nmt.dev import DevSet
 from tasks.nmt.embeddings import read_embeddings
 from tasks.nmt.fused_loss import FORBIDDEN_LOGIT
 from tasks.nmt.neutron import flags as neutron_flags
 from tasks.nmt.paragraphs import Source, Translation
 from tasks.nmt.text import Pair
-from tasks.nmt.updates import UpdateStream
+from tasks.nmt.updates import Update, UpdateStream
 from tasks.nmt.vocabulary import EOS, PAD, SOS, Vocabulary
 
 # Flags ---------------------------------------------------------------------------------------------------------------
@@ -70,6 +84,12 @@ def id_or_auto(value: str) -> str:
     if value.lower() not in ("auto", "none") and not value.isdecimal():
         raise ArgumentTypeError(f"{value!r} is not an id, auto or none")
     return value.lower()
+
+
+def alpha_or_avg(value: str) -> float | str:
+    return (
+        "avg" if value.lower() == "avg" else flags.number(float, "avg, or from 0 to 10", lambda x: 0 <= x <= 10)(value)
+    )
 
 
 def make_parser() -> flags.Parser:
@@ -87,28 +107,38 @@ def make_parser() -> flags.Parser:
          if_unread="to start from a model, give --init_from; to score one, use eval",
          help="checkpoint, run folder or Neutron .h5; several are an ensemble")
     flag = parser.group("input", "eval predict score rank prune")
-    flag("--input", role=LAUNCH, reads=True, if_unread=use_train_src,
-         help="source text or Neutron data; for score, translations; - is standard input")
+    flag("--input", role=LAUNCH, reads=True, nargs="+", if_unread=use_train_src,
+         help="source text, a table or Neutron data; for score, translations; eval and score take several; - is stdin")
+    flag = parser.group("tags of the input", "eval predict rank")
+    flag("--tag", role=LAUNCH, reads=False, type=tags.tag, nargs="+", if_unread="training has --corpus_tags",
+         help="tag to put before each source, such as the target language; in eval, one for each set")
     flag = parser.group("references", "eval score rank prune")
     flag("--reference", role=LAUNCH, reads=True, nargs="+",
          if_unread=f"{use_train_src}; to score a model, use eval",
-         help="target text, line for line; eval and score take several")
+         help="target text, line for line; eval and score take several for each input, in the order of the inputs")
     flag = parser.group("output", "eval predict score rank average prune export")
     flag("--output", role=LAUNCH, writes=True, default="-", if_unread="a run is written to --run_dir",
          help="file to write, or for export a folder; - is standard output")
+    flag = parser.group("kept translations", "eval")
+    flag("--translations", role=LAUNCH, writes=True, nargs="+", if_unread="predict writes to --output",
+         help="also write the translations that are scored, to one file for each set")
 
     flag = parser.group("data", "train prepare eval")
-    flag("--train_src", role=FREE, reads=True, help="source text, a sentence a line; may be compressed")
-    flag("--train_tgt", role=FREE, reads=True, help="translation of --train_src, line for line")
-    flag("--dev_src", role=FREE, reads=True, if_unread=use_input,
-         help="source text to validate on [--dev_size pairs of the training text]")
-    flag("--dev_tgt", role=FREE, reads=True, if_unread=use_input, help="translation of --dev_src, line for line")
+    flag("--train_src", role=FREE, reads=True, nargs="+",
+         help="source text of each corpus, a sentence a line; or a TSV, CSV or JSON-lines table; may be compressed")
+    flag("--train_tgt", role=FREE, reads=True, nargs="+",
+         help="translation of each --train_src, line for line [the table itself]")
+    flag("--dev_src", role=FREE, reads=True, nargs="+", if_unread=use_input,
+         help="source text or table of each set to validate on [--dev_size pairs of each corpus]")
+    flag("--dev_tgt", role=FREE, reads=True, nargs="+", if_unread=use_input,
+         help="translation of each --dev_src, line for line [the table itself]")
+    flag("--dev_tags", role=VALIDATION, reads=False, type=tags.tag, nargs="+", if_unread="give --tag",
+         help="tag of each dev set, or none [that of its corpus]")
     # A larger one would hold out pairs that the model of --init_from was trained on.
     flag("--dev_size", role=DATA | Role.INHERITED, type=positive_int, default=1000,
          help="most pairs to hold out without a dev set; never over 1 in 20")
-    flag("--data_dir", role=FREE, reads=True, help="folder with the training and dev text, named <set>[.*].<lang>[.gz]")
-    flag("--tgt_lang", role=FREE, reads=False, default="de",
-         help="target language, which ends the names of the target files in --data_dir")
+    flag("--data_dir", role=FREE, reads=True, nargs="+",
+         help="folder of each corpus, with training and dev text named <set>[.*].<lang>[.gz], or tables")
     flag("--train_set", role=FREE, reads=False, nargs="+", default=["train"],
          help="names of the training set in --data_dir; the first that is found counts")
     flag("--dev_set", role=FREE, reads=False, nargs="+", default=["dev", "val", "valid"], if_unread=use_input,
@@ -118,8 +148,24 @@ def make_parser() -> flags.Parser:
     flag("--demo_pairs", role=TRAINING, type=optional(positive_int),
          help="train on this many synthetic pairs if no data is named")
     flag = parser.group("test data", "train prepare predict")
-    flag("--test_data", role=FREE, reads=True, if_unread=use_input,
+    flag("--test_data", role=FREE, reads=True, nargs="+", if_unread=use_input,
          help="source text to keep out of training; what predict reads without --input")
+
+    flag = parser.group("languages and columns")
+    flag("--src_lang", role=FREE | Role.CACHED, reads=False, default="en",
+         help="source language: it names files in --data_dir and a table's column, and its rules split sentences")
+    flag("--tgt_lang", role=FREE, reads=False, nargs="+", default=["de"],
+         help="target language, which names files and a column likewise; several make a corpus and a tag each")
+    flag("--columns", role=Role.CHECKED | Role.SCORED, reads=False, nargs=2,
+         help="names or numbers of a table's source and target column [the languages, or source and target]")
+
+    flag = parser.group("several corpora", training)
+    flag("--corpus_tags", role=TRAINING, reads=False, type=tags.tag, nargs="+", if_unread="give --tag",
+         help="reserved token before each corpus's sources, as de, de+bt or none [the target languages, if several]")
+    flag("--corpus_weights", role=TRAINING, type=positive_float, nargs="+", default=[1.0],
+         help="how often an epoch goes through each corpus")
+    flag("--corpus_temperature", role=TRAINING, type=positive_float, default=1.0,
+         help="T: a corpus's share follows weight * tokens^(1/T), so above 1 the small ones are repeated")
 
     flag = parser.group("vocabulary", with_model)
     flag("--tokenizer", role=DATA, type=str.lower, default="auto",
@@ -133,11 +179,17 @@ def make_parser() -> flags.Parser:
 
     flag = parser.group("preparation", training)
     flag("--vocab_size", role=DATA, type=optional(positive_int),
-         help="most ids to learn [8000 pieces, more for Chinese; 65536 words]")
+         help="most ids to learn, besides bytes and tags [8000 pieces, more for Chinese; 65536 words]")
+    flag("--byte_fallback", role=DATA, action=Switch, default=True,
+         help="add 256 ids for bytes, so that no character is unknown")
+    flag("--grow_vocab", role=DATA, type=optional(non_negative_int),
+         help="most pieces or words of the new text to add to the vocabulary of --init_from")
     flag("--spm_type", role=DATA, type=str.lower, choices=("bpe", "unigram"), default="bpe",
          help="SentencePiece algorithm")
     flag("--character_coverage", role=DATA, type=positive_float, default=1.0,
          help="share of characters kept, from 0.98 to 1")
+    flag("--deduplicate", role=DATA, action=Switch, default=None, if_unread=drops_nothing,
+         help="keep only one of the equal pairs of a corpus [false]")
     flag("--max_len", role=DATA, type=optional(positive_int), if_unread=drops_nothing,
          help="drop training pairs with a side of more tokens than this [only the outliers]")
     flag("--max_ratio", role=DATA, type=optional(positive_float), if_unread=drops_nothing,
@@ -188,6 +240,16 @@ def make_parser() -> flags.Parser:
     flag("--act_drop", role=TRAINING, type=optional(fraction), help="dropout inside feed-forward blocks [drop]")
     flag("--word_drop", role=TRAINING, type=fraction, nargs="+", default=[0.0],
          help="share of input tokens blanked: source, target")
+    flag("--subword_drop", role=TRAINING, type=fraction, nargs="+", default=[0.0],
+         help="subword sampling: chance that a piece is split in two, drawn anew each epoch: source, target")
+    flag("--join_share", role=TRAINING, type=fraction, default=0.0,
+         help="share of the pairs that are appended to another, for a corpus whose sentences are short")
+    flag("--copy_share", role=TRAINING, type=fraction, default=0.0,
+         help="share of the pairs that get rare source words in both sides, so that the model learns to copy names")
+    flag("--unlike_share", role=TRAINING, type=fraction, default=0.0,
+         help="share of the pairs, least like the dev references, that are marked, so that the model writes as the rest")
+    flag("--rdrop", role=TRAINING, type=amount, default=0.0,
+         help="R-Drop's alpha, such as 5: two passes with their own dropout, held together by a KL term; 0 is off")
 
     flag = parser.group("loss", "train prepare eval rank average prune")
     flag("--label_smoothing", role=VALIDATION, type=fraction, default=0.1,
@@ -231,6 +293,8 @@ def make_parser() -> flags.Parser:
          help="stop after this many epochs with no gain on the dev set, or none")
     flag("--batch_report", "--log_every", role=FREE, type=optional(positive_int), default=100,
          help="updates between training records, or none")
+    flag("--valid_every", role=TRAINING, type=optional(positive_int),
+         help="validate every so many updates instead of after each epoch; --earlystop then counts these")
     flag("--report_eva", role=TRAINING, action=Switch,
          help="validate every --batch_report updates, not only after each epoch")
     flag("--dev_beam_size", role=VALIDATION, type=optional(non_negative_int), if_unread="search has --beam_size",
@@ -250,26 +314,34 @@ def make_parser() -> flags.Parser:
 
     flag = parser.group("search", "train prepare eval predict average prune")
     flag("--beam_size", role=TRAINING, type=positive_int, default=4, help="hypotheses for each sentence; 1 is greedy")
-    flag("--length_penalty", role=VALIDATION, type=amount, default=0.0,
-         help="alpha: rank by log p / ((5 + length) / 6) ^ alpha")
+    flag("--length_penalty", role=VALIDATION, reads=False, type=alpha_or_avg, default=0.0,
+         help="avg ranks by log p / length; a number is alpha in Neutron's log p / ((5 + length) / 6) ^ alpha")
+    flag("--search", role=TRAINING, type=str.lower, choices=("beam", "sample", "mbr"), default="beam",
+         help="mbr takes the sample that is most like the others by chrF; validation always has a beam")
+    flag("--mbr_samples", role=TRAINING, type=positive_int, default=32, help="samples of a sentence to choose among")
+    flag("--temperature", role=TRAINING, type=positive_float, default=1.0, help="divisor of the logits in sampling")
+    flag("--top_k", role=TRAINING, type=optional(positive_int), help="sample among this many of the likeliest tokens")
+    flag("--top_p", role=TRAINING, type=optional(positive_float),
+         help="sample among the fewest tokens that together have this probability")
     flag("--output_ratio", role=VALIDATION, type=optional(positive_float),
          help="most tokens of a translation for each source token, where that raises the usual limit [from the data]")
     flag("--split_over", role=VALIDATION, type=optional(non_negative_int),
          help="lines of more tokens are translated sentence by sentence [0 if the training lines are sentences]")
     flag("--cut_over", role=VALIDATION, type=optional(positive_int),
          help="sentences of more tokens are translated in runs of words [1.5 times the longest in training]")
-    flag("--src_lang", role=FREE | Role.CACHED, reads=False, default="en",
-         help="source language: its rules split sentences, and it ends the names of the source files in --data_dir")
     flag = parser.group("scoring", "train prepare eval score average prune")
     flag("--bleu_tokenize", role=VALIDATION, type=str.lower, choices=scoring.TOKENIZERS, default="auto",
          help="BLEU's tokeniser; auto is 13a, zh or char, by the script; if_raw is auto, but none on tokenised text")
     flag = parser.group("prediction", "predict")
     flag("--nbest", role=LAUNCH, type=optional(positive_int),
          help="write this many translations of each line, with their scores, as JSON")
+    flag("--samples", role=LAUNCH, type=optional(positive_int),
+         help="write this many samples of each line, with their scores, as JSON")
     # fmt: on
     aliases = {"--max_steps": "--training_steps", "--init_from": "--fine_tune_m", "--compile": "--use_torch_compile"}
     micro_batch_unit = "source plus target tokens [CPU 6144, GPU 16384]"
     add_run_flags(parser, seed=666666, max_steps=100000, micro_batch_unit=micro_batch_unit, aliases=aliases)
+    parser.verbs_of["seed"] += ["eval", "test", "predict"]  # for sampling
     neutron_flags.add(parser)
     return parser
 
@@ -297,24 +369,48 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
     for name, value in derived.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
+    check_search(args)
+    has_noise = max(args.drop, args.attn_drop, args.act_drop, *args.word_drop) > 0
     for is_wrong, message in [
         (max(len(args.nlayer), len(args.word_drop)) > 2, "--nlayer and --word_drop take one number, or two"),
+        (len(args.subword_drop) > 2, "--subword_drop takes one number, or two"),
+        (args.rdrop and not has_noise, "--rdrop needs dropout"),
+        (args.valid_every and args.epoch_save, "--epoch_save needs a validation each epoch; leave out --valid_every"),
         (len(args.betas) != 2, "--betas takes two numbers"),
         (args.attn_hsize % args.nhead, f"--nhead {args.nhead} does not divide the width {args.attn_hsize}"),
         ((args.max_len or 0) > text.LONGEST_SENTENCE, f"--max_len is at most {text.LONGEST_SENTENCE}"),
         (not 0.98 <= args.character_coverage <= 1, "--character_coverage is from 0.98 to 1"),
-        (args.length_penalty > 10, "--length_penalty is at most 10"),
         (args.max_unk_share is not None and not args.use_unk, "--max_unk_share needs --use_unk"),
         (max(args.dss_ws or 0, args.dss_rm or 0) > 1, "--dss_ws and --dss_rm are shares, from 0 to 1"),
         (args.dss_rm and not args.dss_ws, "--dss_rm needs --dss_ws"),
         (args.report_eva and not args.batch_report, "--report_eva needs --batch_report"),
         (args.best_metric in ("bleu", "chrf") and not args.dev_beam_size, "that --best_metric needs --dev_beam_size"),
-        ((args.nbest or 0) > args.beam_size, f"--nbest {args.nbest} needs a --beam_size at least as large"),
         (args.share_emb and args.src_emb and args.tgt_emb not in (None, args.src_emb), "--share_emb has one embedding"),
     ]:
         if is_wrong:
             raise InputError(message)
     return args
+
+
+def check_search(args: Namespace) -> None:
+    """The settings of search, which may also change from one call of `predict` to the next."""
+    is_sampling = args.samples or args.search != "beam"
+    sampling_flags = sorted(args.typed & {"temperature", "top_k", "top_p"})
+    for is_wrong, message in [
+        ((args.nbest or 0) > args.beam_size, f"--nbest {args.nbest} needs a --beam_size at least as large"),
+        (args.nbest and is_sampling, "--nbest needs --search beam; to draw several translations, give --samples alone"),
+        (args.samples and args.search != "sample" and "search" in args.typed, "--samples needs --search sample"),
+        (sampling_flags and not is_sampling, f"--{', --'.join(sampling_flags)}: for --search sample or mbr"),
+        ("mbr_samples" in args.typed and args.search != "mbr", "--mbr_samples needs --search mbr"),
+        (max(args.samples or 0, args.mbr_samples) > MOST_SAMPLES, f"a line may have {MOST_SAMPLES:,} samples at most"),
+        ((args.top_p or 0) > 1, "--top_p is at most 1"),
+    ]:
+        if is_wrong:
+            raise InputError(message)
+    if args.verb != "train":
+        flags.warn_of_idle(args, [(is_sampling, "beam_size", "the translations are sampled")])
+    if args.verb in ("eval", "predict"):
+        flags.warn_of_idle(args, [(not is_sampling, "seed", "nothing is sampled")])
 
 
 # Model ---------------------------------------------------------------------------------------------------------------
@@ -441,6 +537,7 @@ class Transformer(nn.Module):
         self.smoothing = LabelSmoothing(
             len(target), args.label_smoothing, unsmoothed, target.forbidden, kl=not args.use_fast_loss
         )
+        self.lines_sampled = 0  # by `predict`, whose random numbers go on from call to call
         self.initialize()
 
     @torch.no_grad()
@@ -517,6 +614,8 @@ class Transformer(nn.Module):
 @compilable
 def training_loss(model: Transformer, batch: Batch) -> dict[str, Tensor]:
     """Each term's sum over a micro-batch. Every term is trained, logged and plotted; its count is in `loss_counts`."""
+    if model.args.rdrop:
+        return rdrop_loss(model, batch)
     states = model(batch)  # (N, D)
     is_fused = model.args.fused_loss and not torch.compiler.is_compiling()  # the compiler fuses the plain one
     if is_fused and fused_loss.applies(model.smoothing, model.logits, model.classifier):
@@ -529,10 +628,24 @@ def training_loss(model: Transformer, batch: Batch) -> dict[str, Tensor]:
     return losses
 
 
+def rdrop_loss(model: Transformer, batch: Batch) -> dict[str, Tensor]:
+    """R-Drop (Liang et al. 2021): half of loss(p) + loss(q) + alpha * (KL(p || q) + KL(q || p)) / 2."""
+    log_p = model.logits(model(batch)).float().log_softmax(1)  # (N, V)
+    log_q = model.logits(model(batch)).float().log_softmax(1)  # under other dropout
+    token_losses = (
+        model.smoothing.of_log_probs(log_p, batch.gold) + model.smoothing.of_log_probs(log_q, batch.gold)
+    ) / 2
+    batch.token_losses = token_losses.detach()
+    both_divergences = ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum()
+    return {"token": token_losses.sum(), "rdrop": model.args.rdrop * both_divergences / 4}
+
+
 def loss_counts(model: Transformer, examples: Sequence[Example]) -> dict[str, float]:
     """What each term is a mean over, in this process's examples."""
     tokens = sum(len(example.target) + 1 for example in examples)  # with <eos>
     counts: dict[str, float] = {"token": tokens}
+    if model.args.rdrop:
+        counts["rdrop"] = tokens
     return counts
 
 
@@ -579,6 +692,7 @@ def make_schedulers(optimizers: Sequence[Optimizer], args: Namespace) -> list[LR
 # Search --------------------------------------------------------------------------------------------------------------
 
 SEARCH_BUDGET = 3  # times micro_batch: a search holds no activations for a backward pass
+MOST_SAMPLES = 10_000
 
 
 class Hypothesis(NamedTuple):
@@ -601,6 +715,13 @@ def length_limits(source_lengths: Tensor, output_ratio: float | None) -> Tensor:
     return usual.maximum(by_ratio.long())
 
 
+def normalised(log_p: Tensor, lengths: Tensor, penalty: float | str) -> Tensor:
+    """What translations are ranked by. Lengths count <eos>."""
+    if isinstance(penalty, str):  # avg
+        return log_p / lengths
+    return log_p / ((5 + lengths) / 6) ** penalty  # Wu et al. 2016
+
+
 def best_hypotheses(beam_ids: list[list[int]], beam_scores: list[float], nbest: int) -> list[Hypothesis]:
     """Of one sentence's final beam, which is sorted. A beam wider than the vocabulary has empty places."""
     outputs = [ids[: ids.index(EOS)] if EOS in ids else ids for ids in beam_ids]
@@ -609,9 +730,9 @@ def best_hypotheses(beam_ids: list[list[int]], beam_scores: list[float], nbest: 
 
 
 def beam_search(
-    ensemble: Sequence[Transformer], sources: Sequence[list[int]], width: int, alpha: float, nbest: int
+    ensemble: Sequence[Transformer], sources: Sequence[list[int]], width: int, penalty: float | str, nbest: int
 ) -> list[list[Hypothesis]]:
-    """The `nbest` translations of each source, ranked by log p / ((5 + length) / 6) ^ alpha (Wu et al. 2016).
+    """The `nbest` translations of each source, ranked by their `normalised` log p.
 
     Each step keeps the best `width` of the live hypotheses' extensions and of the finished ones. K starts as 1, and
     B falls as sentences end. C is the number of next tokens that are tried for each hypothesis.
@@ -644,7 +765,7 @@ def beam_search(
         lengths = lengths + ~finished
 
         # Keep the best of each sentence's K * C candidates.
-        candidate_scores = (extended_log_p / ((5 + lengths[..., None]) / 6) ** alpha).flatten(1)  # (B, K * C)
+        candidate_scores = normalised(extended_log_p, lengths[..., None], penalty).flatten(1)  # (B, K * C)
         scores, best = candidate_scores.topk(min(width, candidate_scores.size(1)))  # (B, K)
         parents = best // choices
         log_p = extended_log_p.flatten(1).gather(1, best)
@@ -655,7 +776,7 @@ def beam_search(
         finished = ids == EOS
 
         # Without a length penalty scores only fall, so nothing can overtake finished leaders.
-        leaders = width if alpha else nbest
+        leaders = width if penalty else nbest
         done = finished[:, :leaders].all(1) | (history.size(2) >= limits)  # (B,)
         kept = None
         if done.any():
@@ -675,24 +796,134 @@ def beam_search(
     return results
 
 
+class Draw(NamedTuple):
+    """One sample that is to be made."""
+
+    source: list[int]
+    place: tuple[int, int, int]  # the numbers of its line, its sentence and itself, which key its random numbers
+
+
+def sample_tokens(log_probs: Tensor, uniforms: Tensor, args: Namespace) -> Tensor:
+    """(B, V) and random numbers (B,) -> ids (B,): after the temperature, among the top k, and of those the top p."""
+    classes = log_probs.size(1)
+    ids = torch.arange(classes, device=log_probs.device).expand_as(log_probs)
+    if args.top_k or args.top_p:
+        log_probs, ids = log_probs.topk(min(args.top_k or classes, classes))
+    probs = (log_probs / args.temperature).softmax(1)
+    if args.top_p:
+        probs = probs * (probs.cumsum(1) - probs < args.top_p)
+    cumulative = probs.cumsum(1)
+    # The threshold is above 0 and at most the total, so it never falls on a token without probability.
+    chosen = torch.searchsorted(cumulative, (1 - uniforms[:, None]) * cumulative[:, -1:])
+    return ids.gather(1, chosen)[:, 0]
+
+
+def sample(ensemble: Sequence[Transformer], draws: Sequence[Draw], args: Namespace) -> list[Hypothesis]:
+    """A translation for each draw, scored by the untempered model. B falls as they end."""
+    device = ensemble[0].device
+    never_emitted = torch.tensor(ensemble[0].vocabularies[1].never_emitted, device=device)
+    row_of = {source: row for row, source in enumerate(dict.fromkeys(tuple(draw.source) for draw in draws))}
+    source = pack_sources([list(ids) for ids in row_of], device)  # each is encoded once
+    rows = torch.tensor([row_of[tuple(draw.source)] for draw in draws], device=device)  # (B,)
+    encoded = [[key_values.select(rows) for key_values in model.encode(source)] for model in ensemble]
+    beams = [Beams(torch.full_like(rows, SOS)) for _ in ensemble]
+
+    limits = length_limits(source.real.sum(1), ensemble[0].args.output_ratio)[rows]  # (B,)
+    longest = int(limits.max())
+    generators = [keyed_rng(args.seed, "sample", *draw.place) for draw in draws]
+    uniforms = devices.to_device(np.stack([rng.random(longest, np.float32) for rng in generators]), device)  # (B, T)
+    history = torch.full((len(draws), longest), EOS, device=device)  # (B, T)
+    log_p = torch.zeros(len(draws), device=device)  # (B,)
+    lengths = torch.zeros_like(log_p)
+    live = torch.arange(len(draws), device=device)
+
+    for position in range(longest):
+        logits = [model.logits(model.decode(beams[index], encoded[index])) for index, model in enumerate(ensemble)]
+        log_probs = ensemble_log_probs(logits).index_fill_(1, never_emitted, -math.inf)  # (B, V)
+        ids = sample_tokens(log_probs, uniforms[live, position], args)
+        history[live, position] = ids
+        log_p[live] += log_probs.gather(1, ids[:, None])[:, 0]
+        lengths[live] += 1
+
+        done = (ids == EOS) | (position + 1 >= limits[live])
+        kept = None
+        if done.all():
+            break
+        if done.any():
+            kept = (~done).nonzero()[:, 0]
+            live = live[kept]
+            encoded = [[key_values.select(kept) for key_values in layers] for layers in encoded]
+        for model_beams in beams:
+            model_beams.advance(torch.zeros_like(ids[:, None]), ids[:, None], kept)
+    outputs = [ids[: ids.index(EOS)] if EOS in ids else ids for ids in history.tolist()]
+    return list(map(Hypothesis, outputs, normalised(log_p, lengths, args.length_penalty).tolist()))
+
+
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
 
 def translate(
-    ensemble: Sequence[Transformer], sources: Sequence[Source], world: World, width: int, nbest: int = 1
+    ensemble: Sequence[Transformer], sources: Sequence[Source], world: World, args: Namespace, first_line: int = 0
 ) -> list[list[Translation]]:
-    """The best translations of each line, with their scores. A blank line has no sentences, and stays blank."""
-    args = ensemble[0].args
+    """The translations of each line, with their scores, as `args` ask. A blank line has no sentences, and stays blank.
+
+    Samples depend on the seed and the line's number, and not on its batch or process.
+    """
+    if args.search == "beam" and not args.samples:
+        nbest = args.nbest or 1
+        found = search_sentences(ensemble, sources, world, args)
+        return [paragraphs.join(sentences, nbest) for sentences in found]
+
+    chooses = args.search == "mbr" and not args.samples
+    count = args.mbr_samples if chooses else args.samples or 1
+    translations = []
+    lines_at_once = max(1, MOST_SAMPLES // count)
+    for start in range(0, len(sources), lines_at_once):
+        some_sources = sources[start : start + lines_at_once]
+        for sentences in sample_sentences(ensemble, some_sources, world, args, count, first_line + start):
+            if chooses:
+                translations.append(paragraphs.join([[consensus.choose(samples)] for samples in sentences], 1))
+            else:
+                translations.append(paragraphs.join_samples(sentences, count))
+    return translations
+
+
+def search_sentences(
+    ensemble: Sequence[Transformer], sources: Sequence[Source], world: World, args: Namespace
+) -> list[list[list[Translation]]]:
+    """For each sentence of each line, its best translations."""
     vocabulary = ensemble[0].vocabularies[1]
 
     def search(sentences: Sequence[list[int]]) -> list[list[Translation]]:
-        beams = beam_search(ensemble, sentences, width, args.length_penalty, nbest)
+        beams = beam_search(ensemble, sentences, args.beam_size, args.length_penalty, args.nbest or 1)
         return [[Translation(vocabulary.decode(ids), score) for ids, score in beam] for beam in beams]
 
     all_sentences = [ids for source in sources for ids in source]
-    budget = SEARCH_BUDGET * args.micro_batch // width
+    budget = SEARCH_BUDGET * args.micro_batch // args.beam_size
     results = iter(map_by_length(search, all_sentences, lambda ids: len(ids) + 2, budget, world, args))
-    return [paragraphs.join([next(results) for _ in source], nbest) for source in sources]
+    return [[next(results) for _ in source] for source in sources]
+
+
+def sample_sentences(
+    ensemble: Sequence[Transformer],
+    sources: Sequence[Source],
+    world: World,
+    args: Namespace,
+    count: int,
+    first_line: int,
+) -> list[list[list[Translation]]]:
+    """For each sentence of each line, `count` samples."""
+    vocabulary = ensemble[0].vocabularies[1]
+
+    def make(draws: Sequence[Draw]) -> list[Translation]:
+        return [Translation(vocabulary.decode(ids), score) for ids, score in sample(ensemble, draws, args)]
+
+    all_draws = []
+    for line, source in enumerate(sources, first_line):
+        for sentence, ids in enumerate(source):
+            all_draws += [Draw(ids, (line, sentence, number)) for number in range(count)]
+    results = iter(map_by_length(make, all_draws, lambda draw: len(draw.source) + 2, args.micro_batch, world, args))
+    return [[list(itertools.islice(results, count)) for _ in source] for source in sources]
 
 
 def score_pairs(ensemble: Sequence[Transformer], pairs: Sequence[Pair], world: World) -> list[list[float]]:
@@ -710,15 +941,24 @@ def score_pairs(ensemble: Sequence[Transformer], pairs: Sequence[Pair], world: W
     return map_by_length(score, pairs, Pair.length, budget, world, first.args)
 
 
-def evaluate(ensemble: Sequence[Transformer], dev: DevSet, world: World, width: int) -> Scored:
-    """Loss and error; with a beam of `width` above 0, also BLEU and chrF."""
-    args = ensemble[0].args
+def losses_per_token(ensemble: Sequence[Transformer], pairs: Sequence[Pair], world: World) -> list[float]:
+    """This is for dirty corpora, and must get through: too long a pair gets inf."""
+
+    def fits(pair: Pair) -> bool:
+        return max(map(len, pair)) <= text.LONGEST_SENTENCE
+
+    scores = iter(score_pairs(ensemble, list(filter(fits, pairs)), world))
+    return [next(scores)[0] / (len(pair.target) + 1) if fits(pair) else math.inf for pair in pairs]
+
+
+def evaluate(ensemble: Sequence[Transformer], dev: DevSet, world: World, args: Namespace) -> Scored:
+    """Loss and error; with a `beam_size` above 0, also BLEU and chrF."""
     source_vocabulary, target_vocabulary = ensemble[0].vocabularies
     pair_scores = score_pairs(ensemble, dev.pairs, world)
     scores: dict[str, Any] = scoring.per_token(pair_scores, dev.pairs)
     texts = None
-    if width:
-        translations = translate(ensemble, dev.sources(source_vocabulary, args), world, width)
+    if args.beam_size:
+        translations = translate(ensemble, dev.sources(source_vocabulary, args), world, args)
         hypotheses = [nbest[0].text for nbest in translations]
         texts = scoring.for_sacrebleu(hypotheses, dev.references, args.bleu_tokenize)
         scores |= scoring.score(hypotheses, dev.references, args.bleu_tokenize)
@@ -727,9 +967,14 @@ def evaluate(ensemble: Sequence[Transformer], dev: DevSet, world: World, width: 
     return Scored(scores | {"n": len(dev.references)}, data=dev.references, ratios={}, sacrebleu=texts)
 
 
+def with_settings(args: Namespace, **settings: Any) -> Namespace:
+    return Namespace(**vars(args) | settings)
+
+
 # Training ------------------------------------------------------------------------------------------------------------
 
-CURVES = ("train_loss", "train_*_loss", "loss"), ("error",), ("bleu", "chrf"), ("lr",)  # the panels of curves.png
+# The panels of curves.png.
+CURVES = ("train_loss", "train_*_loss", "loss"), ("error",), ("bleu", "chrf", "chrf/*"), ("lr",)
 
 
 @dataclass
@@ -748,9 +993,10 @@ class TrainState:
     step: int = 0  # updates made so far
 
 
-def make_batches(corpus: Corpus, args: Namespace, world: World, update: list[int]) -> list[Batch]:
+def make_batches(data: Mixture, augment: Augmenter, args: Namespace, world: World, update: Update) -> list[Batch]:
     """This process's shard of an update, as micro-batches. An update is the same whatever the number of processes."""
-    examples = shard(examples_of([corpus.batch(index) for index in update]), world.rank, world.size)
+    pairs_by_batch = augment([data.batch(index) for index in update.batches], update.place)
+    examples = shard(examples_of(pairs_by_batch), world.rank, world.size)
     return [Batch(part, world.device) for part in micro_batches(examples, Example.length, args.micro_batch)]
 
 
@@ -821,17 +1067,25 @@ def self_check(run: Run, model: Transformer) -> None:
     run.check_decoding(forced, stepwise)
 
 
-def validate(run: Run, state: TrainState, model: Transformer, dev: DevSet) -> None:
-    """Score `model` on the dev set, count patience, and keep its weights wherever they are the best."""
+def period_ended(args: Namespace, state: TrainState) -> bool:
+    """The period between validations is an epoch, unless `--valid_every` sets it."""
+    return state.step % args.valid_every == 0 if args.valid_every else state.stream.epoch_ended
+
+
+def validate(run: Run, state: TrainState, model: Transformer, dev_sets: Sequence[DevSet]) -> None:
+    """Score `model` on the dev sets, count patience, and keep its weights wherever their mean is the best."""
     args = model.args
-    scores = evaluate([model.eval()], dev, run.world, args.dev_beam_size).metrics
+    search = with_settings(args, search="beam", beam_size=args.dev_beam_size)
+    scores = scoring.combined({dev.name: evaluate([model.eval()], dev, run.world, search).metrics for dev in dev_sets})
     epoch_means = state.epoch_tally.means()
-    run.record("valid", {"epoch": state.stream.epoch} | epoch_means | scores)
+    record = {"epoch": state.stream.epoch} | epoch_means | scores
+    run.record("valid", record, logged=False)
+    log.info("valid %s", describe({"step": state.step} | scoring.headlines(record)))
 
     improved = [key for key, metric in scoring.METRICS.items() if key in scores and run.improves(metric, scores[key])]
     if improved:
         state.patience.note_gain()
-    if state.stream.epoch_ended:
+    if period_ended(args, state):
         state.patience.end_epoch()
         state.epoch_tally = Tally("tokens")
     if state.step == 0 and not args.init_from:
@@ -847,7 +1101,7 @@ def validate(run: Run, state: TrainState, model: Transformer, dev: DevSet) -> No
     for key in improved:
         if key != args.best_metric:
             run.save_as(f"best-{key}", model)
-    if state.stream.epoch_ended and epoch_means:
+    if period_ended(args, state) and epoch_means:
         if run.improves(scoring.TRAIN_LOSS, epoch_means["epoch_train_loss"]):
             run.save_as("best-train_loss", model)
         if args.epoch_save:
@@ -859,7 +1113,7 @@ def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: Store
     model = Transformer(args, vocabularies)
     resumed = start and start.resumed
     if start and not resumed:
-        checkpoints.load_weights(model, start.weights, start.path)
+        checkpoints.load_weights(model, weights.grown(start, vocabularies), start.path)
     embeddings = model.source_embedding, model.target_embedding
     for embedding, vocabulary, path in zip(embeddings, vocabularies, (args.src_emb, args.tgt_emb), strict=True):
         if path and not resumed:
@@ -872,20 +1126,20 @@ def starting_model(args: Namespace, vocabularies: list[Vocabulary], start: Store
     return model
 
 
-def prepare(run: Run, start: StoredModel | None) -> tuple[list[Vocabulary], Corpus, DevSet]:
+def prepare(run: Run, start: StoredModel | None) -> tuple[list[Vocabulary], Mixture, list[DevSet]]:
     """The data, and the settings that follow from it. Refuses to resume another experiment."""
     args = run.args
-    dataset = Dataset(args, run.first_format)
-    digests = run.world.on_main(lambda: dataset.digests(resuming=bool(run.saved)))
+    dataset = Dataset(args, start, run.first_format)
+    digests = run.world.on_main(dataset.digests)
     if run.saved:
         defaults.keep_settled(args, run.saved)
     if run.saved and args.resume != "force":
         run.check(digests)  # before other data is prepared in vain
-    vocabularies, corpus, dev = dataset.prepare(run.world, start)
+    vocabularies, data, dev_sets = dataset.prepare(run.world)
     if not run.saved:
-        defaults.settle(args, corpus, start)
-    run.check(digests | dataset.overlap(corpus), scored=dataset.dev_inputs)
-    return vocabularies, corpus, dev
+        defaults.settle(args, data, start)
+    run.check(digests | dataset.overlap(data), scored=dataset.dev_inputs)
+    return vocabularies, data, dev_sets
 
 
 def train(args: Namespace, world: World) -> None:
@@ -893,7 +1147,8 @@ def train(args: Namespace, world: World) -> None:
         checkpoint_io.migrate(run.saved)
         start = checkpoint_io.starting_point(args, run.saved, __file__)
         finalize_args(args, world.device)
-        vocabularies, corpus, dev = prepare(run, start)
+        vocabularies, data, dev_sets = prepare(run, start)
+        augment = Augmenter(vocabularies, data, dev_sets, args)
 
         seed_everything(args.seed)
         model = starting_model(args, vocabularies, start).to(world.device)
@@ -905,7 +1160,7 @@ def train(args: Namespace, world: World) -> None:
             schedulers=make_schedulers(optimizers, args),
             scaler=gradients.make_scaler(args.precision, world.device),
             skipped=gradients.SkippedUpdates(world.device),
-            stream=UpdateStream(corpus.batch_tokens, args, world.device),
+            stream=UpdateStream(data.batch_tokens, data.batch_weights, args, world.device),
             tally=Tally("tokens"),
             epoch_tally=Tally("tokens"),
             patience=Patience(),
@@ -915,13 +1170,13 @@ def train(args: Namespace, world: World) -> None:
             state.patience = Patience()
         self_check(run, model)
 
-        loader = Loader(functools.partial(make_batches, corpus, args, world), world.device)
+        loader = Loader(functools.partial(make_batches, data, augment, args, world), world.device)
         while True:
             reporting = args.report_eva and state.step % args.batch_report == 0
-            if run.needs_validation(reporting or state.stream.epoch_ended or limit_reached(args, state)):
+            if run.needs_validation(reporting or period_ended(args, state) or limit_reached(args, state)):
                 with run.validation(), state.tally.paused():
                     self_check(run, model)
-                    validate(run, state, model, dev)
+                    validate(run, state, model, dev_sets)
             if run.must_stop(limit_reached(args, state)):
                 break
             run.save_if_due()
@@ -934,7 +1189,7 @@ def train(args: Namespace, world: World) -> None:
             metrics = train_step(state, batches, world)
             state.stream.end_update(world)
 
-            tokens = int(corpus.batch_tokens[update].sum())
+            tokens = int(data.batch_tokens[update.batches].sum())
             loss_by_tokens = metrics["train_loss"] * tokens, tokens  # so that means are over tokens, not updates
             state.tally.add(metrics | {"train_loss": loss_by_tokens}, metrics["grad_norm"], tokens)
             state.epoch_tally.add({"epoch_train_loss": loss_by_tokens}, metrics["grad_norm"], tokens)
@@ -947,14 +1202,14 @@ def train(args: Namespace, world: World) -> None:
 
         run.finish()
         if run.finished and state.step > run.step_at_launch and world.is_main:
-            show_result(run, model, dev)
+            show_result(run, model, dev_sets[0])
 
 
 def show_result(run: Run, model: Transformer, dev: DevSet) -> None:
     """Some dev translations by the last weights, the best metrics, and what to try next."""
     vocabulary = model.vocabularies[0]
     samples = dev.sources(vocabulary, model.args)[:3]
-    translations = translate([model.eval()], samples, World(model.device), model.args.beam_size)
+    translations = translate([model.eval()], samples, World(model.device), model.args)
     sources = dev.texts or [vocabulary.decode(pair.source) for pair in dev.pairs[:3]]
     for source, nbest, references in zip(sources, translations, dev.references, strict=False):
         translation = nbest[0].text
@@ -962,10 +1217,19 @@ def show_result(run: Run, model: Transformer, dev: DevSet) -> None:
     bests = {key: value for key, value in run.kept.bests.items() if key in scoring.METRICS}
     log.info("best on validation: %s", describe(bests))
     if vocabulary.kind != "ids":  # such a model cannot read text
-        log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=sources[0]))
+        tag_flag = ["--tag", dev.tag] if dev.tag else []
+        log.info(
+            "next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, *tag_flag, stdin=sources[0])
+        )
 
 
 # From a notebook -----------------------------------------------------------------------------------------------------
+
+
+SEARCH_SETTINGS = {
+    "tag", "search", "beam_size", "length_penalty", "nbest", "samples", "mbr_samples", "temperature", "top_k", "top_p",
+    "seed",
+}  # fmt: skip
 
 
 def build(checkpoint: StoredModel, args: Namespace, device: torch.device) -> Transformer:
@@ -987,23 +1251,57 @@ def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) 
     return build(checkpoint_io.read(path, args, __file__), args, devices.pick_device(device))
 
 
-def predict(model: Transformer | Sequence[Transformer], items: Iterable[str]) -> list[Any]:
-    """One translation for each item, by a model or an ensemble, searching as the (first) model's `args` say.
+def as_ensemble(model: Transformer | Sequence[Transformer]) -> list[Transformer]:
+    ensemble = [model] if isinstance(model, Transformer) else list(model)
+    if not all(checkpoint_io.encode_alike(ensemble[0].vocabularies, other.vocabularies) for other in ensemble):
+        raise InputError("the models of an ensemble must have the same vocabularies")
+    return ensemble
 
-    With `nbest`, each is a list of `{"text", "score"}`.
+
+def settings_of_call(model: Transformer, settings: dict[str, Any]) -> Namespace:
+    """The model's own settings, under those of one call."""
+    if not settings:
+        return model.args
+    if unknown := sorted(settings.keys() - SEARCH_SETTINGS):
+        raise InputError(f"{unknown[0]} is not among {', '.join(sorted(SEARCH_SETTINGS))}; give others to `load`")
+    given = make_parser().parse_args(config.as_argv(settings))
+    args = with_settings(model.args, typed=set(settings), **{name: getattr(given, name) for name in settings})
+    check_search(args)
+    return args
+
+
+def predict(model: Transformer | Sequence[Transformer], items: Iterable[str], **settings: Any) -> list[Any]:
+    """One translation for each item, by a model or an ensemble. `settings` override the (first) model's for this call.
+
+    With `nbest` or `samples`, each is a list of `{"text", "score"}`. Calls draw new samples, unless given a `seed`.
     """
     if isinstance(items, str):
         raise TypeError("predict takes a list of sentences, not one string")
-    ensemble = [model] if isinstance(model, Transformer) else list(model)
+    ensemble = as_ensemble(model)
     first = ensemble[0]
-    args = first.args
-    if not all(checkpoint_io.encode_alike(first.vocabularies, other.vocabularies) for other in ensemble):
-        raise InputError("the models of an ensemble must have the same vocabularies")
-    sources = predict_io.encode_sources(list(items), first.vocabularies[0], args, "items")
-    translations = translate(ensemble, sources, World(first.device), args.beam_size, args.nbest or 1)
-    if args.nbest:
+    args = settings_of_call(first, settings)
+    (tag,) = tags.of_inputs(args, 1)
+    sources = predict_io.encode_sources(enumerate(items, 1), first.vocabularies[0], args, tag, "items")
+    first_line = 0
+    if "seed" not in settings and (args.samples or args.search == "sample"):
+        first_line = first.lines_sampled
+        first.lines_sampled += len(sources)
+    translations = translate(ensemble, sources, World(first.device), args, first_line)
+    if args.nbest or args.samples:
         return [predict_io.as_nbest(nbest) for nbest in translations]
     return [nbest[0].text for nbest in translations]
+
+
+def rank(model: Transformer | Sequence[Transformer], pairs: Iterable[tuple[str, str]], **settings: Any) -> list[float]:
+    """The loss per token of each (source, translation), as the verb gives it. `settings` may hold a `tag`."""
+    ensemble = as_ensemble(model)
+    source_vocabulary, target_vocabulary = ensemble[0].vocabularies
+    (tag,) = tags.of_inputs(settings_of_call(ensemble[0], settings), 1)
+    texts = list(pairs)
+    sources = source_vocabulary.encode([source for source, _ in texts])
+    targets = target_vocabulary.encode([target for _, target in texts])
+    encoded = text.tagged(map(Pair, sources, targets), source_vocabulary.tag_ids(tag))
+    return losses_per_token(ensemble, encoded, World(ensemble[0].device))
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
@@ -1015,62 +1313,68 @@ def load_ensemble(args: Namespace, world: World) -> list[Transformer]:
 
 def run_prepare(args: Namespace, world: World) -> None:
     start = checkpoint_io.starting_point(args, None, __file__)
-    Dataset(finalize_args(args, world.device)).prepare(world, start)
+    Dataset(finalize_args(args, world.device), start).prepare(world)
     log.info("the data is ready in %s", args.cache_dir)
 
 
-def score_model(args: Namespace, world: World) -> Scored:
+def score_sets(args: Namespace, world: World) -> dict[str, Scored]:
     stored_models = checkpoint_io.read_all(args, __file__)
     ensemble = [build(checkpoint, args, world.device) for checkpoint in stored_models]
-    dev = eval_set.choose(args, stored_models)
-    return evaluate(ensemble, dev, world, ensemble[0].args.beam_size)
+    dev_sets = eval_set.choose(args, stored_models)
+    if args.translations and len(args.translations) != len(dev_sets):
+        raise InputError(f"--translations takes one file for each of the {len(dev_sets)} set(s)")
+    return {dev.name: evaluate(ensemble, dev, world, ensemble[0].args) for dev in dev_sets}
 
 
 def run_eval(args: Namespace, world: World) -> None:
-    command.write(args.output, world, [records.as_json(score_model(args, world).metrics)])
+    by_set = score_sets(args, world)
+    for path, scored in zip(args.translations or (), by_set.values(), strict=False):
+        command.write(path, world, scored.sacrebleu["hypotheses"] if scored.sacrebleu else ())
+    scores = scoring.combined({name: scored.metrics for name, scored in by_set.items()})
+    command.write(args.output, world, [records.as_json(scores)])
 
 
 def run_test(args: Namespace, world: World) -> None:
-    """As `eval`, for each run that `--model` holds; the scores are kept in its folder, for `compare`."""
-    test_scores.score_runs(args, world, score_model)
+    """As `eval`, for each run that `--model` holds; each set's scores are kept in its folder, for `compare`."""
+
+    def score_set(args: Namespace, world: World) -> Scored:
+        (scored,) = score_sets(args, world).values()
+        return scored
+
+    lines = [line for alone in eval_set.each_alone(args) for line in test_scores.scored_runs(alone, world, score_set)]
+    command.write(args.output, world, lines)
 
 
 def run_predict(args: Namespace, world: World) -> None:
     ensemble = load_ensemble(args, world)
     first = ensemble[0]
-    input_path = args.input or args.test_data or "-"
+    input_path = predict_io.one_path(args.input or args.test_data, "input", args)
 
     def output_lines() -> Iterable[str]:
+        first_line = 0
         for sources in predict_io.read_sources(input_path, first.vocabularies[0], first.args):
-            for nbest in translate(ensemble, sources, world, first.args.beam_size, args.nbest or 1):
-                if args.nbest:
+            for nbest in translate(ensemble, sources, world, first.args, first_line):
+                if args.nbest or args.samples:
                     yield json.dumps(predict_io.as_nbest(nbest), ensure_ascii=False)
                 else:
                     yield nbest[0].text
+            first_line += len(sources)
 
     command.write(args.output, world, output_lines())
 
 
 def run_score(args: Namespace, world: World) -> None:
-    if not args.reference:
-        raise InputError("score needs --input (translations) and --reference")
-    scores = scoring.score_files(args.input or "-", args.reference, args.bleu_tokenize, args.encoding)
-    command.write(args.output, world, [records.as_json(scores)])
+    command.write(args.output, world, [records.as_json(scoring.score_files(args))])
 
 
 def run_rank(args: Namespace, world: World) -> None:
-    """Write each pair's loss per token. This is for dirty corpora, and must get through: too long a pair gets inf."""
     ensemble = load_ensemble(args, world)
-
-    def fits(pair: Pair) -> bool:
-        return max(map(len, pair)) <= text.LONGEST_SENTENCE
+    first = ensemble[0]
+    (tag,) = tags.of_inputs(first.args, 1)
 
     def output_lines() -> Iterable[str]:
-        for pairs in predict_io.read_pairs(args, ensemble[0].vocabularies):
-            scores = iter(score_pairs(ensemble, list(filter(fits, pairs)), world))
-            for pair in pairs:
-                loss = next(scores)[0] if fits(pair) else math.inf
-                yield f"{loss / (len(pair.target) + 1):.6f}"
+        for pairs in predict_io.read_pairs(first.args, first.vocabularies, tag):
+            yield from (f"{loss:.6f}" for loss in losses_per_token(ensemble, pairs, world))
 
     command.write(args.output, world, output_lines())
 
@@ -1091,7 +1395,9 @@ def run_average(args: Namespace, world: World) -> None:
 def run_prune(args: Namespace, world: World) -> None:
     """Write the model without the ids that the given text does not hold."""
     (checkpoint,) = checkpoint_io.read_all(args, __file__)
-    pairs = itertools.chain.from_iterable(predict_io.read_pairs(args, checkpoint.vocabularies))
+    pairs = itertools.chain.from_iterable(
+        predict_io.read_pairs(checkpoint.settings_under(args), checkpoint.vocabularies, None)
+    )
     write_model(weights.prune(checkpoint, pairs), checkpoint, args, world)
 
 

@@ -43,7 +43,9 @@ class LabelSmoothing(nn.Module):
 
     def forward(self, logits: Tensor, gold: Tensor) -> Tensor:
         """The loss of each token, (N, V), (N,) -> (N,). Forbidden classes must have very low, finite logits."""
-        with torch.autocast(logits.device.type, enabled=False):
-            log_probs = logits.float().log_softmax(-1)
+        return self.of_log_probs(logits.float().log_softmax(-1), gold)
+
+    def of_log_probs(self, log_probs: Tensor, gold: Tensor) -> Tensor:
+        with torch.autocast(log_probs.device.type, enabled=False):
             gold_excess = self.gold_share - self.spread[gold]
             return gold_excess * F.nll_loss(log_probs, gold, reduction="none") - log_probs @ self.spread - self.entropy

@@ -28,7 +28,8 @@ class Table:
 
     Give it `enumerate(read_lines(path, encoding, any_end=True), 1)`. `is_header` and `is_record` judge a line's cells:
     they find the separator and the start, and so need only tell the table from a title. `expected` describes both, for
-    the message if neither is found. A `ragged` table's records may differ in length.
+    the message if neither is found. A `ragged` table's records may differ in length. In one that `has_prose`, a
+    sentence between tabs keeps its own quotation marks.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Table:
         skipped: Skipped,
         separators: str = SEPARATORS,
         ragged: bool = False,
+        has_prose: bool = False,
     ) -> None:
         self.path, self.skipped, self._is_record, self._ragged = path, skipped, is_record, ragged
         self._lines = iter(lines)
@@ -50,6 +52,8 @@ class Table:
         if self._ahead and (hint := re.fullmatch(r'"?sep=(.)"?[,;]*', self._ahead[0][1])):  # as Excel reads it
             separators = hint[1]
             self._ahead.popleft()
+        self._quotes_all = all(text.startswith('"') for _, text in self._ahead if text.strip())
+        self._has_prose = has_prose
         self._find_start(is_header, expected, separators)
 
     def _find_start(self, is_header: Test, expected: str, separators: str) -> None:
@@ -110,13 +114,27 @@ class Table:
                 cause = "a quotation mark is not closed at the end of its field" if '"' in text else "not a valid row"
                 raise InputError(f"{self.path}, line {number}: {cause} ({error})") from error
             self._ahead.extendleft(reversed(taken[1:]))
-            cells = text.split("\t")  # most programs that write tabs never quote
-        return None if cells is None else Row(taken[0][0], [cell.strip() for cell in cells])
+            return _between_tabs(taken[0])  # most programs that write tabs never quote
+        if cells is None:
+            return None
+        if self._has_prose and self.separator == "\t" and len(taken) == 1 and not self._needed_quotes(cells, taken[0]):
+            return _between_tabs(taken[0])
+        return Row(taken[0][0], [cell.strip() for cell in cells])
+
+    def _needed_quotes(self, cells: list[str], line: Line) -> bool:
+        """Whether the quotation marks around these cells are a writing program's."""
+        holds_tab = len(cells) < line[1].count("\t") + 1 and len(cells) >= len(self.header or "ab")
+        return self._quotes_all or holds_tab or '""' in line[1]
 
     def _could_be_a_row(self, text: str) -> bool:
         """A line inside a quoted field. Two stray quotation marks make a valid field of all that lies between."""
         cells = [cell.strip() for cell in text.split(self.separator)]
         return len(cells) >= len(self.header or "ab") and self._is_record(_trimmed(cells))
+
+
+def _between_tabs(line: Line) -> Row:
+    number, text = line
+    return Row(number, [cell.strip() for cell in text.split("\t")])
 
 
 def _fitting_separator(text: str, fits: Test, separators: str) -> str | None:

@@ -32,10 +32,14 @@ class Scored(NamedTuple):
 def score_runs(
     args: Namespace, world: World, evaluate: Callable[[Namespace, World], Scored], default_name: str | None = None
 ) -> None:
-    """`evaluate` each run that `--model` holds, keep the outcome, and print a line for each.
+    """`evaluate` each run that `--model` holds, keep the outcome, and print a line for each."""
+    command.write(args.output, world, scored_runs(args, world, evaluate, default_name))
 
-    The set is named by `--test_name`, else after `--input`, else `default_name`.
-    """
+
+def scored_runs(
+    args: Namespace, world: World, evaluate: Callable[[Namespace, World], Scored], default_name: str | None = None
+) -> list[str]:
+    """The lines of `score_runs`. The set is named by `--test_name`, else after `--input`, else `default_name`."""
     inputs = args.input or []
     if isinstance(inputs, str):
         inputs = [inputs]
@@ -67,14 +71,14 @@ def score_runs(
         lines.append(records.as_json({"run": str(folder), "test": name, "step": best["step"]} | scored.metrics))
     if not lines:
         raise InputError("none of these runs has a best.pth")
-    command.write(args.output, world, lines)
+    return lines
 
 
 def _check_unseen(inputs: list[str], cache_dir: Path, best: dict[str, Any], folder: Path) -> None:
     for path in filter(os.path.isfile, inputs):
         digest = cache.digest(path, cache_dir)
         for flag, known in best["data"].items():
-            if known in (digest, cache.key_of([digest])) and "test" not in flag:
+            if {digest, cache.key_of([digest])} & set(str(known).split()) and "test" not in flag:
                 raise InputError(f"{path}: is the {flag} of {folder}, and so no test set; `eval` scores it")
 
 

@@ -9,10 +9,11 @@ isize: 128
 ff_hsize: 256
 nhead: 4
 nlayer: 4
-drop: 0.25
+drop: 0.15
 attn_drop: 0
 act_drop: 0
 word_drop: [0.05, 0.1]
+rdrop: 3
 
 optimizer: muon
 lr: 8e-3
@@ -22,10 +23,13 @@ warm_step: 100
 max_tokens_gpu: 384  # small batches, so that each update mixes sentence lengths
 tokens_optm: 3000
 micro_batch: 2048  # two passes a process, each over similar lengths
-max_steps: 7000
-save_every: 100
+max_steps: 3520
+decay_steps: 5000  # the rate stays well above 0, as averaging does the rest
+save_every: 160  # an epoch
+num_checkpoint: 10
+valid_every: 320
 earlystop: none
 
 dev_beam_size: 1
 beam_size: 5
-length_penalty: 2.0
+length_penalty: avg

@@ -20,6 +20,8 @@ from tasks.nmt.neutron import model as neutron_model
 from tasks.nmt.vocabulary import Vocabulary, of_ids
 
 SHAPELESS = "nhead", "computation_order"  # weights fit a model with any value of these, and work with only one
+# Format 1 stored one value for each, and not a list.
+LISTS = "train_src", "train_tgt", "dev_src", "dev_tgt", "test_data", "data_dir", "tgt_lang"
 
 
 @dataclass
@@ -117,6 +119,7 @@ def write(path: str, checkpoint: StoredModel, model: nn.Module, args: Namespace,
     files.make_folder(Path(path).parent)
     settings = config.settings_of(args)
     settings["encoding"] = checkpoint.settings.get("encoding", "utf-8")  # of its run's files, not of this command's
+    settings["columns"] = checkpoint.settings.get("columns")
     content = {
         "script": Path(script).name,
         "task": "nmt",
@@ -133,6 +136,9 @@ def write(path: str, checkpoint: StoredModel, model: nn.Module, args: Namespace,
 
 
 def _with_vocabularies(checkpoint: Checkpoint) -> StoredModel:
+    for name in LISTS:
+        if isinstance(checkpoint.settings.get(name), str):
+            checkpoint.settings[name] = [checkpoint.settings[name]]
     vocabularies = [Vocabulary.from_dict(state) for state in checkpoint.content["vocabularies"]]
     return StoredModel(checkpoint.path, checkpoint.content, checkpoint.resumed, vocabularies)
 

@@ -161,10 +161,13 @@ def _set_vocabularies(spec: Any, source: Vocabulary, target: Vocabulary) -> None
 
 
 def _spellings(vocabulary: Vocabulary) -> list[str]:
-    """A word spelled like a special would be the special to CTranslate2, so it gets a trailing space."""
-    specials = vocabulary.tokens[: vocabulary.specials]
-    words = vocabulary.tokens[vocabulary.specials :]
-    return specials + [f"{word} " if word in specials else word for word in words]
+    """A word spelled like a special or a tag would be that to CTranslate2, so it gets a trailing space."""
+    spellings = list(vocabulary.tokens)
+    for index in (*range(vocabulary.specials), *vocabulary.tags.values()):
+        token = vocabulary.tokens[index]
+        if token in vocabulary.ids:
+            spellings[vocabulary.ids[token]] = f"{token} "
+    return spellings
 
 
 def _checksum(path: Path) -> str:

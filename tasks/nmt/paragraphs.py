@@ -142,6 +142,11 @@ def join(sentences: Sequence[list[Translation]], nbest: int) -> list[Translation
     return best
 
 
+def join_samples(sentences: Sequence[list[Translation]], count: int) -> list[Translation]:
+    """A line's `count` samples: each has the sample of that number from every sentence."""
+    return [join([[samples[number]] for samples in sentences], 1)[0] for number in range(count)]
+
+
 def _concatenate(prefix: str, sentence: str) -> str:
     """With a space between them, unless the script has none."""
     ending = prefix[-ENDING_CHARACTERS:]

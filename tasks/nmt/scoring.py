@@ -1,6 +1,8 @@
 """The metrics: loss and error under teacher forcing, and corpus BLEU and chrF by sacreBLEU (Post 2018)."""
 
 import itertools
+import statistics
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import regex
 
 from common.cli.errors import InputError, require
 from common.evaluation import Metric
-from tasks.nmt import text, vocabulary
+from tasks.nmt import dev, predict_io, tags, text, vocabulary
 from tasks.nmt.text import Pair
 
 BLEU = Metric("bleu", higher_is_better=True)
@@ -76,7 +78,7 @@ def for_sacrebleu(hypotheses: Sequence[str], references: Sequence[Sequence[str]]
 
 
 def score(hypotheses: Sequence[str], references: Sequence[Sequence[str]], setting: str) -> dict[str, Any]:
-    """BLEU and chrF."""
+    """BLEU with its two measures of length, chrF, and chrF++, which also counts words and their pairs."""
     sacrebleu = require("sacrebleu", "nmt")
     texts = for_sacrebleu(hypotheses, references, setting)
     tokenizer = texts["tokenize"]
@@ -84,12 +86,44 @@ def score(hypotheses: Sequence[str], references: Sequence[Sequence[str]], settin
         bleu = sacrebleu.BLEU(tokenize=tokenizer, force=True)
     except RuntimeError as error:  # it says which package to install
         raise InputError(f"--bleu_tokenize {tokenizer}: {vocabulary.plain_spaced(str(error))}") from error
+    chrf = sacrebleu.CHRF()
+    chrf_plus_plus = sacrebleu.CHRF(word_order=2)
     reference_files = texts["references"]
+    bleu_score = bleu.corpus_score(hypotheses, reference_files)
     return {
-        BLEU.name: bleu.corpus_score(hypotheses, reference_files).score,
-        CHRF.name: sacrebleu.CHRF().corpus_score(hypotheses, reference_files).score,
+        BLEU.name: bleu_score.score,
+        "brevity_penalty": bleu_score.bp,
+        "length_ratio": bleu_score.ratio,
+        CHRF.name: chrf.corpus_score(hypotheses, reference_files).score,
+        "chrf++": chrf_plus_plus.corpus_score(hypotheses, reference_files).score,
         "bleu_signature": str(bleu.get_signature()),
+        "chrf_signature": str(chrf.get_signature()),
+        "chrf++_signature": str(chrf_plus_plus.get_signature()),
     }
+
+
+def combined(by_set: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The scores of one set; or the means of several, each counting alike, and then their own as `<key>/<set>`."""
+    first, *others = by_set.values()
+    if not others:
+        return first
+    overall = {}
+    of_each = {}
+    for key, value in first.items():
+        values = [scores[key] for scores in by_set.values()]
+        if isinstance(value, str) and len(set(values)) == 1:
+            overall[key] = value
+            continue
+        of_each |= {f"{key}/{name}": scores[key] for name, scores in by_set.items()}
+        if not isinstance(value, str):
+            overall[key] = sum(values) if key == "n" else statistics.fmean(values)
+    return overall | of_each
+
+
+def headlines(scores: dict[str, Any]) -> dict[str, Any]:
+    """For the log: no signatures, and of each single set only BLEU and chrF."""
+    shown = {key: value for key, value in scores.items() if not isinstance(value, str)}
+    return {key: value for key, value in shown.items() if "/" not in key or key.startswith(("bleu/", "chrf/"))}
 
 
 def _blanks_as_missing(references: Sequence[str]) -> Sequence[str | None]:
@@ -99,12 +133,26 @@ def _blanks_as_missing(references: Sequence[str]) -> Sequence[str | None]:
     return [reference or None for reference in references]
 
 
-def score_files(hypothesis_path: str, reference_paths: Sequence[str], setting: str, encoding: str) -> dict[str, Any]:
-    """`score`, and the number of lines."""
-    rows = text.read_to_score([hypothesis_path, *reference_paths], encoding)
-    hypotheses, *reference_files = (_unsegmented(lines) for lines in zip(*rows, strict=True))
-    references = list(zip(*reference_files, strict=True))
-    return score(hypotheses, references, setting) | {"n": len(rows)}
+def score_files(args: Namespace) -> dict[str, Any]:
+    """`score` and the number of lines, of each `--input` against its references."""
+    if not args.reference:
+        raise InputError("score needs --input (translations) and --reference")
+    inputs = args.input or ["-"]
+    references = predict_io.references_by_input(args, len(inputs))
+    languages = tags.for_each(args.tgt_lang, len(inputs), "tgt_lang", "inputs")
+    first_paths = [[path, of_input[0]] for path, of_input in zip(inputs, references, strict=True)]
+    by_set = {}
+    for index, name in enumerate(dev.distinct_names(first_paths, [None] * len(inputs))):
+        files = [
+            text.target_file(path, args, language=languages[index]) for path in [inputs[index], *references[index]]
+        ]
+        if files[0].is_table and files[0] in files[1:]:
+            raise InputError(f"{files[0]}: would be scored against itself; give the translations as a file of lines")
+        rows = [row for _, row in text.read_to_score(files)]
+        hypotheses, *reference_files = (_unsegmented(lines) for lines in zip(*rows, strict=True))
+        by_line = list(zip(*reference_files, strict=True))
+        by_set[name] = score(hypotheses, by_line, args.bleu_tokenize) | {"n": len(rows)}
+    return combined(by_set)
 
 
 def _unsegmented(lines: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common.cli.errors import InputError, require
 from common.storage import paths
-from tasks.nmt.vocabulary import Vocabulary, special_tokens
+from tasks.nmt.vocabulary import WORD_START, Vocabulary, special_tokens
 
 DEFAULT_PIECES = 8000
 SAMPLE_SENTENCES = 1_000_000  # bounds the memory that SentencePiece needs
@@ -31,19 +31,22 @@ def read_sentencepiece(path: str, use_unk: bool) -> Vocabulary:
 
 
 def learn_sentencepiece(
-    lines: Iterable[str], size: int | None, algorithm: str, coverage: float, use_unk: bool
+    lines: Iterable[str], size: int | None, algorithm: str, coverage: float, use_unk: bool, byte_fallback: bool = False
 ) -> Vocabulary:
-    """At most `size` ids. Nothing is normalised but breaking white space, so decoding gives the text back."""
+    """At most `size` ids, and the bytes of `byte_fallback` besides.
+
+    Nothing is normalised but breaking white space, so decoding gives the text back.
+    """
     sample = _sample(_short_sentences(lines))
     characters: Counter[str] = Counter()
     for sentence in sample:
         characters.update(sentence)
     size = size or max(DEFAULT_PIECES, 2 * len(characters))
     specials = len(special_tokens(use_unk))
-    pieces = size - specials
-
     alphabet_size = len(characters.keys() | {" "})
-    needs_bytes = coverage == 1 and alphabet_size > pieces
+    needs_bytes = coverage == 1 and alphabet_size > size - specials
+
+    pieces = size - specials + (BYTE_PIECES if byte_fallback else 0)
     if needs_bytes:
         if pieces < FEWEST_PIECES_WITH_BYTES:
             enough = specials + min(alphabet_size, FEWEST_PIECES_WITH_BYTES)
@@ -62,7 +65,7 @@ def learn_sentencepiece(
             vocab_size=pieces + 1,  # its only special is its own unknown piece
             hard_vocab_limit=False,
             character_coverage=coverage,
-            byte_fallback=needs_bytes,
+            byte_fallback=byte_fallback or needs_bytes,
             normalization_rule_name="identity",
             bos_id=-1,
             eos_id=-1,
@@ -73,6 +76,28 @@ def learn_sentencepiece(
         cause = str(error).rpartition("] ")[2] or str(error)
         raise InputError(f"SentencePiece cannot learn --vocab_size {size} from this text: {cause}") from error
     return replace(_vocabulary_of(model.getvalue(), use_unk), keeps_spaces=True)
+
+
+def with_new_pieces(parent: Vocabulary, lines: Iterable[str], count: int) -> Vocabulary:
+    """The parent's ids, and up to `count` more: the characters that it lacks, and then pieces learned from the text."""
+    schema = require("sentencepiece.sentencepiece_model_pb2", "nmt", package="protobuf")
+    model = schema.ModelProto.FromString(parent.spm)
+    algorithm = "bpe" if model.trainer_spec.model_type == schema.TrainerSpec.BPE else "unigram"
+    normaliser = require("sentencepiece", "nmt").SentencePieceProcessor(model_proto=parent.spm)
+    sentences = (normaliser.normalize(parent.spaced(line)).replace(WORD_START, " ").strip() for line in lines)
+    learned = learn_sentencepiece(sentences, len(parent) + count, algorithm, 1.0, parent.use_unk, byte_fallback=True)
+
+    offered = [piece for piece in schema.ModelProto.FromString(learned.spm).pieces if piece.type == piece.NORMAL]
+    offered.sort(key=lambda piece: (len(piece.piece) > 1, -piece.score))
+    new_pieces = [piece for piece in offered if piece.piece not in parent.ids][:count]
+    in_model = {piece.piece for piece in model.pieces}  # a pruned vocabulary has fewer
+    last_merge = min(piece.score for piece in model.pieces)
+    for rank, piece in enumerate(new_pieces, 1):
+        if piece.piece not in in_model:
+            # BPE merges in the order of the scores, and the parent's merges stay first.
+            model.pieces.add(piece=piece.piece, score=last_merge - rank if algorithm == "bpe" else piece.score)
+    tokens = parent.tokens + [piece.piece for piece in new_pieces]
+    return replace(parent, tokens=tokens, spm=model.SerializeToString())
 
 
 def _vocabulary_of(model: bytes, use_unk: bool) -> Vocabulary:

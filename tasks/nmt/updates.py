@@ -1,7 +1,7 @@
 """Which batches make up each update. An epoch shuffles them, and an update takes them until it has enough tokens."""
 
 from argparse import Namespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +13,23 @@ from common.logs import log
 from tasks.nmt.batch import Batch
 from tasks.nmt.sampling import SentenceSampler
 
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fill the interval from 0 to 1 evenly, however few they are
+
+
+class Update(NamedTuple):
+    batches: list[int]
+    place: tuple[int, int]  # the epoch, and the batches that it has left: a key for the update's random draws
+
 
 class UpdateStream:
     """The same on every process, whatever their number. Batches left over at an epoch's end open the next update."""
 
-    def __init__(self, batch_tokens: np.ndarray, args: Namespace, device: torch.device) -> None:
-        """`batch_tokens` has the number of predicted tokens in each batch of the corpus."""
+    def __init__(
+        self, batch_tokens: np.ndarray, batch_weights: np.ndarray, args: Namespace, device: torch.device
+    ) -> None:
+        """For each batch of the corpus: its predicted tokens, and how often an epoch has it on average."""
         self.batch_tokens = batch_tokens
+        self.batch_weights = batch_weights
         self.args = args
         self.device = device
         self.epoch = 0  # epochs begun
@@ -41,30 +51,31 @@ class UpdateStream:
         next_epoch = self.epoch + 1 if self.epoch_ended else self.epoch
         return next_epoch > self.args.maxrun
 
-    def next_update(self) -> list[int]:
+    def next_update(self) -> Update:
         """The next batches that together reach `tokens_optm` target tokens."""
         while self.epoch_ended and self.epoch < self.args.maxrun:
             self._begin_epoch()
-        taken = self._next_size()
+        update = self._peek()
+        taken = len(update.batches)
         self._update = self._queue[:taken]
         self._queue = self._queue[taken:]
         self._tokens_left -= int(self.batch_tokens[self._update].sum())
         if self.sampler.enabled:
             self._update_losses = torch.zeros(taken, device=self.device)
-        return self._update.tolist()
+        return update
 
     @property
-    def upcoming(self) -> list[int] | None:
+    def upcoming(self) -> Update | None:
         """What `next_update` will give; None at an epoch's end, since the next one may depend on the losses."""
-        return None if self.epoch_ended else self._queue[: self._next_size()].tolist()
+        return None if self.epoch_ended else self._peek()
 
-    def _next_size(self) -> int:
+    def _peek(self) -> Update:
         taken = 0
         tokens = 0
         while tokens < self.args.tokens_optm and taken < len(self._queue):
             tokens += int(self.batch_tokens[self._queue[taken]])
             taken += 1
-        return taken
+        return Update(self._queue[:taken].tolist(), (self.epoch, len(self._queue)))
 
     def note_losses(self, batch: Batch) -> None:
         """For sentence sampling: add a micro-batch's losses to the batches that its examples came from."""
@@ -81,9 +92,17 @@ class UpdateStream:
     def _begin_epoch(self) -> None:
         self.epoch += 1
         rng = keyed_rng(self.args.seed, "order", self.epoch)
-        batches = self.sampler.choose(self.epoch, rng)
+        chosen = self.sampler.choose(self.epoch, rng)
+        batches = np.repeat(chosen, self._copies()[chosen])
         self._queue = np.concatenate([self._queue, rng.permutation(batches)])
         self._tokens_left += int(self.batch_tokens[batches].sum())
+
+    def _copies(self) -> np.ndarray:
+        """How often this epoch has each batch. With a weight of 0.25 they take turns, and each is in every fourth."""
+        phases = np.arange(len(self.batch_weights)) * GOLDEN_RATIO % 1
+        before = np.floor((self.epoch - 1) * self.batch_weights + phases)
+        after = np.floor(self.epoch * self.batch_weights + phases)
+        return (after - before).astype(np.int64)
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "queue": torch.tensor(self._queue)} | self.sampler.state_dict()

@@ -4,11 +4,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from common.cli.errors import require
+from common.cli.errors import InputError, require
 from common.data import cache
 
 PAD, SOS, EOS, UNK = range(4)
@@ -17,6 +17,7 @@ WORD_START = "▁"  # begins the first piece of a word, in SentencePiece
 CONTINUED = "@@"  # ends every piece of a word but its last, in subword-nmt
 LINES_TO_TELL_SEGMENTATION = 2000
 _MISSING = -1  # in place of the id of a token that a vocabulary lacks
+_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 _BREAKING_SPACES = re.compile(r"[^\S\xa0\u2000-\u200a\u202f\u3000]+")
 
 
@@ -51,6 +52,7 @@ class Vocabulary:
     spm: bytes | None = None
     forbidden: list[int] = field(default_factory=list)  # ids that a model never produces
     keeps_spaces: bool = False  # whether the `spm` model learned no-break spaces and their kin as they are
+    tags: dict[str, int] = field(default_factory=dict)  # the reserved id of each, which no text can spell
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -75,30 +77,50 @@ class Vocabulary:
     def fingerprint(self) -> str:
         """Equal for vocabularies that encode alike."""
         spm = self.spm.hex() if self.spm else None
-        return cache.key_of([self.tokens, self.use_unk, spm, self.keeps_spaces])
+        return cache.key_of([self.tokens, self.use_unk, spm, self.keeps_spaces, self.tags])
 
     @property
     def never_emitted(self) -> list[int]:
-        """The ids that search leaves out: the forbidden ones, and every special but <eos>."""
-        return sorted({*range(self.specials), *self.forbidden} - {EOS})
+        """The ids that search leaves out: the forbidden ones, tags, and every special but <eos>."""
+        return sorted({*range(self.specials), *self.tags.values(), *self.forbidden} - {EOS})
 
     @cached_property
     def ids(self) -> dict[str, int]:
-        """Of every token but the specials."""
-        return {token: index for index, token in enumerate(self.tokens) if index >= self.specials}
+        """Of every token but the specials and the tags."""
+        reserved = {*range(self.specials), *self.tags.values()}
+        return {token: index for index, token in enumerate(self.tokens) if index not in reserved}
+
+    @cached_property
+    def byte_ids(self) -> frozenset[int]:
+        """Those that spell, byte by byte, a character that the `spm` model has not learned."""
+        return frozenset(index for token, index in self.ids.items() if self.spm and _BYTE_PIECE.fullmatch(token))
+
+    def tag_ids(self, tag: str | None) -> list[int]:
+        """What a source of this tag begins with. `de+bt` is two tags."""
+        parts = tag.split("+") if tag else []
+        for part in parts:
+            if part not in self.tags:
+                known = f"its tags are {', '.join(self.tags)}" if self.tags else "it was trained without tags"
+                raise InputError(f"this model does not know the tag {part}; {known}")
+        return [self.tags[part] for part in parts]
+
+    def count_unlearned(self, ids: Sequence[int]) -> int:
+        """How many are bytes, or stand for a token that is missing."""
+        return sum(index in self.byte_ids or index == _MISSING or (self.use_unk and index == UNK) for index in ids)
 
     @cached_property
     def _segmenter(self) -> Any:
         return require("sentencepiece", "nmt").SentencePieceProcessor(model_proto=self.spm)
 
-    def _spaced(self, line: str) -> str:
+    def spaced(self, line: str) -> str:
+        """With its white space as this vocabulary was learned."""
         return single_spaced(line) if self.keeps_spaces else plain_spaced(line)
 
     def segment(self, lines: Sequence[str]) -> list[list[str]]:
         """The tokens of each line."""
         if self.spm is None:
             return [line.split() for line in lines]
-        return self._segmenter.encode(list(map(self._spaced, lines)), out_type=str, num_threads=1)
+        return self._segmenter.encode(list(map(self.spaced, lines)), out_type=str, num_threads=1)
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """Ids without specials."""
@@ -109,9 +131,8 @@ class Vocabulary:
         encoded = []
         unknown_counts = {}
         for index, (line, ids) in enumerate(zip(lines, self._look_up(lines), strict=True)):
-            if _MISSING in ids and not line.isascii():
-                candidates = [ids, *self._look_up(_other_spellings(line))]
-                ids = min(candidates, key=lambda candidate: candidate.count(_MISSING))
+            if not line.isascii() and (_MISSING in ids or not self.byte_ids.isdisjoint(ids)):
+                ids = min([ids, *self._look_up(_other_spellings(line))], key=self.count_unlearned)
             if _MISSING in ids:
                 unknown_counts[index] = ids.count(_MISSING)
                 ids = self._replace_missing(ids)
@@ -132,7 +153,7 @@ class Vocabulary:
         tokens = [self.tokens[index] for index in ids]
         if self.spm is None or not tokens:
             return self.join(" ".join(tokens))
-        return self._spaced(self._segmenter.decode_pieces(tokens))  # byte pieces may spell a line break
+        return self.spaced(self._segmenter.decode_pieces(tokens))  # byte pieces may spell a line break
 
     def join(self, line: str) -> str:
         """Undo the segmentation of a line, if it has any."""
@@ -182,6 +203,22 @@ def of_ids(size: int, use_unk: bool) -> Vocabulary:
     """For a model or data whose words are unknown: each id is spelled as its number."""
     first_word = len(special_tokens(use_unk))
     return of_words([str(index) for index in range(first_word, size)], "ids", use_unk)
+
+
+def with_tags(known: Vocabulary, tags: Iterable[str | None]) -> Vocabulary:
+    """With a reserved id for each of these tags that it lacks."""
+    parts = dict.fromkeys(part for tag in tags if tag for part in tag.split("+"))
+    new_tags = [part for part in parts if part not in known.tags]
+    new_ids = {tag: len(known) + place for place, tag in enumerate(new_tags)}
+    return replace(known, tokens=known.tokens + [f"<{tag}>" for tag in new_tags], tags=known.tags | new_ids)
+
+
+def with_new_words(known: Vocabulary, lines: Iterable[str], count: int) -> Vocabulary:
+    """With up to `count` of the most frequent tokens that it lacks."""
+    counts: Counter[str] = Counter()
+    for line in lines:
+        counts.update(word for word in line.split() if word not in known.ids)
+    return replace(known, tokens=known.tokens + [word for word, _ in counts.most_common(count)])
 
 
 def count_words(lines: Iterable[str], size: int, kind: str, use_unk: bool) -> Vocabulary:

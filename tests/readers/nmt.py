@@ -8,6 +8,7 @@ from readers.sample import TEXT, Reader
 from tasks.nmt import text, vocabulary
 from tasks.nmt.embeddings import read_embeddings
 from tasks.nmt.neutron import files as neutron
+from tasks.nmt.text import TextFile
 
 
 def settings(path):
@@ -17,7 +18,14 @@ def settings(path):
 
 def parallel(path):
     other = helpers.write("other.txt", ["one", "two", "three"])
-    return [line[1:] for line in text.read_filled([path, str(other)], "utf-8", Skipped())]
+    return [line[1:] for line in text.read_filled([TextFile(path), TextFile(str(other))], Skipped())]
+
+
+def table(path):
+    args = helpers.parse()
+    files = [text.source_file(path, args), text.target_file(path, args)]
+    text.check_sides_differ(text.read_parallel(files), *files)
+    return [line[1:] for line in text.read_filled(files, Skipped())]
 
 
 def embeddings(path):
@@ -29,6 +37,11 @@ READERS = {
         settings, "isize: 64\nlr: 0.001\nnlayer: [2, 3]\nshare_emb: true\nsrc_lang: no\noptimizer: muon\n"
     ),
     "parallel.txt": Reader(parallel, TEXT),
+    "pairs.tsv": Reader(table, 'en\tde\nthe café, too\tdas Café\n"Stop."\t"Halt", sagt er\nyes\tja\n'),
+    "pairs.csv": Reader(table, 'id,de,en\n1,das Café,"the café, too"\n2,"""Halt""",stop\n3,ja,yes\n'),
+    "pairs.jsonl": Reader(
+        table, '{"translation": {"en": "the café", "de": "das Café"}}\n{"translation": {"en": "yes", "de": "ja"}}\n'
+    ),
     "vocabulary.vcb": Reader(
         lambda path: neutron.read_vocabulary(path, "words", True, "utf-8").tokens, "9 the a\n2 café\n"
     ),

@@ -21,7 +21,7 @@ ID_BYTES = 4
 Lengths = tuple[int, int]  # of both sides together, and of the target
 
 
-def sort_and_deduplicate(pairs: Iterable[Pair], spool_folder: Path, skipped: Skipped, path: str) -> Iterator[Pair]:
+def sort(pairs: Iterable[Pair], deduplicate: bool, spool_folder: Path, skipped: Skipped, path: str) -> Iterator[Pair]:
     """By total length, then target length, with ties shuffled. `path` names the data in messages.
 
     Pairs are spooled to disk, grouped by their two lengths. Duplicates share a group, so memory holds one at a time.
@@ -31,11 +31,12 @@ def sort_and_deduplicate(pairs: Iterable[Pair], spool_folder: Path, skipped: Ski
     with tempfile.TemporaryFile(dir=spool_folder) as spool:
         for (length, target_length), blocks in sorted(_spool_by_lengths(pairs, spool).items()):
             rows = np.frombuffer(_read_blocks(spool, blocks), f"V{ID_BYTES * length}")  # each pair is one opaque value
-            distinct = np.unique(rows).view(np.int32).reshape(-1, length)
-            duplicates += len(rows) - len(distinct)
+            ordered = np.unique(rows) if deduplicate else np.sort(rows)
+            kept = ordered.view(np.int32).reshape(-1, length)
+            duplicates += len(rows) - len(kept)
             source_length = length - target_length
-            for index in rng.permutation(len(distinct)):
-                ids = distinct[index].tolist()
+            for index in rng.permutation(len(kept)):
+                ids = kept[index].tolist()
                 yield Pair(ids[:source_length], ids[source_length:])
     skipped.note(DUPLICATES, path, duplicates)
 

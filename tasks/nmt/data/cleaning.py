@@ -1,6 +1,7 @@
 """From the training files to the pairs that are trained on. Whatever is left out is counted."""
 
 import hashlib
+import itertools
 import json
 import tempfile
 from argparse import Namespace
@@ -15,8 +16,8 @@ from common.data.skipped import Skipped
 from tasks.nmt import paragraphs, text
 from tasks.nmt.data import splits
 from tasks.nmt.neutron import files as neutron_files
-from tasks.nmt.text import Line, Pair
-from tasks.nmt.vocabulary import UNK, Vocabulary, plain_spaced
+from tasks.nmt.text import Line, Pair, TextFile
+from tasks.nmt.vocabulary import Vocabulary, plain_spaced
 
 TOO_MANY_CHARACTERS = f"pair(s) over {text.LONGEST_PARAGRAPH:,} characters dropped"
 NEVER_AN_OUTLIER = 256  # tokens
@@ -30,10 +31,11 @@ class Cleaner:
     """One pass over the training data: `lines` and then `pairs` for text, or `neutron_batches`."""
 
     def __init__(
-        self, args: Namespace, paths: Sequence[str], held_out: splits.HeldOutSources, skipped: Skipped
+        self, args: Namespace, files: Sequence[TextFile], held_out: splits.HeldOutSentences, skipped: Skipped
     ) -> None:
         self.args = args
-        self.paths = paths
+        self.files = files
+        self.path = files[0].path  # for messages
         self.held_out = held_out
         self.skipped = skipped
         self._counts: Counter[str] = Counter()
@@ -48,17 +50,17 @@ class Cleaner:
     def lines(self, dev_lines: Sequence[Line]) -> Iterator[Line]:
         """The training text, less `dev_lines`, which were taken from it, and the other held-out sets."""
         dev_sources = {plain_spaced(line.source) for line in dev_lines}
-        for line in text.read_filled(self.paths, self.args.encoding, self.skipped):
-            place = f"{self.paths[0]}, line {line.number}"
+        for line in text.read_filled(self.files, self.skipped):
+            place = f"{self.path}, line {line.number}"
             if plain_spaced(line.source) in dev_sources:
                 self._counts["held out"] += 1
             elif max(len(line.source), len(line.target)) > text.LONGEST_PARAGRAPH:  # not worth segmenting
                 self.skipped.note(TOO_MANY_CHARACTERS, place)
-            elif self.held_out.texts.admits(splits.content(line.source), place):
+            elif self.held_out.admits(line, place):
                 yield line
             else:
                 self._overlap.update(f"{line.number} ".encode())
-        self.held_out.texts.check_rest(self.paths[0])
+        self.held_out.texts.check_rest(self.path)
 
     def pairs(self, lines: Iterable[Line], vocabularies: Sequence[Vocabulary]) -> Iterator[Pair]:
         """The ids of the lines that are kept. Long pairs wait on disk until all lengths tell which are outliers."""
@@ -69,36 +71,39 @@ class Cleaner:
                 lengths[length] += 1
                 if self.args.max_len is None and length > NEVER_AN_OUTLIER:
                     print(json.dumps([number, pair.source, pair.target]), file=waiting)
-                elif self._keeps(pair, f"line {number}", self.args.max_len):
+                elif self._keeps(pair, f"line {number}", self.args.max_len, vocabularies):
                     yield pair
 
             max_len = self.args.max_len or self._outlier_limit(lengths)
             waiting.seek(0)
             for number, source, target in map(json.loads, waiting):
                 pair = Pair(source, target)
-                if self._keeps(pair, f"line {number}", max_len):
+                if self._keeps(pair, f"line {number}", max_len, vocabularies):
                     yield pair
-        self.held_out.ids.check_rest(self.paths[0])
+        self.held_out.ids.check_rest(self.path)
 
     def neutron_batches(self, vocabularies: Sequence[Vocabulary]) -> Iterator[list[Pair]]:
         """The file's own batches, less the pairs that are not kept."""
-        for index, batch in enumerate(neutron_files.read_batches(self.paths[0], vocabularies)):
+        for index, batch in enumerate(neutron_files.read_batches(self.path, vocabularies)):
             kept = []
             for row, pair in enumerate(batch):
+                place = f"batch {index}, row {row}"
                 # A run of format 1 took the file as it was.
-                if not self.held_out.ids.enforced or self._keeps(pair, f"batch {index}, row {row}", self.args.max_len):
+                if not self.held_out.ids.enforced or self._keeps(pair, place, self.args.max_len, vocabularies):
                     kept.append(pair)
             if kept:
                 yield kept
-        self.held_out.ids.check_rest(self.paths[0])
+        self.held_out.ids.check_rest(self.path)
 
     def _encode(self, lines: Iterable[Line], vocabularies: Sequence[Vocabulary]) -> Iterator[tuple[int, Pair]]:
         """Each line's number and ids."""
         for chunk in chunks(lines, text.LINES_IN_MEMORY):
             self._count_paragraphs(chunk, vocabularies[0])
-            pairs = text.encode_pairs(chunk, vocabularies, self.paths, self.skipped)
-            self._counts["source tokens read"] += sum(len(pair.source) for pair in pairs)
-            self._counts["target tokens read"] += sum(len(pair.target) for pair in pairs)
+            pairs = text.encode_pairs(chunk, vocabularies, self.files, self.skipped)
+            for side, vocabulary in zip(Pair._fields, vocabularies, strict=True):
+                ids = list(itertools.chain.from_iterable(getattr(pair, side) for pair in pairs))
+                self._counts[f"{side} tokens read"] += len(ids)
+                self._counts[f"{side} bytes"] += sum(map(vocabulary.byte_ids.__contains__, ids))
             for line, pair in zip(chunk, pairs, strict=True):
                 yield line.number, pair
 
@@ -117,25 +122,25 @@ class Cleaner:
         too_long = sum(count for length, count in lengths.items() if length > text.LONGEST_SENTENCE)
         if limit > text.LONGEST_SENTENCE and too_long > MOST_TOO_LONG * lengths.total():
             raise InputError(
-                f"{self.paths[0]}: {too_long:,} of {lengths.total():,} pairs are over the limit of "
+                f"{self.path}: {too_long:,} of {lengths.total():,} pairs are over the limit of "
                 f"{text.LONGEST_SENTENCE} tokens; split them, or drop them with --max_len {text.LONGEST_SENTENCE}"
             )
         return min(limit, text.LONGEST_SENTENCE)
 
-    def _keeps(self, pair: Pair, place_in_file: str, max_len: int | None) -> bool:
+    def _keeps(self, pair: Pair, place_in_file: str, max_len: int | None, vocabularies: Sequence[Vocabulary]) -> bool:
         """Whether the pair is trained on. Either way, it is counted."""
-        place = f"{self.paths[0]}, {place_in_file}"
+        place = f"{self.path}, {place_in_file}"
         if not self.held_out.ids.admits(tuple(pair.source), place):
             self._overlap.update(f"{place_in_file} ".encode())
             return False
-        if reason := _reason_to_drop(pair, max_len, self.args):
+        if reason := _reason_to_drop(pair, max_len, vocabularies, self.args):
             self.skipped.note(reason, place)
             return False
         self._source_lengths[len(pair.source)] += 1
         return True
 
 
-def _reason_to_drop(pair: Pair, max_len: int | None, args: Namespace) -> str | None:
+def _reason_to_drop(pair: Pair, max_len: int | None, vocabularies: Sequence[Vocabulary], args: Namespace) -> str | None:
     shorter, longer = sorted([len(pair.source), len(pair.target)])
     if not shorter:
         return text.EMPTY_SIDE
@@ -143,6 +148,8 @@ def _reason_to_drop(pair: Pair, max_len: int | None, args: Namespace) -> str | N
         return f"pair(s) over {max_len} tokens dropped (--max_len)"
     if args.max_ratio and longer > args.max_ratio * shorter:
         return f"pair(s) with a length ratio over {args.max_ratio:g} dropped"
-    if args.max_unk_share is not None and any(ids.count(UNK) > args.max_unk_share * len(ids) for ids in pair):
-        return "pair(s) with too many unknown tokens dropped"
+    if args.max_unk_share is not None:
+        for ids, vocabulary in zip(pair, vocabularies, strict=True):
+            if vocabulary.count_unlearned(ids) > args.max_unk_share * len(ids):
+                return "pair(s) with too many unknown tokens dropped"
     return None

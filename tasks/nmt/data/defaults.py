@@ -10,7 +10,7 @@ from common.logs import log
 from common.storage.stored import Checkpoint
 from tasks.nmt import scoring
 from tasks.nmt.checkpoint_io import StoredModel
-from tasks.nmt.data.corpus import Corpus
+from tasks.nmt.data.mixture import Mixture
 
 # Neutron's defaults, which are meant for millions of pairs.
 NEUTRON_TOKENS = 25000
@@ -26,6 +26,8 @@ def keep_settled(args: Namespace, saved: Checkpoint) -> None:
     settled = ["tokens_optm", "max_len", "split_over", "cut_over", "output_ratio"]
     if args.warm_step is None:  # then `lr` was settled with it
         settled += ["warm_step", "lr"]
+    if args.deduplicate is None:  # format 1 always did
+        args.deduplicate = saved.settings.get("deduplicate", True)
     for name in settled:
         limits.settle(args, saved, name, from_data=lambda: None)
     if saved.content["first_format"] == 1 and args.bleu_tokenize in scoring.AUTOMATIC:
@@ -33,10 +35,11 @@ def keep_settled(args: Namespace, saved: Checkpoint) -> None:
     schedules.fix_end(args, saved)
 
 
-def settle(args: Namespace, corpus: Corpus, start: StoredModel | None) -> None:
+def settle(args: Namespace, corpus: Mixture, start: StoredModel | None) -> None:
     """For a run that begins, perhaps from the model `start`."""
     _settle_schedule(args, corpus)
-    length_limits = _length_limits(corpus.statistics)
+    of_each = [_length_limits(part.statistics) for part in corpus.corpora]
+    length_limits = {name: max(part[name] for part in of_each) for name in of_each[0]}
     if start:
         length_limits = _after_fine_tuning(length_limits, start.settings)
     for name, value in length_limits.items():
@@ -44,14 +47,14 @@ def settle(args: Namespace, corpus: Corpus, start: StoredModel | None) -> None:
             setattr(args, name, value)
 
 
-def _settle_schedule(args: Namespace, corpus: Corpus) -> None:
-    epoch_tokens = corpus.statistics["target tokens"]
+def _settle_schedule(args: Namespace, corpus: Mixture) -> None:
+    epoch_tokens = corpus.epoch_tokens
     if args.tokens_optm is None:
         args.tokens_optm = min(NEUTRON_TOKENS, math.ceil(epoch_tokens / FEWEST_UPDATES_AN_EPOCH))
 
     # No fewer than the run will make, since an update takes whole batches.
     updates_by_tokens = math.ceil(args.maxrun * epoch_tokens / args.tokens_optm)
-    planned_updates = min(updates_by_tokens, args.maxrun * len(corpus.batch_tokens))
+    planned_updates = min(updates_by_tokens, math.ceil(args.maxrun * corpus.batch_weights.sum()))
     if args.warm_step is None:
         args.warm_step = limits.warmup(NEUTRON_WARMUP, planned_updates)
         if args.lr is None:  # Neutron's formula would answer a short warm-up with a rate that diverges

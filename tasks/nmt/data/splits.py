@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from common.data import held_out
 from common.data.held_out import HeldOut
-from common.data.lines import read_lines
 from common.data.skipped import Skipped
 from tasks.nmt.neutron import files as neutron_files
-from tasks.nmt.text import LONGEST_SENTENCE, Line
+from tasks.nmt.text import LONGEST_SENTENCE, Line, TextFile
 from tasks.nmt.vocabulary import CONTINUED, WORD_START, Vocabulary, plain_spaced
 
 PAIRS_PER_DEV_PAIR = 20  # at least
@@ -48,7 +47,7 @@ def content(sentence: str) -> str:
     return held_out.text_content(html.unescape(unsegmented))
 
 
-class HeldOutSources:
+class HeldOutSentences:
     """Text is compared with text. Where either side is Neutron data, which has only ids, those are compared."""
 
     def __init__(self, skipped: Skipped, enforced: bool, vocabulary: Vocabulary | None, trains_on_ids: bool) -> None:
@@ -57,6 +56,7 @@ class HeldOutSources:
         self.ids = HeldOut("pair(s)", skipped, enforced)
         self._vocabulary = vocabulary
         self._trains_on_ids = trains_on_ids
+        self.on_both_sides = False  # whether a held-out sentence may not be a target either
 
     def add_sentences(self, sentences: Sequence[str], name: str) -> None:
         """`name` is the set's, for messages."""
@@ -64,9 +64,16 @@ class HeldOutSources:
         if self._vocabulary and self._trains_on_ids:
             self.ids.add(map(tuple, self._vocabulary.encode(sentences)), name)
 
-    def add_file(self, path: str, encoding: str, name: str) -> None:
-        if not neutron_files.is_h5(path):
-            self.add_sentences([line for line in read_lines(path, encoding) if line.strip()], name)
+    def add_file(self, file: TextFile, name: str) -> None:
+        if not neutron_files.is_h5(file.path):
+            self.add_sentences([cell.text for cell in file.cells() if cell.text.strip()], name)
         elif self._vocabulary:
-            pairs = neutron_files.read_pairs(path, [self._vocabulary])
+            pairs = neutron_files.read_pairs(file.path, [self._vocabulary])
             self.ids.add((tuple(pair.source) for pair in pairs), name)
+
+    def admits(self, line: Line, place: str) -> bool:
+        """Whether this pair of the training text may be trained on. If not, it is counted."""
+        sentence = content(line.source)
+        if self.on_both_sides and sentence not in self.texts:
+            sentence = content(line.target)
+        return self.texts.admits(sentence, place)

@@ -63,7 +63,7 @@ def _apply_folders(args: Namespace) -> None:
         folders = [getattr(args, name) or default for name, default in FOLDER_DEFAULTS.items()]
         args.run_dir = str(Path(*folders))
     if args.data_id and not args.test_data and args.verb == "predict":
-        args.test_data = str(data_path(args, "test"))
+        args.test_data = [str(data_path(args, "test"))]
 
 
 def _apply_hardware(args: Namespace) -> None:

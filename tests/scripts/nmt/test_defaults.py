@@ -42,7 +42,7 @@ def write_h5(path, rows):
 
 def prepared(*flags):
     """The training sources, the dev set and the vocabularies."""
-    vocabularies, corpus, dev = Dataset(parse(*flags)).prepare(World(CPU))
+    vocabularies, corpus, (dev,) = Dataset(parse(*flags)).prepare(World(CPU))
     pairs = [pair for index in range(len(corpus.batch_tokens)) for pair in corpus.batch(index)]
     return sorted(vocabularies[0].decode(pair.source) for pair in pairs), dev, vocabularies
 
@@ -100,7 +100,7 @@ def test_one_text_cannot_play_two_parts():
     assert call("prepare", FILES, "--dev_src train.en --dev_tgt train.de").refused("nothing is left")
     for target in ("train.en", "copy.gz"):
         assert call("prepare --train_src train.en --train_tgt", target).refused("the same text")
-    assert call("prepare", FILES, "--train_src copy.gz").refused("given twice")
+    assert call("prepare", FILES, "--train_src copy.gz").err.count("train: 19 pairs") == 2  # a second corpus
 
 
 def test_the_dev_pairs_are_those_that_format_1_chose():
@@ -142,7 +142,7 @@ def test_a_run_of_format_1_validates_on_whole_lines_as_it_did():
     write_set("train", PAIRS[:20]), write_set("dev", [("The dog sees the cat. " * 20, "x"), ("a", "")])
     for flags, sentences in [("", 1), ("--split_over 0", 20)]:
         args = parse("--data_dir . --tokenizer words", flags)
-        (source, _), _, dev = Dataset(args, first_format=1).prepare(World(CPU))
+        (source, _), _, (dev,) = Dataset(args, first_format=1).prepare(World(CPU))
         assert list(map(len, dev.sources(source, args))) == [sentences]
 
 
@@ -272,7 +272,7 @@ def test_what_cannot_learn_is_refused_but_a_short_trial_runs(trained):
     assert call(SHAPE, FILES, "--warm_step 8000").refused("--warm_step", "--maxrun")
     assert call(SHAPE, FILES, "--warm_step 8000 --max_steps 1 --dev_beam_size 0").status == 0
     write_set("train", [(source, f"собака {index}") for index, (source, _) in enumerate(PAIRS[:100])])
-    assert call("prepare", FILES, "--init_from", trained).refused("train.de", "not in the vocabulary", "--init_from")
+    assert call("prepare", FILES, "--init_from", trained).refused("train.de", "not in the vocabulary", "--grow_vocab")
 
 
 def test_only_outliers_of_length_are_dropped():

@@ -92,7 +92,7 @@ def test_text_is_batched_as_neutron_does(golden):
         "--max_tokens_gpu 1024 --max_sentences_gpu 170",
     )  # fmt: skip
     vocabularies = Dataset(args).vocabularies()
-    corpus = Dataset(args).corpus(vocabularies)
+    corpus = Dataset(args).mixture(vocabularies)
     ours = [corpus.batch(index) for index in range(len(corpus.batch_tokens))]
     theirs = list(neutron.read_batches(golden / "train.h5", vocabularies))
     assert [len(each) for each in vocabularies] == [905, 978]

@@ -32,7 +32,8 @@ def plain_search(ensemble, source, width, alpha):
             probs = torch.stack([model.logits(model(batch))[-1].softmax(0) for model in ensemble]).mean(0)
             for token, value in enumerate(probs.log().tolist()):
                 if token not in (0, 1, 3, *ensemble[0].vocabularies[1].forbidden):
-                    candidates.append(((total + value) / ((6 + len(ids)) / 6) ** alpha, total + value, [*ids, token]))
+                    divisor = len(ids) + 1 if alpha == "avg" else ((6 + len(ids)) / 6) ** alpha
+                    candidates.append(((total + value) / divisor, total + value, [*ids, token]))
         beam = sorted(candidates, reverse=True)[:width]
         if all(ids[-1] == EOS for _, _, ids in beam):
             break
@@ -40,7 +41,7 @@ def plain_search(ensemble, source, width, alpha):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("models", "width", "alpha"), [(1, 1, 0), (1, 3, 0), (2, 3, 1.0), (1, 9, 0.6)])
+@pytest.mark.parametrize(("models", "width", "alpha"), [(1, 1, 0), (1, 3, 0), (2, 3, 1.0), (1, 9, 0.6), (1, 4, "avg")])
 def test_beam_search_equals_a_plain_one(models, width, alpha):
     ensemble = [random_model("--lipschitz_scale 2", 10, [5], seed) for seed in range(models)]
     for model in ensemble:
@@ -117,7 +118,7 @@ def test_eval_score_and_rank_agree(trained):
     result = call("eval --model", trained, *pair).json
     hypotheses = call("predict --model", trained, "--input src").lines
     scored = call("score --input", write("hyp", hypotheses), "--reference tgt").json
-    assert scored == {key: result[key] for key in ("bleu", "chrf", "bleu_signature", "n")}
+    assert scored == {key: result[key] for key in result.keys() - {"loss", "error"}}
     assert scored["bleu"] == sacrebleu.corpus_bleu(hypotheses, [TARGETS]).score > 5
     assert "tok:none" in call("score --input hyp --reference tgt --bleu_tokenize none").json["bleu_signature"]
     tokens = [len(ids) + 1 for ids in train_nmt.load(trained).vocabularies[1].encode(TARGETS)]

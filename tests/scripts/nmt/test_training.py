@@ -69,6 +69,30 @@ def test_word_dropout_blanks_whole_tokens_in_training_only():
         assert len(x.unique(dim=0)) == 1 + training
 
 
+def test_rdrop_is_the_papers_loss_over_two():
+    model = random_model("--rdrop 5 --drop 0.3").train()
+    batch = Batch([Pair([4, 5, 6], [7, 8]), Pair([9], [10, 11, 12])], CPU)
+    torch.manual_seed(1)
+    losses = train_nmt.training_loss(model, batch)
+    torch.manual_seed(1)
+    logits = [model.logits(model(batch)) for _ in range(2)]
+    p, q = (torch.distributions.Categorical(logits=each) for each in logits)
+    divergences = torch.distributions.kl_divergence(p, q) + torch.distributions.kl_divergence(q, p)
+    torch.testing.assert_close(2 * losses["token"], sum(model.smoothing(each, batch.gold).sum() for each in logits))
+    torch.testing.assert_close(2 * losses["rdrop"], 5 / 2 * divergences.sum())
+    assert losses["rdrop"] > 0 and call(TINY, "--rdrop 5 --drop 0").refused("--rdrop needs dropout")
+
+
+def test_rdrop_learns_and_validates_when_it_is_told_to():
+    train("--rdrop 5 --max_steps 20 --valid_every 8")
+    validations = records(having="loss")
+    assert [each["step"] for each in validations] == [0, 8, 16, 20] and validations[-1]["loss"] < 0.8 * records()[0][
+        "loss"
+    ]
+    last = records(having="train_loss")[-1]
+    assert last["train_loss"] == pytest.approx(last["train_token_loss"] + last["train_rdrop_loss"])
+
+
 def test_initialisation():
     model = random_model("--lipschitz_scale 2 --bindDecoderEmb false", size=400)
     glorot = random_model("--lipschitz_initialization false")
@@ -84,20 +108,22 @@ def test_initialisation():
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(1, 100), st.integers(1, 4))
 def test_updates_fill_up_and_use_every_batch_once_an_epoch(sizes, tokens, epochs):
-    stream = UpdateStream(np.array(sizes), parse("--tokens_optm", tokens, "--maxrun", epochs), CPU)
+    stream = UpdateStream(np.array(sizes), np.ones(len(sizes)), parse("--tokens_optm", tokens, "--maxrun", epochs), CPU)
     updates = []
     while not stream.exhausted:
-        updates.append(stream.next_update())
+        updates.append(stream.next_update().batches)
     assert Counter(batch for update in updates for batch in update) == dict.fromkeys(range(len(sizes)), epochs)
     assert all(sum(sizes[batch] for batch in update) >= tokens for update in updates[:-1])
     assert all(sum(sizes[batch] for batch in update[:-1]) < tokens for update in updates)
 
 
 def test_dynamic_sampling_keeps_the_batches_whose_loss_fell_most():
-    stream = UpdateStream(np.ones(100, int), parse("--tokens_optm 1 --dss_ws 0.8 --dss_rm 0.1 --maxrun 3"), CPU)
+    stream = UpdateStream(
+        np.ones(100, int), np.ones(100), parse("--tokens_optm 1 --dss_ws 0.8 --dss_rm 0.1 --maxrun 3"), CPU
+    )
     seen = {1: [], 2: [], 3: []}
     while not stream.exhausted:
-        (batch,) = stream.next_update()
+        (batch,) = stream.next_update().batches
         seen[stream.epoch].append(batch)
         loss = 0.0 if batch == 0 else 100.0 if stream.epoch == 1 else 100.0 - batch
         examples = examples_of([[Pair([], [])]])

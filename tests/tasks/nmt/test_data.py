@@ -20,7 +20,7 @@ from tasks.nmt import embeddings, subwords, text, vocabulary
 from tasks.nmt.data import batching, corpus
 from tasks.nmt.data.dataset import Dataset
 from tasks.nmt.neutron import files as neutron
-from tasks.nmt.text import Pair
+from tasks.nmt.text import Pair, TextFile
 
 WORD = st.text(st.characters(categories=["L", "N", "P", "S"], exclude_characters="▁"), min_size=1, max_size=6)
 IDS = st.lists(st.integers(3, 6), min_size=1, max_size=4)
@@ -29,7 +29,8 @@ AWKWARD = ["a <pad> b <eos> <unk> <s> c", "@@", "x@@ y @@ z", "Ǆ ﬁ ½ “q”
 
 def prepared(*flags):
     args = parse(*flags)
-    vocabularies, train, dev = Dataset(args).prepare(World(CPU), None)
+    vocabularies, data, (dev,) = Dataset(args).prepare(World(CPU))
+    (train,) = data.corpora
     pairs = [pair for index in range(len(train.batch_tokens)) for pair in train.batch(index)]
     decoded = sorted(tuple(known.decode(ids) for known, ids in zip(vocabularies, pair, strict=True)) for pair in pairs)
     return decoded, train.skipped().counts | Counter(held_out=train.statistics.get("held out", 0)), dev
@@ -43,7 +44,7 @@ def with_dev(*flags):
 def test_whole_pairs_are_dropped_and_counted():
     write("a", ["one", "", "three", "one", "too long a line", "six\tsix\xa0six", "seven\rseven"])
     write("b", ["eins", "zwei", " ", "eins", "lang", "sechs", "sieben\u2028sieben", "", ""])
-    pairs, counts, dev = with_dev("--tokenizer words --max_len 3")
+    pairs, counts, dev = with_dev("--tokenizer words --max_len 3 --deduplicate")
     assert pairs == [("one", "eins"), ("seven seven", "sieben sieben"), ("six six six", "sechs")]
     assert counts[text.EMPTY_SIDE] == 2
     assert counts[batching.DUPLICATES] == counts["pair(s) over 3 tokens dropped (--max_len)"] == 1
@@ -70,8 +71,9 @@ def test_bad_files_are_refused_before_training():
 
 
 def test_a_blank_last_line_does_not_hide_a_missing_one():
+    write("a", ["1", "2", "3", ""]), write("b", ["1", "3", ""])
     with pytest.raises(InputError, match="a has 4 lines but b has 3"):
-        list(text.read_parallel(write("a", ["1", "2", "3", ""]), write("b", ["1", "3", ""]), "utf-8"))
+        list(text.read_parallel([TextFile("a"), TextFile("b")]))
 
 
 def test_cleaning_by_ratio_and_rare_words():
@@ -176,10 +178,10 @@ def test_text_embeddings(vector, header):
         embeddings.read_embeddings("e", known, 2, "utf-8")
 
 
-@given(st.lists(st.builds(Pair, IDS, IDS), min_size=1, max_size=40), st.integers(1, 60))
-def test_the_corpus_holds_each_distinct_pair_once_in_sorted_batches(pairs, budget):
+@given(st.lists(st.builds(Pair, IDS, IDS), min_size=1, max_size=40), st.integers(1, 60), st.booleans())
+def test_the_corpus_holds_its_pairs_in_sorted_batches(pairs, budget, deduplicate):
     skipped = Skipped()
-    batches = list(batching.cut_batches(batching.sort_and_deduplicate(pairs, Path(), skipped, "a"), budget, 5, 32, 4))
+    batches = list(batching.cut_batches(batching.sort(pairs, deduplicate, Path(), skipped, "a"), budget, 5, 32, 4))
     cache.write(
         Path("c.h5"),
         Path(),
@@ -189,7 +191,7 @@ def test_the_corpus_holds_each_distinct_pair_once_in_sorted_batches(pairs, budge
         stored = corpus.Corpus(file)
         assert [stored.batch(index) for index in range(len(batches))] == batches
     flat = [pair for batch in batches for pair in batch]
-    assert sorted(map(repr, flat)) == sorted(set(map(repr, pairs)))
+    assert sorted(map(repr, flat)) == sorted((set if deduplicate else list)(map(repr, pairs)))
     assert skipped.counts[batching.DUPLICATES] == len(pairs) - len(flat)
     assert flat == sorted(flat, key=lambda pair: (pair.length(), len(pair.target)))
     assert all(len(batch) == 1 or sum(pair.length() - 3 for pair in batch) <= budget for batch in batches)
@@ -197,7 +199,7 @@ def test_the_corpus_holds_each_distinct_pair_once_in_sorted_batches(pairs, budge
 
 @pytest.mark.skipif(not (DATA / "nmt/multi30k/raw").is_dir(), reason="Multi30k is absent; set PENTATRAIN_DATA")
 def test_raw_multi30k_survives_segmentation():
-    lines = list(text.read_parallel(*(str(DATA / f"nmt/multi30k/raw/train.{each}") for each in ("en", "de")), "utf-8"))
+    lines = list(text.read_parallel([TextFile(str(DATA / f"nmt/multi30k/raw/train.{each}")) for each in ("en", "de")]))
     pairs, _, _ = prepared("--data_dir", DATA / "nmt/multi30k/raw", "--vocab_size 1000 --share_emb")
     assert len(lines) == 29000 and lines[16509].target == "@@"
-    assert pairs == sorted({(line.source, line.target) for line in lines if line.number != 4750})  # also in val.en
+    assert pairs == sorted((line.source, line.target) for line in lines if line.number != 4750)  # also in val.en

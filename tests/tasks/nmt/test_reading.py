@@ -182,36 +182,26 @@ def test_splitting_and_cutting_lose_no_character(words, cut_over):
 
 # Files ---------------------------------------------------------------------------------------------------------------
 
-LINES = st.lists(st.text(st.sampled_from("ab \t\xa0\u2028"), max_size=4), min_size=1, max_size=5)
+LINES = st.lists(st.text(st.sampled_from("ab \x0c\xa0\u2028"), max_size=4), min_size=1, max_size=5)
 
 
 @given(LINES, LINES, LINES)
 def test_files_pair_line_by_line_or_are_refused(first, second, third):
     columns = [[vocabulary.single_spaced(line) for line in lines] for lines in (first, second, third)]
-    paths = [str(write(f"file{index}", lines)) for index, lines in enumerate((first, second, third))]
+    files = [text.TextFile(str(write(f"file{index}", lines))) for index, lines in enumerate((first, second, third))]
     ends = [max((number for number, line in enumerate(lines, 1) if line), default=0) for lines in columns]
     if all(len(lines) == len(first) or end == ends[0] for lines, end in zip(columns, ends, strict=True)):
         expected = list(map(list, itertools.zip_longest(*columns, fillvalue="")))[: len(first)]
-        assert list(text.read_aligned(paths, "utf-8")) == expected
+        assert [row for _, row in text.read_aligned(files)] == expected
     else:
         with pytest.raises(InputError, match="must pair line by line"):
-            list(text.read_aligned(paths, "utf-8"))
+            list(text.read_aligned(files))
 
 
 def test_an_endless_line_is_refused_at_once_or_dropped_from_training():
     assert call("score --input", write("long", ["ab " * 100_000]), "--reference long").refused("long, line 1", "limit")
     write("train.en", ["a", "b", "ab " * 100_000]), write("train.de", ["x", "y", "z"])
     assert "1 pair(s) over 200,000 characters dropped" in call("prepare", FILES).err
-
-
-def test_a_table_is_named_as_one(trained):
-    write("pairs.tsv", ["the dog\tder Hund", "the cat\tdie Katze"]), write("two", ["one", "two"])
-    for flags in ("--train_src pairs.tsv", "--train_data pairs.tsv", "--train_src pairs.tsv --train_tgt pairs.tsv"):
-        assert call("prepare", flags).refused("cut -f1")
-    for verb in ("eval", "predict", "rank --reference two"):
-        assert call(verb, "--input pairs.tsv --model", trained).refused("pairs.tsv", "cut -f1")
-    write("nbest", ['[{"text": "one", "score": -1}]'] * 2)
-    assert call("score --input nbest --reference two").refused("nbest", "JSON lines")
 
 
 def test_the_encoding_reaches_every_text_file_and_is_not_inherited():
