@@ -16,6 +16,7 @@ What an experiment meets, in the order of a script:
     run          the run: resuming, saving, and stopping in time
     logs         the log, progress bars and running means
     devices      the choice of device, precision and compiling
+    cpu_bf16     shapes that repeat, for bf16 on a CPU
     distributed  the processes of a launch
 
 The plumbing:

@@ -6,6 +6,7 @@
 dev_set: [newstest2013, dev, valid]
 vocab_size: 32000
 share_emb: true
+deduplicate: true
 forbidden_indexes: auto
 bleu_tokenize: if_raw  # tokenised text is scored as it is
 

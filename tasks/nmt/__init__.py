@@ -5,6 +5,8 @@ What an experiment meets:
     batch          the examples of an update, and the tensors that the model reads
     updates        which batches make up each update
     sampling       dynamic sentence sampling
+    augmenting     pairs that are varied each epoch, with splitting (subword sampling) and likeness (to the dev set)
+    consensus      the choice among samples, by minimum Bayes risk
     fused_loss     the loss without all logits in memory, for as long as that gives the same result
     scoring        loss, error, BLEU and chrF, and which way each is better
     vocabulary     text to ids and back
@@ -12,6 +14,8 @@ What an experiment meets:
 Text:
 
     text           parallel files, line for line
+    columns        parallel text in a table
+    tags           reserved tokens that name a language or a corpus
     subwords       learning and reading SentencePiece models
     vocabulary_io  the vocabularies that flags name
     embeddings     pretrained embeddings
@@ -23,7 +27,7 @@ Text:
 Stored models, and the verbs that use them:
 
     checkpoint_io  reading and writing a model with its vocabularies
-    weights        averaging and pruning
+    weights        averaging, pruning and growing
     eval_set       which set `eval` scores
     predict_io     the inputs and outputs of `predict`, `rank` and `prune`
     export         export to CTranslate2

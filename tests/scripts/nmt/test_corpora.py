@@ -31,6 +31,7 @@ PAIRS = list(dict.fromkeys(demo.sentence_pair(random.Random(index)) for index in
 SOURCES = [source for source, _ in PAIRS]
 CYRILLIC = str.maketrans("abdefghiklmnoprstuvz", "абдефгхиклмнопрстувз")
 MIXED = "--data_dir . --tgt_lang de ru --corpus_weights 1 0.5 --subword_drop 0.2 --join_share 0.3 --copy_share 0.3"
+MIXED += " --unlike_share 0.3"
 
 
 def write_languages(folder=Path()):
@@ -221,7 +222,7 @@ def test_subwords_are_drawn_by_seed_and_place():
     batches = [[Pair(ids, ids) for ids in known.encode(SOURCES[:20])]]
 
     def drawn(seed, place):
-        return Augmenter([known, known], parse("--subword_drop 0.3 0 --seed", seed))(batches, place)[0]
+        return Augmenter([known, known], None, [], parse("--subword_drop 0.3 0 --seed", seed))(batches, place)[0]
 
     assert drawn(1, (1, 9)) == drawn(1, (1, 9))
     assert drawn(1, (2, 9)) != drawn(1, (1, 9)) != drawn(2, (1, 9))

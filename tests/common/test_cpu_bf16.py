@@ -1,0 +1,25 @@
+"""The padding of linear layers under bf16 on a CPU."""
+
+import pytest
+import torch
+from torch import nn
+
+from common import cpu_bf16
+
+
+@pytest.mark.parametrize("shape", [(5,), (0, 5), (37, 5), (3, 7, 5)])
+def test_padding_changes_no_value_and_no_gradient(shape):
+    layer = nn.Linear(5, 4)
+    x = torch.randn(shape, requires_grad=True)
+    plain = layer(x)
+    with cpu_bf16.RepeatingShapes():
+        padded = layer(x)
+    torch.testing.assert_close(padded, plain)
+    gradients = [torch.autograd.grad(y.square().sum(), [x, *layer.parameters()]) for y in (padded, plain)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_few_sizes_remain_and_little_is_added():
+    sizes = {rows: cpu_bf16.rounded_up(rows) for rows in range(128, 8192)}
+    assert len(set(sizes.values())) < 50
+    assert all(rows <= size <= 1.125 * rows for rows, size in sizes.items())
