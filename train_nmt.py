@@ -247,7 +247,7 @@ def make_parser() -> flags.Parser:
     flag("--copy_share", role=TRAINING, type=fraction, default=0.0,
          help="share of the pairs that get rare source words in both sides, so that the model learns to copy names")
     flag("--unlike_share", role=TRAINING, type=fraction, default=0.0,
-         help="share of the pairs, least like the dev references, that are marked, so that the model writes as the rest")
+         help="share of the pairs, least like the dev references, to mark, so that the model writes like the rest")
     flag("--rdrop", role=TRAINING, type=amount, default=0.0,
          help="R-Drop's alpha, such as 5: two passes with their own dropout, held together by a KL term; 0 is off")
 

@@ -163,7 +163,11 @@ def test_ctranslate2_translates_as_we_do(flags):
     translator, pieces = ctranslate2.Translator("exported"), source.encode(list(SOURCES), out_type=str)
     found = translator.translate_batch(pieces, beam_size=1, max_decoding_length=64)
     ours = train_nmt.predict(train_nmt.load("run", beam_size=1), SOURCES)
-    assert [target.decode(each.hypotheses[0]) for each in found] == ours and len(set(ours)) > 5
+    for line, each in zip(ours, found, strict=True):
+        pieces_found = each.hypotheses[0]
+        was_cut = len(pieces_found) == 64  # ours goes on a little longer
+        assert line.startswith(target.decode(pieces_found)) if was_cut else line == target.decode(pieces_found)
+    assert len(set(ours)) > 5
 
     scores = translator.score_batch(pieces, target.encode(list(TARGETS), out_type=str))
     ranks = call(

@@ -151,14 +151,15 @@ def test_the_best_model_is_a_trained_one_even_if_bleu_stays_zero():
 
 
 def test_kept_models():
-    train("--maxrun 3 --save_every 4 --num_checkpoint 2 --epoch_save --report_eva --n_keep_best 2 --dev_beam_size 1")
+    kept = "--save_every 4 --num_checkpoint 2 --epoch_save --n_keep_best 2 --best_metric loss"
+    train(kept, "--maxrun 3 --report_eva --dev_beam_size 1")
     dev, last = records(having="loss"), status()["step"]
     assert {each["step"] for each in dev} >= set(range(0, last, 5))
     ring = {f"periodic-{last // 4 * 4 - back}.pth" for back in (0, 4)}
     assert {path.name for path in Path("run").glob("periodic-*")} == ring
     assert {path.name for path in Path("run").glob("epoch-*")} == {"epoch-1.pth", "epoch-2.pth", "epoch-3.pth"}
     assert len(list(Path("run").glob("top-*"))) == 2
-    for name, key, best in [("best", "bleu", max), ("best-loss", "loss", min), ("best-error", "error", min)]:
+    for name, key, best in [("best", "loss", min), ("best-bleu", "bleu", max), ("best-error", "error", min)]:
         assert stored(name=f"{name}.pth")["step"] == best(dev[1:], key=lambda record, key=key: record[key])["step"]
 
 
