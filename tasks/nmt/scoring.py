@@ -107,8 +107,8 @@ def combined(by_set: dict[str, dict[str, Any]]) -> dict[str, Any]:
     first, *others = by_set.values()
     if not others:
         return first
-    overall = {}
-    of_each = {}
+    overall: dict[str, Any] = {}
+    of_each: dict[str, Any] = {}
     for key, value in first.items():
         values = [scores[key] for scores in by_set.values()]
         if isinstance(value, str) and len(set(values)) == 1:
