@@ -106,7 +106,7 @@ class Table:
 
         try:
             cells = next(csv.reader(feed(), delimiter=self.separator, skipinitialspace=True, strict=True), None)
-            if any(self._could_be_a_row(text) for _, text in taken[1:]):
+            if any(self._could_be_a_row(text) for _, text in taken[1:]) and self._may_be_unquoted(taken[0]):
                 raise csv.Error("it takes in the rows below")
         except csv.Error as error:
             number, text = taken[0]
@@ -125,6 +125,10 @@ class Table:
         """Whether the quotation marks around these cells are a writing program's."""
         holds_tab = len(cells) < line[1].count("\t") + 1 and len(cells) >= len(self.header or "ab")
         return self._quotes_all or holds_tab or '""' in line[1]
+
+    def _may_be_unquoted(self, line: Line) -> bool:
+        """Prose between commas must come from a program that quotes; so must a line with too few cells."""
+        return not self._has_prose or (self.separator == "\t" and self._could_be_a_row(line[1]))
 
     def _could_be_a_row(self, text: str) -> bool:
         """A line inside a quoted field. Two stray quotation marks make a valid field of all that lies between."""

@@ -55,7 +55,7 @@ def layout(path: str, encoding: str, column: Column) -> str:
     kind = extension(path).lower()
     if not lines:
         return "plain"
-    if all(map(_JSON_RECORD.fullmatch, lines)) or (kind in JSON and lines[0].startswith(("{", "["))):
+    if all(map(_JSON_RECORD.fullmatch, lines)) or (kind in JSON and any(line[0] in "{[" for line in lines)):
         return "json"
     if len(lines) > 1 and all("\t" in line.strip() for line in lines):
         return "delimited"

@@ -54,6 +54,13 @@ def test_quotation_marks_between_tabs_are_text():
     assert read(tsv("pairs.tsv", ("en", "de"), pairs)) == pairs
 
 
+@pytest.mark.parametrize("separator", ",\t")
+def test_a_line_break_in_a_quoted_cell_is_a_space(separator):
+    with open("pairs.csv", "w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([("en", "de"), ("a\nb", "c"), ("d", "e\nf"), ("g\nh", "i\nj")])
+    assert read("pairs.csv") == [("a b", "c"), ("d", "e f"), ("g h", "i j")]
+
+
 def test_flags_name_the_columns():
     tsv("named.txt", ("note", "Spanish", "es", "bzd"), [("x", "uno", "dos", "bö")])
     assert read("named.txt", "--src_lang es --tgt_lang bzd") == [("dos", "bö")]
@@ -72,6 +79,7 @@ def test_flags_name_the_columns():
         ("a.tsv", ["en\tde\tDE", "one\teins\tein"], "", "two columns are named"),
         ("a.csv", ["en,de", "one,eins", "well, two,zwei"], "", "a.csv, line 3: has 3 field"),
         ("a.jsonl", ['{"en": "one", "de": "eins"}', '{"en": "two"}'], "", "a.jsonl, line 2: .*no field de"),
+        ("a.jsonl", ["# mine", '{"en": "one", "de": "eins"}'], "", "a.jsonl, line 1: not valid JSON"),
         ("a.jsonl", ['{"en": "one", "de": ["eins"]}'], "", "a.jsonl, line 1: the field de is not text"),
     ],
 )
