@@ -27,7 +27,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from common import attention, gradients, optim
+from common import attention, devices, gradients, optim
 from common.distributed import World
 from common.logs import Tally
 from common.run import Run
@@ -94,6 +94,7 @@ def count_calls(script: ModuleType, flags: Sequence[str]) -> int:
     with (
         mock.patch.object(script, "train_step", profiled),
         mock.patch.object(attention, "LONGEST_PLAIN_ATTENTION", 0),
+        mock.patch.object(devices, "RepeatingShapes", contextlib.nullcontext),
         mock.patch.object(optimizers, "_get_foreach_kernels_supported_devices", return_value=["cpu"]),
         mock.patch.object(lists, "_get_foreach_kernels_supported_devices", return_value=["cpu"]),
         inductor.patch({"cpp.enable_kernel_profile": True}),

@@ -6,6 +6,7 @@ Every batch has another number of tokens, so linear layers get some rows of padd
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -30,6 +31,6 @@ class RepeatingShapes(TorchFunctionMode):
     """Within it, `F.linear` is `padded_linear`. Modules and their hooks never see the padding."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear:
+        if function is F.linear and not torch.compiler.is_compiling():  # it would compile each size anew
             function = padded_linear
         return function(*args, **kwargs or {})

@@ -19,6 +19,17 @@ def test_padding_changes_no_value_and_no_gradient(shape):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
+def test_compiled_code_keeps_one_graph_for_all_sizes():
+    graphs = []
+    layer = nn.Linear(5, 4)
+    compiled = torch.compile(lambda x: layer(x), backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+    with cpu_bf16.RepeatingShapes():
+        for rows in (7, 40, 300):
+            assert compiled(torch.ones(rows, 5)).shape == (rows, 4)
+    assert len(graphs) == 1
+
+
 def test_few_sizes_remain_and_little_is_added():
     sizes = {rows: cpu_bf16.rounded_up(rows) for rows in range(128, 8192)}
     assert len(set(sizes.values())) < 50
