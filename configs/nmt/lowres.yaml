@@ -24,9 +24,9 @@ warm_step: 50
 max_tokens_gpu: 384
 tokens_optm: 2000
 micro_batch: 2048
-max_steps: 1400
+max_steps: 3000
 maxrun: 10000
-valid_every: 700
+valid_every: 1000
 earlystop: none
 
 dev_beam_size: 1
