@@ -56,7 +56,9 @@ from tasks.mrp import (
     checkpoint_io,
     decoding,
     demo,
+    describing,
     encoders,
+    errors,
     graphs,
     locating,
     matching,
@@ -64,8 +66,10 @@ from tasks.mrp import (
     notation,
     pairing,
     reading,
+    scoring,
     splits,
     validation,
+    writing,
 )
 from tasks.mrp.batch import Batch, Gold, micro_batches, padded
 from tasks.mrp.dataset import Dataset
@@ -113,31 +117,41 @@ def make_parser() -> flags.Parser:
          if_unread="it is for eval and predict; to train on from a model, give --init_from")
     flag = parser.group("input and output", "eval predict score ceiling")
     flag("--input", **of_one_use, reads=True, nargs="+",
-         help="MRP or PENMAN files; for predict also text, a sentence a line "
+         help="files of graphs; for predict also text, a sentence a line "
               "[eval and ceiling: the dev set; else standard input]")
     flag("--output", **of_one_use, writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("references", "score")
-    flag("--reference", **of_one_use, reads=True, nargs="+", help="gold graphs, MRP or PENMAN")
+    flag("--reference", **of_one_use, reads=True, nargs="+", help="files of gold graphs")
     flag("--pair_by", **of_one_use, type=str.lower, choices=pairing.WAYS, default="auto",
          help="how graphs meet their gold ones; auto goes by id, else by sentence, else by order")
     flag = parser.group("parses", "eval")
-    flag("--predictions", **of_one_use, writes=True, help="also write the parses to this file, as MRP")
+    flag("--predictions", **of_one_use, writes=True, help="also write the parses to this file, as predict would")
+    flag = parser.group("errors", "eval score")
+    flag("--confusions", **of_one_use, type=optional(positive_int),
+         help="also list this many of the commonest confusions of node labels, and of edge labels")
+    flag("--worst", **of_one_use, type=positive_int, default=10, help="how many sentences --dot draws")
+    flag = parser.group("drawings", "eval score predict")
+    flag("--dot", **of_one_use, writes=True,
+         help="Graphviz file for the parses; in eval and score, for the worst ones beside their gold graphs")
     flag = parser.group("sentences to parse", f"{training} predict")
-    flag("--input_format", role=Role.CACHED, if_unread=True, type=str.lower, choices=("auto", "text", "mrp", "penman"),
-         default="auto", help="format of --test_data, or of predict's --input; auto goes by the first line")
+    flag("--input_format", role=Role.CACHED, if_unread=True, type=str.lower, default="auto",
+         choices=("auto", "text", *reading.FORMATS),
+         help="format of --test_data, or of predict's --input; auto goes by the first lines")
     flag = parser.group("parses", "predict")
-    flag("--format", **of_one_use, type=str.lower, choices=("mrp", "penman"), default="mrp",
-         help="format of the output")
+    flag("--format", **of_one_use, type=str.lower, choices=reading.FORMATS,
+         help="format of the output [that of the training files; mrp for PENMAN]")
     flag("--anchors", **of_one_use, action=Switch, help="give AMR and DRG nodes the words that they came from")
-    flag("--dot", **of_one_use, writes=True, help="also write the graphs to this Graphviz file")
 
     flag = parser.group("graphs", f"{parsing} score")
     flag("--frameworks", role=DATA | VALIDATION, reads=False, nargs="+", type=framework,
          help="frameworks to use, such as amr or drg:deu [all that the files or the model have]")
+    flag = parser.group("metrics", f"{with_data} score")
+    flag("--metric", role=VALIDATION, type=str.lower, nargs="+", choices=list(scoring.METRICS),
+         help="further metrics; the first chooses best.pth [sf1 for sentiment JSON, smatch for SBN, sdp for SDP]")
     flag = parser.group("graphs", with_data)
-    flag("--train_data", role=FREE, reads=True, nargs="+", help="MRP or PENMAN files to train on")
+    flag("--train_data", role=FREE, reads=True, nargs="+", help="files to train on: MRP, PENMAN, sentiment JSON, SBN or SDP")
     flag("--dev_data", role=FREE, reads=True, nargs="+",
-         help="MRP or PENMAN files to validate on [dev_share of the training graphs]")
+         help="files to validate on [dev_share of the training graphs]")
     flag("--data_dir", "--data_directory", role=FREE, reads=True,
          help="folder of files named train, dev and test; or the shared task's")
     flag("--dev_share", role=DATA | VALIDATION, type=fraction, default=0.05,
@@ -165,6 +179,17 @@ def make_parser() -> flags.Parser:
          help="fewest characters that a label rule takes from a word")
     flag("--valency_lexicon", role=FREE, reads=True,
          help="file with lines of a lemma and its PTG frames [only those seen in training]")
+
+    flag = parser.group("a framework of one's own; auto reads it off the training graphs", training)
+    for trait, meaning in {
+        "anchors": "a node's words: one token that no other node has, one span, some tokens, or any number",
+        "tops": "how many tops a graph has",
+        "shape": "connected has no separate parts; a tree also has one parent for each node",
+        "properties": "classes has a softmax for each property; nodes makes values from words, as it does labels",
+        "labels": "closed has only the labels of training; open also makes new ones from words",
+    }.items():
+        choices = "auto", *describing.CHOICES[trait]
+        flag(f"--graph_{trait}", role=DATA | MODEL, type=str.lower, choices=choices, default="auto", help=meaning)
 
     flag = parser.group("encoder", training)
     flag("--encoder", role=MODEL, reads=True, default="FacebookAI/xlm-roberta-base",
@@ -264,6 +289,8 @@ def parse_args(argv: Sequence[str]) -> Namespace:
     args = config.parse(make_parser(), argv, "mrp")
     if args.verb in ("train", "prepare") and args.model:  # from one of PERIN's configs
         raise InputError("--model (--checkpoint) is for eval and predict; to train on from it, give --init_from")
+    if "worst" in args.typed and not args.dot:
+        raise InputError("--worst needs --dot, the file to draw them in")
     if args.name and not args.run_dir:
         args.run_dir = str(Path("runs", Path(__file__).stem, args.name))
     return args
@@ -557,7 +584,7 @@ class Heads(nn.Module):
         nn.init.zeros_(self.queries.bias)
         rule_counts = torch.tensor(counts["rules"])
         rule_counts[0] = max(0, args.query_length * counts["tokens"] - counts["nodes"]) * args.blank_weight  # blanks
-        components = 0 if framework.name == "ucca" else args.n_mixture_components
+        components = 0 if framework.labels == "closed" and not framework.has_flags else args.n_mixture_components
         self.label = LabelHead(width, components, args.dropout_label, rule_counts)
         self.anchor = biaffine("anchor", counts["anchors"], counts["node_tokens"]) if framework.anchors else None
         self.edge_presence = biaffine("edge_presence", counts["edges"], counts["node_pairs"])
@@ -958,7 +985,8 @@ def decode(model: Parser, output: ParserOutput, batch: Batch, pieces: Sequence[P
     heads = model.heads[batch.pair]
     rule_probs, rules = output.labels[:, 1:].topk(min(RULES_TRIED, output.labels.size(1) - 1))
     margins = on_host(rule_probs[:, 0] - args.blank_scale * output.labels[:, 0])  # (N,)
-    chosen = list(map(node_queries, np.split(margins, batch.first_query[1:])))
+    margins_by_sentence = np.split(margins, batch.first_query[1:])
+    chosen = list(map(node_queries, margins_by_sentence))
     states, gap = model.nodes(output, batch, chosen)
 
     best_rules = rules.cpu().numpy() + 1  # (N, RULES_TRIED)
@@ -991,19 +1019,20 @@ def decode(model: Parser, output: ParserOutput, batch: Batch, pieces: Sequence[P
     source, target = batch.tensor(np.concatenate([draft.pairs for draft in drafts])).T
     ends = states[sentence, source], states[sentence, target], gap[sentence, source, target]
     label_probs = np.split(on_host(heads.edge_label.of_pairs(*ends).sigmoid()), np.cumsum(edge_counts)[:-1])
-    return [
-        draft.graph(piece.request, probs, args.anchors)
-        for draft, piece, probs in zip(drafts, pieces, label_probs, strict=True)
-    ]
+    parses = []
+    for draft, piece, probs, own_margins in zip(drafts, pieces, label_probs, margins_by_sentence, strict=True):
+        is_empty = draft.framework.may_be_empty and own_margins.max() <= 0
+        parses.append(piece.request if is_empty else draft.graph(piece.request, probs, args.anchors))
+    return parses
 
 
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
 
 class Evaluation(NamedTuple):
-    result: dict[str, Any]  # the mean losses, and the MRP metric as mtool reports it
+    result: dict[str, Any]  # the mean losses, the MRP metric as mtool reports it, and any further metrics
     parses: list[Graph]
-    counts: list[Counter[str]]  # of each graph's tuples
+    counts: list[scoring.Counts]  # of each graph's tuples
 
 
 def prefix_of(model: Parser, pair: int) -> str:
@@ -1020,7 +1049,7 @@ def parse(
         batch_pieces = [pieces[place] for place in places]
         batch = Batch([piece.example for piece in batch_pieces], model.args.query_length, model.device)
         output = model(batch)
-        losses = graph_losses(model, output, batch) if len(batch.examples[0].nodes) else {}
+        losses = graph_losses(model, output, batch) if batch.examples[0].has_target else {}
         return decode(model, output, batch, batch_pieces), {name: float(loss) for name, loss in losses.items()}
 
     batches = list(micro_batches([piece.example for piece in pieces], model.args.micro_batch, model.device))
@@ -1038,9 +1067,10 @@ def parse(
 
 def compare_all(
     pairs: Sequence[tuple[Graph, Graph]], thorough: bool, args: Namespace, world: World
-) -> list[Counter[str]]:
-    """The MRP metric's counts for each gold and system graph. Unless `thorough`, its search does not branch."""
-    return map_batches(lambda pair: metric.compare(*pair, thorough), pairs, world, args)
+) -> list[scoring.Counts]:
+    """Each metric's counts for each gold and system graph. Unless `thorough`, searches do not branch."""
+    names = scoring.chosen(args.metric, [gold for gold, _ in pairs])
+    return map_batches(lambda pair: scoring.compare(*pair, names, thorough), pairs, world, args)
 
 
 def evaluate(
@@ -1048,13 +1078,13 @@ def evaluate(
 ) -> Evaluation:
     parses, sums = parse(model, golds, pieces, world)
     counts = compare_all(list(zip(golds, parses, strict=True)), thorough, model.args, world)
-    with_target = [piece.example for piece in pieces if len(piece.example.nodes)]
+    with_target = [piece.example for piece in pieces if piece.example.has_target]
     means: dict[str, float] = {}
     for pair, pair_sums in sums.items():
         totals = loss_counts(model, [example for example in with_target if example.pair == pair])
         prefix = prefix_of(model, pair)
         means |= {f"{prefix}{name}_loss": total / totals[name] for name, total in pair_sums.items() if totals[name]}
-    return Evaluation(means | metric.report(golds, counts), parses, counts)
+    return Evaluation(means | scoring.report(golds, counts), parses, counts)
 
 
 # Training ------------------------------------------------------------------------------------------------------------
@@ -1064,11 +1094,11 @@ def curves(model: Parser) -> list[list[str]]:
     """The panels of curves.png."""
     pairs = model.spec.pairs
     if len(pairs) > 1:
-        return [["train_loss"], ["f1", *(f"{pair}/f1" for pair in pairs)], ["lr", "encoder_lr"]]
+        return [["train_loss"], ["f1", *(f"{pair}/f1" for pair in pairs), *scoring.METRICS], ["lr", "encoder_lr"]]
     return [
         ["train_*_loss"],
         [f"{name}_loss" for name in LOSSES],
-        ["f1", *(f"{kind}_f1" for kind in metric.KINDS)],
+        ["f1", *(f"{kind}_f1" for kind in metric.KINDS), *scoring.METRICS],
         [f"{name}_weight" for name in LOSSES],
     ]
 
@@ -1208,7 +1238,8 @@ def validate(run: Run, state: TrainState, model: Parser, dev: HeldOutSet) -> Non
     losses = {key: value for key, value in result.items() if key.endswith("_loss")}
     run.record("valid", scores | losses, logged=False)
     log.info("valid %s", describe({"step": state.step} | scores))
-    if run.improves(validation.F1, scores[validation.F1.name]):
+    best_metric = validation.choosing_best(scoring.chosen(model.args.metric, dev.graphs))
+    if run.improves(best_metric, scores[best_metric.name]):
         run.save_as("best", model)
     if run.world.is_main:
         validation.write_results(run.folder, {pair: by_pair[pair] for pair in model.spec.pairs if pair in by_pair})
@@ -1223,8 +1254,9 @@ def predict_test_set(run: Run, model: Parser, test: HeldOutSet) -> None:
         checkpoints.load_weights(best, weights, best_path)
     parses, _ = parse(best.eval(), test.graphs, test.pieces, run.world)
     for pair in sorted({sentence.pair for sentence in test.graphs}):
-        path = run.folder / f"prediction_{pair.replace(':', '_')}.json"
-        command.write(str(path), run.world, (graphs.as_mrp(graph) for graph in parses if graph.pair == pair))
+        format = model.spec.inventory_of(pair).format
+        path = run.folder / f"prediction_{pair.replace(':', '_')}.{writing.EXTENSIONS[format]}"
+        command.write(str(path), run.world, writing.lines((graph for graph in parses if graph.pair == pair), format))
         log.info("wrote %s", path)
 
 
@@ -1258,6 +1290,7 @@ def held_out_sets(run: Run, data_files: locating.Files, dataset: Dataset) -> tup
 
     companion = Companion(data_files.companion, args.encoding)
     golds = dev + dev_share
+    scoring.chosen(args.metric, golds)  # which refuses one that does not fit, before training
     dev_set = HeldOutSet(golds, pieces_of(golds, spec, args, companion, skipped))
     sentences = list(sentences_of(data_files.test_data, spec, args, skipped))
     test_set = HeldOutSet(sentences, pieces_of(sentences, spec, args, companion, skipped))
@@ -1345,14 +1378,15 @@ def record_training(run: Run, state: TrainState, report: dict[str, Any]) -> None
 def show_result(run: Run, model: Parser, pieces: Sequence[Piece]) -> None:
     """A parse by the last weights, the best score, and what to try next."""
     sentence = demo.EXAMPLE
+    format = "penman" if model.spec.format == "mrp" else model.spec.format
     if short := [piece for piece in pieces if len(piece.request.input or "") < 100]:
         piece = next((piece for piece in short if len(piece.request.input or "") > 20), short[0])
         (graph,), _ = parse(model.eval(), [piece.request], [piece._replace(number=0)], World(model.device))
-        log.info("sample\n%s", notation.write(graph).rstrip())
+        log.info("sample\n%s", "\n".join(writing.lines([graph], format)).rstrip())
         sentence = piece.request.input or sentence
     if run.kept.bests:
         log.info("best on validation: %s", describe(run.kept.bests))
-    next_command = ["predict", "--model", run.folder, "--format", "penman"]
+    next_command = ["predict", "--model", run.folder, "--format", format]
     if any(inventory.has_lemmas for inventory in model.spec.inventories):
         next_command.append("--forms_as_lemmas")
     log.info("next: %s", command.how_to_run(__file__, *next_command, stdin=sentence))
@@ -1404,10 +1438,10 @@ def parsed(model: Parser, items: Iterable[Any]) -> list[Graph]:
 
 
 def predict(model: Parser, items: Iterable[Any]) -> list[Any]:
-    """For each sentence (text, or an MRP dict) and framework: an MRP dict, or with `format="penman"` text."""
+    """For each sentence (text, or an MRP dict) and framework: a dict if the format is JSON, else text."""
     if isinstance(items, str | dict):
         raise TypeError("predict takes a list of sentences, not one")
-    as_result = notation.write if model.args.format == "penman" else graphs.to_json
+    as_result = writing.AS_VALUE[model.args.format or model.spec.format]
     return [as_result(graph) for graph in parsed(model, items)]
 
 
@@ -1416,8 +1450,19 @@ def predict(model: Parser, items: Iterable[Any]) -> list[Any]:
 
 def run_prepare(args: Namespace, world: World) -> None:
     start = checkpoint_io.starting_point(args, None, __file__)
-    prepare(finalize_args(args, world.device), world, start)
+    data_files, dataset, _ = prepare(finalize_args(args, world.device), world, start)
+    if world.is_main:
+        ceiling.log_of_own_frameworks(data_files, dataset.spec, args)
     log.info("the data is ready in %s", args.cache_dir)
+
+
+def show_errors(
+    pairs: Sequence[tuple[Graph, Graph]], counts: Sequence[scoring.Counts], args: Namespace, world: World
+) -> dict[str, Any]:
+    """Draw the worst parses, and return the confusions, as far as they are asked for."""
+    if args.dot:
+        command.write(args.dot, world, errors.worst(pairs, [of_pair["mrp"] for of_pair in counts], args.worst))
+    return {"confusions": errors.confusions(pairs, args.confusions)} if args.confusions else {}
 
 
 def evaluate_stored(args: Namespace, world: World) -> tuple[list[Graph], Evaluation]:
@@ -1446,7 +1491,9 @@ def evaluate_stored(args: Namespace, world: World) -> tuple[list[Graph], Evaluat
     skipped.report()
     evaluation = evaluate(model, golds, pieces, world, thorough=True)
     if args.predictions:
-        command.write(args.predictions, world, map(graphs.as_mrp, evaluation.parses))
+        command.write(args.predictions, world, writing.lines(evaluation.parses, model.spec.format))
+    pairs = list(zip(golds, evaluation.parses, strict=True))
+    evaluation.result.update(show_errors(pairs, evaluation.counts, args, world))
     return golds, evaluation
 
 
@@ -1464,6 +1511,8 @@ def run_eval(args: Namespace, world: World) -> None:
 
 def run_test(args: Namespace, world: World) -> None:
     """As `eval`, for each run that `--model` holds; the scores are kept in its folder, for `compare`."""
+    if args.confusions or args.dot:
+        raise InputError("--confusions and --dot show the errors of one model, so they are for eval")
     test_scores.score_runs(args, world, score_model)
 
 
@@ -1475,20 +1524,21 @@ def run_predict(args: Namespace, world: World) -> None:
     sentences = sentences_of(paths, model.spec, model.args, skipped)
     drawings = []
 
-    def output_lines() -> Iterator[str]:
+    def parses() -> Iterator[Graph]:
         for graph in parses_of(model, sentences, skipped, world):
             if args.dot:
                 drawings.append(notation.dot(graph))
-            yield notation.write(graph) if args.format == "penman" else graphs.as_mrp(graph)
+            yield graph
 
-    command.write(args.output, world, output_lines())
+    command.write(args.output, world, writing.lines(parses(), args.format or model.spec.format))
     if args.dot:
         command.write(args.dot, world, drawings)
 
 
 def write_scores(pairs: Sequence[tuple[Graph, Graph]], args: Namespace, world: World) -> None:
     counts = compare_all(pairs, True, args, world)
-    command.write(args.output, world, [records.as_json(metric.report([gold for gold, _ in pairs], counts))])
+    result = scoring.report([gold for gold, _ in pairs], counts) | show_errors(pairs, counts, args, world)
+    command.write(args.output, world, [records.as_json(result)])
 
 
 def run_score(args: Namespace, world: World) -> None:

@@ -4,6 +4,8 @@ Graphs and their files:
 
     graphs          a graph, and its MRP form
     notation        PENMAN and Graphviz
+    banks/          sentiment JSON, SBN and SDP
+    writing         graphs in any of these formats
     reading         files of graphs or sentences
     locating        which files the flags name
     splits          which graphs are trained on, and which held out
@@ -14,6 +16,7 @@ From graphs to examples:
     tokens          a sentence's tokens and lemmas
     encoders        the pretrained encoder, and its subwords
     frameworks      what differs between frameworks
+    describing      the description of a new framework, from its graphs
     numerals        reading tokens as a number
     rules           how a label is made from tokens
     inventory       what the heads of a framework choose from
@@ -32,5 +35,9 @@ Back to graphs, and their scores:
     pairing         which system graph answers which gold graph
     correspondence  the best mapping between two graphs' nodes
     metric          the MRP metric
-    validation      what a run records of it
+    smatch          Smatch
+    span_metrics    SF1, and the labelled F1 of SDP and of UCCA
+    scoring         all the metrics together
+    errors          confusions, and drawings of the worst parses
+    validation      what a run records of them
 """

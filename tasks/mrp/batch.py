@@ -21,7 +21,7 @@ MOST_PADDING = 100  # tokens; about what a further forward pass costs on a CPU
 
 def micro_batches(examples: Sequence[Example], most_tokens: int, device: torch.device) -> Iterator[list[int]]:
     """The examples' places, in runs of one pair and of similar lengths, all with a target or none."""
-    kinds = [(example.pair, len(example.nodes) > 0) for example in examples]
+    kinds = [(example.pair, example.has_target) for example in examples]
     lengths = [example.length for example in examples]
     places: list[int] = []
     for index in sorted(range(len(examples)), key=lambda index: (kinds[index], lengths[index])):
@@ -38,7 +38,8 @@ def micro_batches(examples: Sequence[Example], most_tokens: int, device: torch.d
 
 
 def padded(arrays: Sequence[np.ndarray], filler: int = 0) -> np.ndarray:
-    table = np.full((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), filler, np.int64)
+    """With at least one place, also if no graph has a node."""
+    table = np.full((len(arrays), max(1, *map(len, arrays)), *arrays[0].shape[1:]), filler, np.int64)
     for row, array in zip(table, arrays, strict=True):
         row[: len(array)] = array
     return table
@@ -91,7 +92,6 @@ class Gold:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         examples = batch.examples
-        self.sizes = np.array([len(example.nodes) for example in examples])
         self.nodes = batch.tensor(padded([example.nodes for example in examples], UNSEEN))  # (B, n, columns)
         self.real = self.nodes[:, :, 0] != UNSEEN
         self.edges = batch.tensor(batch.with_sentence("edges"))  # (edges, 3) sentence, source, target
@@ -108,12 +108,12 @@ class Gold:
     @functools.cached_property
     def anchored(self) -> Tensor:
         """(B, n, T)."""
-        return self._marks("anchors", (len(self.sizes), self.sizes.max(), self.batch.lengths.max()))
+        return self._marks("anchors", (*self.real.shape, self.batch.lengths.max()))
 
     @functools.cached_property
     def present(self) -> Tensor:
         """(B, n, n)."""
-        return self._marks("edges", (len(self.sizes), self.sizes.max(), self.sizes.max()))
+        return self._marks("edges", (*self.real.shape, self.real.size(1)))
 
     def _marks(self, field: str, shape: tuple[int, ...]) -> Tensor:
         table = np.zeros(shape, np.float32)

@@ -4,13 +4,33 @@ from argparse import Namespace
 
 import numpy as np
 
-from tasks.mrp import examples
+from common.data.skipped import Skipped
+from common.logs import log
+from tasks.mrp import examples, metric, splits
 from tasks.mrp.decoding import Draft, Guess, joined
 from tasks.mrp.examples import CLASSES, FLAG, TOP
 from tasks.mrp.frameworks import target_of
 from tasks.mrp.graphs import Graph
+from tasks.mrp.locating import Files
 from tasks.mrp.spec import DataSpec
 from tasks.mrp.tokens import Companion
+
+GRAPHS_TRIED = 2000  # by `prepare`, evenly spread
+
+
+def log_of_own_frameworks(files: Files, spec: DataSpec, args: Namespace) -> None:
+    """So that a description that loses much is seen before training."""
+    own_pairs = [inventory.pair for inventory in spec.inventories if inventory.description]
+    if not own_pairs:
+        return
+    graphs, _ = splits.training_graphs(files, args, Skipped())
+    companion = Companion(files.companion, args.encoding)
+    for pair in own_pairs:
+        golds = [graph for graph in graphs if graph.pair == pair]
+        golds = golds[:: 1 + len(golds) // GRAPHS_TRIED]
+        counts = [metric.compare(gold, restored(gold, spec, args, companion), thorough=False) for gold in golds]
+        f1 = metric.summary(counts)["all"]["f"]
+        log.info("%s: a perfect model would score %.2f%% on %d training graphs", pair, 100 * f1, len(golds))
 
 
 def restored(gold: Graph, spec: DataSpec, args: Namespace, companion: Companion) -> Graph:

@@ -11,6 +11,7 @@ from common.data import limits
 from common.storage import paths, stored
 from common.storage.stored import Checkpoint
 from tasks.mrp import locating
+from tasks.mrp.describing import CHOICES
 
 USUAL_WINDOW = 200  # tokens
 
@@ -19,7 +20,7 @@ def starting_point(args: Namespace, saved: Checkpoint | None, script: str) -> Ch
     """The run's own checkpoint, else `init_from`. Refuses flags that its vocabularies and rules cannot follow."""
     start = stored.starting_point(args, saved, lambda path: stored.read(path, script, "mrp"))
     if start:
-        _check_fixed(args, start, {"encoder", "char_embedding", "normalize"})
+        _check_fixed(args, start, {"encoder", "char_embedding", "normalize", *(f"graph_{trait}" for trait in CHOICES)})
     if start and not start.resumed:
         _check_fixed(args, start, {"valency_lexicon"} | (args.typed & {"rule_min_overlap"}))
     return start

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import time
 from argparse import Namespace
 from collections import Counter
@@ -17,9 +18,9 @@ from common.data import cache, limits
 from common.data.skipped import Skipped
 from common.logs import log, progress
 from common.storage.stored import Checkpoint
-from tasks.mrp import encoders, examples, inventory, matching, reading, splits, tokens
+from tasks.mrp import describing, encoders, examples, inventory, matching, reading, splits, tokens
 from tasks.mrp.examples import Example
-from tasks.mrp.frameworks import FRAMEWORKS, Target, framework_of, target_of
+from tasks.mrp.frameworks import FRAMEWORKS, Framework, Target, framework_of, target_of
 from tasks.mrp.graphs import Graph
 from tasks.mrp.locating import Files
 from tasks.mrp.spec import DataSpec
@@ -29,6 +30,7 @@ PUBLISHED_MAX_TOKENS, PUBLISHED_QUERY_LENGTH = 80, 4  # the data may raise these
 MOST_DROPPED = 0.05  # share of the graphs that a limit may drop, unless it was typed
 FEW_OUTLIERS = 2  # so many it may drop from the smallest bank
 MOST_UNKNOWN = 0.5  # share of subwords, or of labels, that may be beyond a pretrained encoder or model
+FRAMEWORK_NAME = re.compile(r"[\w.-]{1,50}:[\w-]{1,20}")
 POOL = 40  # batches whose sentences are sorted by length together
 
 
@@ -76,6 +78,8 @@ class Dataset:
                 sizes = f"{counts['sentences']:,} graphs, {counts['nodes']:,} nodes"
                 classes = f"{len(pair_inventory.rules):,} label rules, {len(pair_inventory.edge_labels)} edge labels"
                 log.info("%s: %s; %s", pair_inventory.pair, sizes, classes)
+            if counts and pair_inventory.description:
+                log.info("%s is taken as: %s", pair_inventory.pair, describing.as_flags(pair_inventory.framework))
         for name in ("_split", "_targets", "_encoded"):  # only the cache's builder has them, and is done with them
             vars(self).pop(name, None)
 
@@ -104,8 +108,7 @@ class Dataset:
         if known:
             frameworks = {pair_inventory.pair: pair_inventory.framework for pair_inventory in known.inventories}
         else:
-            anchored = {graph.pair for graph in graphs if any(node.anchors for node in graph.nodes)}
-            frameworks = {pair: framework_of(pair, pair in anchored) for pair in {graph.pair for graph in graphs}}
+            frameworks = self._describe(graphs)
         companion = tokens.Companion(self._files.companion, self._files.encoding)
         targets = []
         for graph in progress(graphs, "reading", "graphs"):
@@ -116,17 +119,29 @@ class Dataset:
             targets.append(target_of(graph, words, frameworks[graph.pair], self.args.normalize))
         return targets
 
+    def _describe(self, graphs: Sequence[Graph]) -> dict[str, Framework]:
+        """For each pair. The languages of a framework share heads, and so a description."""
+        given = describing.overrides(self.args)
+        own_names = sorted({str(graph.framework) for graph in graphs} - FRAMEWORKS.keys())
+        if given and not own_names:
+            raise InputError(f"--graph_{min(given)} is for other frameworks than {', '.join(FRAMEWORKS)}")
+        own = {
+            name: describing.describe(name, [graph for graph in graphs if graph.framework == name], given)
+            for name in own_names
+        }
+        anchored = {graph.pair for graph in graphs if any(node.anchors for node in graph.nodes)}
+        names = {graph.pair: str(graph.framework) for graph in graphs}
+        return {pair: own.get(name) or framework_of(pair, pair in anchored) for pair, name in names.items()}
+
     def _check_frameworks(self, graphs: Sequence[Graph]) -> None:
         pairs = sorted({graph.pair for graph in graphs})
-        if self._known:
-            learnable = [pair for pair in pairs if pair in self._known.pairs]
-            cause = f"the starting model has only {', '.join(self._known.pairs)}"
-        else:
-            learnable = [pair for pair in pairs if pair.partition(":")[0] in FRAMEWORKS]
-            cause = f"that is none of {', '.join(FRAMEWORKS)}, the frameworks that can be learned"
         for graph in graphs:
-            if graph.pair not in learnable:
+            if not FRAMEWORK_NAME.fullmatch(graph.pair):  # it goes into the names of files
+                raise InputError(f"{graph.place}: {graph.pair[:40]!r} is no name of letters, digits, dots and dashes")
+            if self._known and graph.pair not in self._known.pairs:
+                learnable = [pair for pair in pairs if pair in self._known.pairs]
                 way_on = f"; to train on the other graphs, give --frameworks {' '.join(learnable)}" if learnable else ""
+                cause = f"the starting model has only {', '.join(self._known.pairs)}"
                 raise InputError(f"{graph.place}: is {graph.pair[:40]}, but {cause}{way_on}")
         for wanted in self.args.frameworks or ():
             if not self._known and not any(reading.is_wanted(pair, [wanted]) for pair in pairs):
@@ -192,7 +207,7 @@ class Dataset:
         unmade_labels = 0
         for target, example in zip(self._targets, self._encode(spec, args.max_tokens), strict=True):
             if example is None:
-                dropped_by["max_tokens"] += bool(target.tokens and target.points)
+                dropped_by["max_tokens"] += bool(target.tokens and (target.points or target.framework.may_be_empty))
                 continue
             if not matching.fits(example, args.query_length):
                 cause = f"have more nodes than {args.query_length} queries a token can hold (--query_length)"
@@ -221,7 +236,7 @@ class Dataset:
             "graphs": len(self._targets),
             "dropped": dropped_by,
             "unknown_subwords": np.isin(subword_ids, list(spec.subwords.unknown_ids)).sum() / max(1, len(subword_ids)),
-            "unmade_labels": unmade_labels / sum(len(example.nodes) for example in kept),
+            "unmade_labels": unmade_labels / max(1, sum(len(example.nodes) for example in kept)),
             "test_overlap": cache.key_of(in_test_set) if in_test_set else None,
         }
         packed = [example.packed() for example in kept]

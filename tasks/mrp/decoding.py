@@ -8,8 +8,8 @@ import numpy as np
 
 from common.cli.errors import require
 from tasks.mrp import notation
-from tasks.mrp.frameworks import FRAME, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
-from tasks.mrp.graphs import Edge, Graph, Node
+from tasks.mrp.frameworks import FRAME, FRAMEWORKS, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
+from tasks.mrp.graphs import Edge, Graph, Node, Span
 from tasks.mrp.inventory import Inventory
 from tasks.mrp.rules import MOST_JOINED
 from tasks.mrp.tokens import Token, merged_spans, visible
@@ -46,6 +46,15 @@ def _falling(chances: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> l
     )
     pairs = np.column_stack([sources[rows], targets[columns]])
     return list(map(tuple, pairs[pairs[:, 0] != pairs[:, 1]].tolist()))
+
+
+def _across_blanks(spans: Sequence[Span], text: str) -> list[Span]:
+    """One span for each run of words."""
+    runs: list[Span] = []
+    for start, end in spans:
+        continues = runs and not text[runs[-1][1] : start].strip()
+        runs.append((runs.pop()[0] if continues else start, end))
+    return runs
 
 
 class Draft:
@@ -96,8 +105,11 @@ class Draft:
         node = Node(self._spelled(label, own, bool(self.flagged[index])), anchors=merged_spans(own))
         if kind in ("span", "token", None):
             node.anchors = [(own[0].start, own[-1].end)]
-        elif kind == "any" and guess.anchors is not None and (guess.anchors[index].max() < 0.5 or label == UNLABELLED):
-            node.anchors = []
+        elif kind == "any" and guess.anchors is not None:
+            is_root = label == UNLABELLED and self.framework.name == "ptg"
+            node.anchors = [] if is_root or guess.anchors[index].max() < 0.5 else node.anchors
+        if self.inventory.description:
+            node.anchors = _across_blanks(node.anchors, self.text)
         for (name, values), chances in zip(self.inventory.classes.items(), guess.classes, strict=True):
             listed = self.inventory.frames.get(label, {}) if name == "frame" else {}
             for choice in (-chances[index]).argsort(kind="stable"):
@@ -115,16 +127,25 @@ class Draft:
         return self.inventory.spellings[flagged].get(label) or (as_written if as_written.lower() == label else label)
 
     def _links(self) -> list[tuple[int, int]]:
-        """All likely edges; and, unless the graph may fall apart, the likeliest ones that hold it together."""
+        """All likely edges; and, unless the graph may fall apart, the likeliest ones that hold it together.
+
+        A tree has only the latter, and one parent for each node.
+        """
         presence = self.guess.presence
         components = _apart(len(self.nodes))
         links = []
-        whole = len(self.nodes) - (0 if self.framework.anchors == "token" else len(self.kept) - 1)
+        children = set()
+        whole = len(self.nodes) - (0 if self.framework.shape == "any" else len(self.kept) - 1)
+        is_tree = self.framework.shape == "tree"
         for pair in _falling(presence, self.kept, self.kept):
-            if presence[pair] < 0.5 and components.n_subsets <= whole:
+            is_likely = presence[pair] >= 0.5 and not is_tree
+            if not is_likely and components.n_subsets <= whole:
                 break
-            if components.merge(*pair) or presence[pair] >= 0.5:
+            if is_tree and pair[1] in children:
+                continue
+            if components.merge(*pair) or is_likely:
                 links.append(pair)
+                children.add(pair[1])
         return links
 
     def _tree(self) -> list[tuple[int, int]]:
@@ -231,6 +252,8 @@ class Draft:
         if self.guess.tops is not None:
             logits = self.guess.tops[self.kept]
             return np.flatnonzero(logits > 0).tolist() if self.framework.tops == "any" else [int(logits.argmax())]
+        if self.inventory.description:
+            return []
         if self.framework.name == "ptg":
             return [next((index for index, node in enumerate(nodes) if node.label == UNLABELLED), 0)]
         children = {edge.target for edge in edges}
@@ -252,7 +275,7 @@ def joined(request: Graph, parts: Sequence[Graph]) -> Graph:
         whole.nodes += part.nodes
         whole.edges += [replace(edge, source=first + edge.source, target=first + edge.target) for edge in part.edges]
         whole.tops += [first + top for top in part.tops]
-    if not parts or request.framework in ("dm", "psd"):
+    if not parts or request.framework in ("dm", "psd") or request.framework not in FRAMEWORKS:
         return whole
     if request.framework in ("amr", "ucca"):
         is_amr = request.framework == "amr"

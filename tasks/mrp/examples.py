@@ -37,6 +37,11 @@ class Example(NamedTuple):
     def length(self) -> int:
         return int(self.sizes[0, 1])
 
+    @property
+    def has_target(self) -> bool:
+        """Which may be a graph without nodes."""
+        return self.nodes.shape[1] > 0
+
     def packed(self) -> np.ndarray:
         return np.concatenate([np.ravel([array.shape for array in self]), *map(np.ravel, self)]).astype(np.int32)
 

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from common.cli.errors import InputError
 from tasks.mrp import rules
 from tasks.mrp.graphs import Edge, Graph
 from tasks.mrp.tokens import Token, overlapping
@@ -18,12 +17,17 @@ FRAME = re.compile(r".*w\d+(f.*)")  # of a valency frame such as ev-w218f2, the 
 
 @dataclass(frozen=True)
 class Framework:
+    """A description. Those of other frameworks than these seven are read off their graphs, in `describing`."""
+
     name: str
     anchors: str | None  # what a node has: one `span`, `some` tokens, `any` number of them, one `token`; or nothing
     properties: str | None  # predicted as `nodes` of their own, or as `classes`
     tops: str | None  # `one` or `any` number are predicted; else the top follows from the graph
     separators: tuple[str, ...] = ()
     shared: tuple[str, ...] = ()  # heads that its languages have in common
+    shape: str = "connected"  # or a `tree`, or `any`
+    labels: str = "open"  # made from words by rules, or a `closed` set
+    may_be_empty: bool = False
 
     @property
     def has_flags(self) -> bool:
@@ -38,18 +42,16 @@ FRAMEWORKS = {
         Framework("drg", None, None, "one", ("", "~"), ("edge", "top", "flag")),
         Framework("eds", "span", "nodes", "one", ("", "+", "-")),
         Framework("ptg", "any", "classes", None, ("", "_"), ("edge", "anchor")),
-        Framework("ucca", "some", None, None, (), ("label", "edge", "anchor")),
-        Framework("dm", "token", "classes", "any", ("", "+", "_")),
-        Framework("psd", "token", "classes", "any", ("", "+", "_")),
+        Framework("ucca", "some", None, None, (), ("label", "edge", "anchor"), shape="tree", labels="closed"),
+        Framework("dm", "token", "classes", "any", ("", "+", "_"), shape="any"),
+        Framework("psd", "token", "classes", "any", ("", "+", "_"), shape="any"),
     )
 }
 
 
 def framework_of(pair: str, anchored: bool = True) -> Framework:
-    """`anchored` is whether its training graphs have anchors, which Chinese AMR may or may not."""
+    """One of the seven. `anchored` is whether its training graphs have anchors, which Chinese AMR may or may not."""
     name = pair.partition(":")[0]
-    if name not in FRAMEWORKS:
-        raise InputError(f"the framework {name[:40]!r} is none of {', '.join(FRAMEWORKS)}")
     if pair == "amr:zho" and anchored:
         return replace(FRAMEWORKS[name], anchors="any", separators=("", "+", "-"))
     return FRAMEWORKS[name]
@@ -78,7 +80,8 @@ class Target:
     def case(self, point: Point) -> rules.Case:
         framework = self.framework
         label = point.label.lower()
-        if label in (UNLABELLED, LEAF, INNER) or label.startswith(ROLE):
+        is_closed = framework.labels == "closed" and not point.flagged
+        if is_closed or label in (UNLABELLED, LEAF, INNER) or label.startswith(ROLE):
             return rules.Case(label, ())
         words = [self.tokens[index] for index in point.tokens] if framework.anchors else self.tokens
         return rules.Case(label, words_of(words, framework))

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.cli.errors import InputError
 
@@ -22,6 +22,14 @@ class Node:
     label: str | None = None
     properties: list[tuple[str, str]] = field(default_factory=list)
     anchors: list[Span] = field(default_factory=list)
+    wiki: str | None = field(default=None, compare=False)  # from PENMAN; only Smatch counts it
+
+
+class Word(NamedTuple):
+    start: int
+    end: int
+    lemma: str
+    pos: str
 
 
 @dataclass
@@ -61,6 +69,9 @@ class Graph:
     place: str = field(default="", compare=False)  # where it was read, for messages
     has_id: bool = field(default=True, compare=False)  # else `id` is only its number
     fault: str = field(default="", compare=False)  # why it could not be read; then it has at most its id and sentence
+    format: str = field(default="mrp", compare=False)  # of its file; PENMAN counts as MRP
+    words: list[Word] | None = field(default=None, compare=False)  # of a format that comes with its tokens
+    notes: list[str] = field(default_factory=list, compare=False)  # what reading mended, to be counted
 
     @property
     def pair(self) -> str:
@@ -75,6 +86,11 @@ class Graph:
             if not 0 <= start <= end <= length:
                 raise InputError(f"{self.place}: the anchor {start}:{end} leaves its input of {length} characters")
         return self
+
+    def spoiled(self, fault: InputError) -> "Graph":
+        """What stands in for a graph that was only partly read."""
+        sentence = self.input if len(self.input or "") <= LONGEST_INPUT else None
+        return replace(self, input=sentence, nodes=[], edges=[], tops=[], fault=str(fault))
 
 
 def from_json(entry: Any, place: str) -> Graph:

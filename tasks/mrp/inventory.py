@@ -11,7 +11,7 @@ import numpy as np
 from common.cli.errors import InputError
 from common.data.lines import read_lines
 from tasks.mrp import rules
-from tasks.mrp.frameworks import FRAME, INNER, LEAF, PROPERTY, ROLE, Framework, Target, framework_of
+from tasks.mrp.frameworks import FRAME, FRAMEWORKS, INNER, LEAF, PROPERTY, ROLE, Framework, Target, framework_of
 from tasks.mrp.graphs import Graph
 from tasks.mrp.rules import Rule, RuleSet
 
@@ -31,9 +31,14 @@ class Inventory:
     has_lemmas: bool
     counts: dict[str, Any] = field(default_factory=dict)  # in the training set, for the heads' first biases
     anchored: bool = True
+    description: dict[str, Any] | None = None  # of a framework that is none of the seven
+    format: str = "mrp"  # of the training files
 
     @functools.cached_property
     def framework(self) -> Framework:
+        if self.description:
+            sequences = {name: tuple(self.description[name]) for name in ("separators", "shared")}
+            return Framework(**self.description | sequences)
         return framework_of(self.pair, self.anchored)
 
     @functools.cached_property
@@ -62,7 +67,7 @@ def _usual_spellings(spellings: Iterable[str]) -> dict[str, str]:
 
 
 def learn(
-    pair: str, targets: Sequence[Target], graphs: Iterable[Graph], lexicon: Sequence[tuple[str, str]], min_overlap: int
+    pair: str, targets: Sequence[Target], graphs: Sequence[Graph], lexicon: Sequence[tuple[str, str]], min_overlap: int
 ) -> tuple[Inventory, bool]:
     """The inventory, and whether its rule set is proven minimal. A framework's languages share their edge labels."""
     pair_targets = [target for target in targets if target.pair == pair]
@@ -99,6 +104,7 @@ def learn(
         if part := FRAME.fullmatch(frame):
             frames[lemma.lower()][part[1]] = frame
     edges = [edge for target in kin for edge in target.edges]
+    formats = {graph.format for graph in graphs if graph.pair == pair}
     return Inventory(
         pair=pair,
         rules=list(map(list, chosen)),
@@ -113,6 +119,8 @@ def learn(
         frames=dict(frames),
         has_lemmas=has_lemmas,
         anchored=framework.anchors is not None,
+        description=None if framework.name in FRAMEWORKS else asdict(framework),
+        format=formats.pop() if len(formats) == 1 else "mrp",
     ), proven
 
 

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,8 +41,25 @@ def _merged(spans: Iterable[Span], text: str, overlap: int) -> list[Span]:
     return merged
 
 
-class Tuples:
-    """A graph as the metric sees it: (node, feature) and (source, target, feature), each feature led by its kind."""
+@dataclass
+class TupleSet:
+    """What the search compares: distinct (node, feature) and (source, target, feature)."""
+
+    size: int
+    of_nodes: list[tuple[int, tuple[Any, ...]]]
+    of_edges: list[tuple[int, int, tuple[Any, ...]]]
+
+    def renamed(self, names: Sequence[int]) -> set[tuple[Any, ...]]:
+        return {(names[node], feature) for node, feature in self.of_nodes} | {
+            (names[source], names[target], feature) for source, target, feature in self.of_edges
+        }
+
+    def features(self) -> Counter[Hashable]:
+        return Counter(graph_tuple[-1] for graph_tuple in (*self.of_nodes, *self.of_edges))
+
+
+class Tuples(TupleSet):
+    """A graph as the MRP metric sees it. Each feature is led by its kind."""
 
     def __init__(self, graph: Graph, text: str | None) -> None:
         self.size = len(graph.nodes)
@@ -65,14 +83,6 @@ class Tuples:
             of_edges += [(edge.source, edge.target, ("attributes", label, *attribute)) for attribute in edge.marked()]
         self.of_nodes = list(dict.fromkeys(of_nodes))
         self.of_edges = list(dict.fromkeys(of_edges))
-
-    def renamed(self, names: Sequence[int]) -> set[tuple[Any, ...]]:
-        return {(names[node], feature) for node, feature in self.of_nodes} | {
-            (names[source], names[target], feature) for source, target, feature in self.of_edges
-        }
-
-    def features(self) -> Counter[Hashable]:
-        return Counter(graph_tuple[-1] for graph_tuple in (*self.of_nodes, *self.of_edges))
 
     def below(self) -> np.ndarray:
         """(nodes, nodes) whether the second is reached from the first by edges that are not remote."""
@@ -103,7 +113,7 @@ def _equal_pairs(gold: Sequence[Hashable], system: Sequence[Hashable]) -> tuple[
     return left, order[np.arange(len(left)) + (starts - (sizes.cumsum() - sizes))[left]], bool(whole)
 
 
-def problem_of(gold: Tuples, system: Tuples, framework: str | None) -> tuple[Problem, bool]:
+def problem_of(gold: TupleSet, system: TupleSet, framework: str | None) -> tuple[Problem, bool]:
     """And whether it is the whole problem. If not, its solutions are allowed, but its bounds say nothing."""
     gains = np.zeros((gold.size, system.size), np.int32)
     # A loop is a tuple of one node.
@@ -123,6 +133,7 @@ def problem_of(gold: Tuples, system: Tuples, framework: str | None) -> tuple[Pro
         return Problem(gains, links, ordered=FLAVORS.get(framework or "") == 0), whole
     # Leaves go with leaves, and what is below a unit stays below its partner. mtool checks each unit only against
     # those that its search has visited before it, so its order of visits is part of the metric.
+    assert isinstance(gold, Tuples) and isinstance(system, Tuples)
     below = gold.below(), system.below()
     is_edge = np.array([feature[0] == "edges" for _, _, feature in doubles[0]], bool)
     turn = _visits(gold, system, below, links[is_edge[one]])
@@ -172,21 +183,40 @@ def _visits(gold: Tuples, system: Tuples, below: Sequence[np.ndarray], edge_link
     return np.array([turns[node] for node in range(gold.size)])
 
 
-def compare(gold: Graph, system: Graph, thorough: bool = True) -> Counter[str]:
-    """The counts of one pair of graphs, under keys such as `edges/c`. Unless `thorough`, the search never branches."""
-    sides = Tuples(gold, gold.input), Tuples(system, system.input or gold.input)
-    problem, whole = problem_of(*sides, gold.framework)
-    ceiling = (sides[0].features() & sides[1].features()).total()
+class Match(NamedTuple):
+    choice: np.ndarray  # each gold node's partner, or NONE
+    gold: set[tuple[Any, ...]]  # its tuples, with the nodes named as their partners; node i without one is -2 - i
+    system: set[tuple[Any, ...]]
+    bound: int  # no correspondence shares more
+
+
+def match(gold: TupleSet, system: TupleSet, framework: str | None, thorough: bool) -> Match:
+    """The best correspondence that the search finds. Unless `thorough`, it never branches."""
+    problem, whole = problem_of(gold, system, framework)
+    ceiling = (gold.features() & system.features()).total()
     search = Search(problem, ceiling)
     if thorough:
         search.go_on()
     choices = [search.best] if whole else [search.best, problem.in_order()]  # the search did not see all that it gains
-    theirs = sides[1].renamed(range(sides[1].size))
-    renamings = (
-        sides[0].renamed(np.where(choice == NONE, -2 - np.arange(len(choice)), choice).tolist()) for choice in choices
-    )
-    ours = max(renamings, key=lambda tuples: len(tuples & theirs))
-    bound = search.bound if whole else ceiling
+    theirs = system.renamed(range(system.size))
+    matches = []
+    for choice in choices:
+        ours = gold.renamed(np.where(choice == NONE, -2 - np.arange(len(choice)), choice).tolist())
+        matches.append(Match(choice, ours, theirs, search.bound if whole else ceiling))
+    return max(matches, key=lambda found: len(found.gold & theirs))
+
+
+def sides_of(gold: Graph, system: Graph) -> tuple[Tuples, Tuples]:
+    return Tuples(gold, gold.input), Tuples(system, system.input or gold.input)
+
+
+def overlap(gold: set[Any], system: set[Any], prefix: str = "") -> Counter[str]:
+    return Counter({f"{prefix}g": len(gold), f"{prefix}s": len(system), f"{prefix}c": len(gold & system)})
+
+
+def compare(gold: Graph, system: Graph, thorough: bool = True) -> Counter[str]:
+    """The counts of one pair of graphs, under keys such as `edges/c`."""
+    _, ours, theirs, bound = match(*sides_of(gold, system), gold.framework, thorough)
     counts = Counter({"n": 1, "null": int(not system.nodes), "exact": int(len(ours & theirs) == bound), "bound": bound})
     for key, tuples in (("g", ours), ("s", theirs), ("c", ours & theirs)):
         counts.update(f"{graph_tuple[-1][0]}/{key}" for graph_tuple in tuples)

@@ -8,7 +8,7 @@ import json
 import logging
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,11 +48,7 @@ def read(lines: Iterable[str], path: str) -> Iterator[Graph]:
         try:
             _fill(graph, _parsed(entry, path, place), metadata.get("anchors", ""))
         except InputError as fault:
-            graph.nodes = []
-            graph.edges = []
-            graph.tops = []
-            graph.fault = str(fault)
-            graph.input = sentence if len(sentence or "") <= LONGEST_INPUT else None
+            graph = graph.spoiled(fault)
         yield graph
 
 
@@ -141,7 +137,9 @@ def _fill(graph: Graph, nodes: Nodes, anchors: str) -> None:
             elif target in places:
                 ends = (places[target], index, None) if label == "-of" else (index, places[target], label or None)
                 graph.edges.append(Edge(*ends, attributes=[(mark, "true") for mark in marks]))
-            elif label != "wiki":  # as in MRP
+            elif label == "wiki":  # no property, as in MRP
+                node.wiki = _unquoted(target)
+            else:
                 node.properties.append((label, _unquoted(target)))
                 if re.fullmatch(r"[a-z]\d+", target):
                     log.warning("%s: %s is no variable of this graph, so it is read as a constant", place, target)
@@ -232,20 +230,30 @@ def write(graph: Graph) -> str:
 
 
 def dot(graph: Graph) -> str:
-    def label(*lines: str | None) -> str:
-        escaped = (re.sub(r'["\\]', r"\\\g<0>", line.replace("&", "&amp;")) for line in lines if line)
-        return '"' + "\\n".join(re.sub("[\0-\x1f]", " ", line) for line in escaped) + '"'
+    return "\n".join([dot_header(graph), *dot_body(graph), "}"])
 
+
+def _dot_label(*lines: str | None) -> str:
+    escaped = (re.sub(r'["\\]', r"\\\g<0>", line.replace("&", "&amp;")) for line in lines if line)
+    return '"' + "\\n".join(re.sub("[\0-\x1f]", " ", line) for line in escaped) + '"'
+
+
+def dot_header(graph: Graph) -> str:
     sentence = re.findall(r".{1,100}(?:\s|$)|.{100}", graph.input or "", re.DOTALL)[:10]
-    lines = [f"digraph {{\n  labelloc=t label={label(graph.id, *sentence)}\n  node [shape=box style=rounded]"]
+    return f"digraph {{\n  labelloc=t label={_dot_label(graph.id, *sentence)}\n  node [shape=box style=rounded]"
+
+
+def dot_body(
+    graph: Graph, prefix: str = "", red_nodes: Container[int] = (), red_edges: Container[int] = ()
+) -> Iterator[str]:
+    red = " color=red fontcolor=red"
     for index, node in enumerate(graph.nodes):
         words = " ".join((graph.input or "")[start:end] for start, end in node.anchors)
         shown = words and f"\u2039{words if len(words) < 40 else f'{words[:18]} ... {words[-18:]}'}\u203a"
-        text = label(node.label, *(f"{name}: {value}" for name, value in node.properties), shown)
-        lines.append(f"  {index} [label={text}{' penwidth=3' * (index in graph.tops)}]")
-    for edge in graph.edges:
+        text = _dot_label(node.label, *(f"{name}: {value}" for name, value in node.properties), shown)
+        style = " penwidth=3" * (index in graph.tops) + red * (index in red_nodes)
+        yield f"  {prefix}{index} [label={text}{style}]"
+    for index, edge in enumerate(graph.edges):
         marks = [name for name, _ in edge.marked()]
-        lines.append(
-            f"  {edge.source} -> {edge.target} [label={label(edge.label, *marks)}{' style=dashed' * bool(marks)}]"
-        )
-    return "\n".join([*lines, "}"])
+        style = " style=dashed" * bool(marks) + red * (index in red_edges)
+        yield f"  {prefix}{edge.source} -> {prefix}{edge.target} [label={_dot_label(edge.label, *marks)}{style}]"

@@ -35,7 +35,7 @@ def pieces_of(
             skipped.note(reason, graph.place)
             continue
         tokens = spec.tokens_of(graph, companion, args.forms_as_lemmas)
-        request = Graph(graph.id, graph.input, graph.framework, graph.pair.split(":")[1])
+        request = Graph(graph.id, graph.input, graph.framework, graph.pair.split(":")[1], words=graph.words)
         if graph.nodes:
             if example := _with_loss(graph, tokens, spec, args):
                 pieces.append(Piece(number, request, tokens, example))

@@ -1,7 +1,8 @@
-"""Files of graphs or sentences, told apart by their content: MRP, PENMAN or plain text."""
+"""Files of graphs or sentences, told apart by their content: MRP, PENMAN, a bank's own format, or plain text."""
 
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from common.data.json_values import json_values
 from common.data.lines import read_lines
 from common.data.skipped import Skipped
 from tasks.mrp import notation
+from tasks.mrp.banks import sbn, sdp, sentiment
 from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph, broken, from_json
 
 _MRP = re.compile(r'\s*(\[\s*)?\{\s*("|$)|\s*\[\s*$')
 _PENMAN = re.compile(r"\s*\(\s*[A-Za-z]\w*\s*/|#.*::(id|snt|tok)\b")
 _LANGUAGE_IN_NAME = re.compile(r"\.(deu|ces|zho|eng)[._]")
 LOOKED_AT = 50  # lines
+TELLING = 6  # filled lines, among which SBN and SDP show
+FORMATS = "mrp", "penman", sentiment.NAME, sbn.NAME, sdp.NAME
 NO_SENTENCE = "has no sentence (`input` in MRP, `# ::snt` in PENMAN)"
 
 
@@ -56,6 +60,16 @@ def _numbered(graphs: Iterable[Graph]) -> Iterator[Graph]:
 def _entries_of(path: str | Path, encoding: str, kind: str, text_allowed: bool) -> Iterator[Graph]:
     """A line of plain text becomes a graph without nodes."""
     lines = read_lines(path, encoding)
+    head = list(itertools.islice(lines, LOOKED_AT))
+    lines = itertools.chain(head, lines)
+    telling = [line for line in head if line.strip()][:TELLING]
+    if kind == sdp.NAME or (kind == "auto" and sdp.holds(telling)):
+        yield from sdp.read(lines, str(path))
+        return
+    if kind == sbn.NAME or (kind == "auto" and sbn.holds(telling) and not _PENMAN.match(telling[0])):
+        yield from sbn.read(lines, str(path), telling)
+        return
+
     start = list[str]()
     for line in lines:
         start.append(line)
@@ -71,7 +85,9 @@ def _entries_of(path: str | Path, encoding: str, kind: str, text_allowed: bool) 
             yield Graph("", line, place=f"{path}, line {number}", has_id=False).checked()
         return
     if kind == "penman" and last.strip() and not last.lstrip().startswith(("#", "(")):
-        raise InputError(f"{path}, line {len(start)}: is neither MRP (a JSON object a line) nor PENMAN")
+        raise InputError(
+            f"{path}, line {len(start)}: is neither MRP (a JSON object a line) nor PENMAN, sentiment JSON, SBN or SDP"
+        )
     named = _LANGUAGE_IN_NAME.search(Path(path).name)  # as in the shared task's drg.deu.mrp
     for graph in notation.read(lines, str(path)) if kind == "penman" else _mrp(lines, path):
         graph.language = graph.language or (named[1] if named else None)
@@ -79,12 +95,26 @@ def _entries_of(path: str | Path, encoding: str, kind: str, text_allowed: bool) 
 
 
 def _mrp(lines: Iterator[str], path: str | Path) -> Iterator[Graph]:
-    for number, value in _json_entries(lines, path):
+    """Also records of sentiment. These come as one list, so each is placed by the line of its id."""
+    id_lines: deque[int] = deque()
+
+    def noting_ids() -> Iterator[str]:
+        for number, line in enumerate(lines, 1):
+            id_lines.extend(number for _ in sentiment.ID_KEY.finditer(line))
+            yield line
+
+    for number, value in _json_entries(noting_ids(), path):
         place = f"{path}, line {number}"
         if isinstance(value, InputError):
             yield broken(None, place, value)
             continue
         for entry in value if isinstance(value, list) else [value]:
+            if sentiment.is_record(entry):
+                while id_lines and id_lines[0] < number:  # of lines that could not be read
+                    id_lines.popleft()
+                line = id_lines.popleft() if "sent_id" in entry and id_lines else number
+                yield sentiment.from_json(entry, f"{path}, line {line}")
+                continue
             try:
                 yield from_json(entry, place)
             except InputError as fault:
@@ -124,7 +154,11 @@ def wanted_graphs(
     for graph in entries(paths, encoding):
         if graph.framework is None and len(frameworks) == 1:
             (graph.framework,) = frameworks
+        elif graph.framework is None and graph.format == sdp.NAME:
+            graph.framework = sdp.NAME
         if graph.framework is None or is_wanted(graph.pair, wanted):
+            for note in graph.notes:
+                skipped.note(note, graph.place)
             yield graph
         else:
             skipped.note(f"graph(s) of {graph.pair} were left out, as not among --frameworks", graph.place)
@@ -165,6 +199,7 @@ def requests(graphs: Iterable[Graph], pairs: Sequence[str], skipped: Skipped) ->
             wanted = f"{', '.join(asked or ['any framework'])} in {graph.language or 'any language'}"
             skipped.note(f"sentence(s) were left out, as they ask for {wanted}, not {', '.join(pairs)}", graph.place)
         answered |= bool(languages)
-        yield from (Graph(graph.id, graph.input, *pair, place=graph.place) for pair in languages.items())
+        for pair in languages.items():
+            yield Graph(graph.id, graph.input, *pair, place=graph.place, words=graph.words)
     if not answered and (reasons := [line for line in skipped.lines() if "as they ask for" in line]):
         raise InputError(f"there is nothing to parse: {reasons[0]}")

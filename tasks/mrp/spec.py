@@ -43,6 +43,12 @@ class DataSpec:
     def pairs(self) -> list[str]:
         return [inventory.pair for inventory in self.inventories]
 
+    @property
+    def format(self) -> str:
+        """That of the training files, if they agree."""
+        formats = {inventory.format for inventory in self.inventories}
+        return formats.pop() if len(formats) == 1 else "mrp"
+
     @functools.cached_property
     def subwords(self) -> encoders.Subwords:
         return encoders.Subwords(self.encoder)
@@ -60,7 +66,7 @@ class DataSpec:
 
     def learnable(self, target: Target, max_tokens: int) -> Example | str:
         """The example with its target, or why there can be none."""
-        if not target.tokens or not target.points:
+        if not target.tokens or not (target.points or target.framework.may_be_empty):
             return "have no token or no node"
         if len(target.tokens) > max_tokens:
             return f"have more than {max_tokens} tokens (--max_tokens)"

@@ -1,0 +1,136 @@
+"""Structured sentiment (Barnes et al. 2022) as anchored graphs.
+
+Each opinion is a top node on its expression, labelled with its polarity. Edges lead to its `Source` and its `Target`,
+whose nodes opinions share.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from common.cli.errors import InputError
+from tasks.mrp.graphs import Edge, Graph, Node, Span
+
+NAME = "sentiment"
+ROLES = "Source", "Target"
+EXPRESSION, POLARITY, INTENSITY = "Polar_expression", "Polarity", "Intensity"
+ID_KEY = re.compile(r'(?<!\\)"sent_id"\s*:')
+MOST_OPINIONS = 100_000  # of one graph, whose nodes may have any number of sources and targets
+_OFFSETS = re.compile(r"\s*(\d{1,9})\s*:\s*(\d{1,9})\s*")
+
+
+class Opinion(NamedTuple):
+    source: list[Span]
+    target: list[Span]
+    expression: list[Span]
+    polarity: str | None
+    intensity: str | None
+
+
+def is_record(entry: Any) -> bool:
+    return isinstance(entry, dict) and "nodes" not in entry and bool(entry.keys() & {"sent_id", "opinions"})
+
+
+def from_json(record: dict[str, Any], place: str) -> Graph:
+    """A record that cannot be read gives a graph with a `fault`."""
+    has_id = record.get("sent_id") is not None
+    name = str(record["sent_id"]) if has_id else ""
+    place += f" (id {name[:60]})" if has_id else ""
+    text = record["text"] if isinstance(record.get("text"), str) else None
+    graph = Graph(name, text, NAME, place=place, has_id=has_id, format=NAME)
+    try:
+        if text is None:
+            raise InputError(f"{place}: has no `text`")
+        _fill(graph, record.get("opinions") or [])
+        return graph.checked()
+    except InputError as fault:
+        return graph.spoiled(fault)
+
+
+def _fill(graph: Graph, records: Any) -> None:
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise InputError(f"{graph.place}: `opinions` must be a list of objects")
+    shared: dict[tuple[str, tuple[Span, ...]], int] = {}
+    for record in records:
+        if EXPRESSION not in record:
+            raise InputError(f"{graph.place}: an opinion lacks its `{EXPRESSION}`")
+        if not all(isinstance(record.get(key), str | None) for key in (POLARITY, INTENSITY)):
+            raise InputError(f"{graph.place}: `{POLARITY}` and `{INTENSITY}` must be text")
+        opinion = len(graph.nodes)
+        properties = [(INTENSITY, record[INTENSITY])] if record.get(INTENSITY) else []
+        graph.nodes.append(Node(record.get(POLARITY), properties, _spans(record, EXPRESSION, graph)))
+        graph.tops.append(opinion)
+        for role in ROLES:
+            if spans := _spans(record, role, graph):
+                node = shared.setdefault((role, tuple(spans)), len(graph.nodes))
+                if node == len(graph.nodes):
+                    graph.nodes.append(Node(role, [], spans))
+                graph.edges.append(Edge(opinion, node, role))
+
+
+def _spans(record: dict[str, Any], key: str, graph: Graph) -> list[Span]:
+    """Only the offsets count, as in the shared task's scorer."""
+    match record.get(key) or [[], []]:
+        case [list() as texts, list() as offsets] if offsets or not texts:
+            matches = [_OFFSETS.fullmatch(str(offset)) for offset in offsets]
+            if all(matches):
+                return _within(sorted((int(match[1]), int(match[2])) for match in matches if match), graph)
+    raise InputError(f'{graph.place}: `{key}` must be as in [["food"], ["6:10"]], not {str(record[key])[:60]}')
+
+
+def _within(spans: list[Span], graph: Graph) -> list[Span]:
+    """The published banks have a few spans that run on past their text. The shared task scores them up to its end."""
+    length = len(graph.input or "")
+    cut = [(min(start, length), min(end, length)) for start, end in spans]
+    if cut != spans:
+        graph.notes.append("opinion span(s) run past their text, and were cut at its end")
+    return cut
+
+
+def opinions(graph: Graph) -> list[Opinion]:
+    """Also of graphs in the node-centric and the labelled-edge encoding of Samuel et al. 2022."""
+    arguments: dict[tuple[int, str], list[list[Span]]] = defaultdict(list)
+    polarities = {index: node.label for index, node in enumerate(graph.nodes) if _role(node.label) is None}
+    for edge in graph.edges:
+        source, target = graph.nodes[edge.source], graph.nodes[edge.target]
+        if role := _role(edge.label) or _role(target.label):
+            arguments[edge.source, role].append(target.anchors)
+            if target.label is None:
+                polarities.pop(edge.target, None)
+        elif source.label is None and not source.anchors:  # a root, whose edges carry the polarities
+            polarities[edge.target] = edge.label
+
+    found = []
+    for index, polarity in sorted(polarities.items()):
+        node = graph.nodes[index]
+        if node.anchors or node.label is not None:
+            intensity = {name.lower(): value for name, value in node.properties}.get(INTENSITY.lower())
+            for source_spans, target_spans in itertools.product(*(arguments[index, role] or [[]] for role in ROLES)):
+                found.append(Opinion(source_spans, target_spans, node.anchors, polarity, intensity))
+                if len(found) > MOST_OPINIONS:
+                    raise InputError(f"{graph.place}: stands for over {MOST_OPINIONS:,} opinions")
+    return found
+
+
+def _role(label: str | None) -> str | None:
+    return label.capitalize() if label and label.capitalize() in ROLES else None
+
+
+def to_json(graph: Graph) -> dict[str, Any]:
+    text = graph.input or ""
+
+    def pieces(spans: list[Span]) -> list[list[str]]:
+        return [[text[start:end] for start, end in spans], [f"{start}:{end}" for start, end in spans]]
+
+    records = [
+        {
+            "Source": pieces(opinion.source),
+            "Target": pieces(opinion.target),
+            EXPRESSION: pieces(opinion.expression),
+            POLARITY: opinion.polarity,
+            INTENSITY: opinion.intensity,
+        }
+        for opinion in opinions(graph)
+    ]
+    return {"sent_id": graph.id, "text": text, "opinions": records}
