@@ -136,7 +136,7 @@ def make_parser() -> flags.Parser:
     flag = parser.group("sentences to parse", f"{training} predict")
     flag("--input_format", role=Role.CACHED, if_unread=True, type=str.lower, default="auto",
          choices=("auto", "text", *reading.FORMATS),
-         help="format of --test_data, or of predict's --input; auto goes by the first lines")
+         help="format of --test_data, or of predict's --input; auto goes by the content")
     flag = parser.group("parses", "predict")
     flag("--format", **of_one_use, type=str.lower, choices=reading.FORMATS,
          help="format of the output [that of the training files; mrp for PENMAN]")
@@ -149,7 +149,7 @@ def make_parser() -> flags.Parser:
     flag("--metric", role=VALIDATION, type=str.lower, nargs="+", choices=list(scoring.METRICS),
          help="further metrics; the first chooses best.pth [sf1 for sentiment JSON, smatch for SBN, sdp for SDP]")
     flag = parser.group("graphs", with_data)
-    flag("--train_data", role=FREE, reads=True, nargs="+", help="files to train on: MRP, PENMAN, sentiment JSON, SBN or SDP")
+    flag("--train_data", role=FREE, reads=True, nargs="+", help="graphs in MRP, PENMAN, sentiment JSON, SBN or SDP")
     flag("--dev_data", role=FREE, reads=True, nargs="+",
          help="files to validate on [dev_share of the training graphs]")
     flag("--data_dir", "--data_directory", role=FREE, reads=True,

@@ -111,6 +111,34 @@ def made_up(framework, number, language="eng"):
     return graph
 
 
+SDP = """#SDP 2015
+#1
+1\tThe\tthe\tDT\t-\t+\tq:i-h-h\t_\t_
+2\tdogs\tdog\tNNS\t-\t-\tn:x\tBV\tARG1
+3\tbark\tbark\tVBP\t+\t+\tv:e-i\t_\t_
+4\t.\t.\t.\t-\t-\t_\t_\t_
+
+#2
+1\tZoë\tZoë\tNNP\t+\t-\tnamed:x-c
+"""
+
+
+def reviews(count):
+    """Records of structured sentiment. Every third has no opinion."""
+    records = []
+    for number in range(count):
+        rng = random.Random(number)
+        target = rng.choice(["food", "room", "sea view", "staff"])
+        word, polarity = rng.choice([("very good", "Positive"), ("bad", "Negative")]) if number % 3 else ("there", None)
+        text = f"The {target} was {word} on day {number} ."
+        spans = {"Source": [[], []]}
+        for key, part in {"Target": target, "Polar_expression": word}.items():
+            spans[key] = [[part], [f"{text.index(part)}:{text.index(part) + len(part)}"]]
+        opinions = [spans | {"Polarity": polarity, "Intensity": "Standard"}] if polarity else []
+        records.append({"sent_id": f"r{number}", "text": text, "opinions": opinions})
+    return records
+
+
 def shuffled(graph, seed):
     order = random.Random(seed).sample(range(len(graph.nodes)), len(graph.nodes))
     edges = [replace(x, source=order.index(x.source), target=order.index(x.target)) for x in graph.edges[::-1]]

@@ -82,10 +82,19 @@ class Graph:
             limits = f"{MOST_NODES:,} nodes, {10 * MOST_NODES:,} edges and {LONGEST_INPUT:,} characters"
             raise InputError(f"{self.place}: is beyond the limits of {limits} for one graph")
         length = LONGEST_INPUT if self.input is None else len(self.input)
+        if self.framework and self.framework not in FLAVORS:
+            self._cut_anchors(length)
         for start, end in (span for node in self.nodes for span in node.anchors):
             if not 0 <= start <= end <= length:
                 raise InputError(f"{self.place}: the anchor {start}:{end} leaves its input of {length} characters")
         return self
+
+    def _cut_anchors(self, length: int) -> None:
+        """The published sentiment banks have a few that run on past their text, and are scored up to its end."""
+        for node in self.nodes:
+            if any(end > length for _, end in node.anchors):
+                node.anchors = [(min(start, length), min(end, length)) for start, end in node.anchors]
+                self.notes.append("anchor(s) run past their text, and were cut at its end")
 
     def spoiled(self, fault: InputError) -> "Graph":
         """What stands in for a graph that was only partly read."""

@@ -28,5 +28,8 @@ READERS = {
         '  :ARG0 (p / person :name (n / name :op1 "Zoë"))'
         "\n  :ARG1 (g / go-02 :ARG0 p))\n\n# ::id 2\n# ::snt Sad boy\n(b / boy :domain-of (s / sad))\n",
     ),
+    "opinions.jsonl": Reader(meanings, lines(*mrp_helpers.reviews(3))),
+    "meanings.sbn": Reader(meanings, 'Zoë won!\tfemale.n.02 Name "Zoë" win.v.01 Agent -1\nNo.\tNEGATION <1 be.v.01\n'),
+    "dm.sdp": Reader(meanings, mrp_helpers.SDP),
     "sentences.txt": Reader(sentences, TEXT),
 }

@@ -59,33 +59,24 @@ def _fill(graph: Graph, records: Any) -> None:
             raise InputError(f"{graph.place}: `{POLARITY}` and `{INTENSITY}` must be text")
         opinion = len(graph.nodes)
         properties = [(INTENSITY, record[INTENSITY])] if record.get(INTENSITY) else []
-        graph.nodes.append(Node(record.get(POLARITY), properties, _spans(record, EXPRESSION, graph)))
+        graph.nodes.append(Node(record.get(POLARITY), properties, _spans(record, EXPRESSION, graph.place)))
         graph.tops.append(opinion)
         for role in ROLES:
-            if spans := _spans(record, role, graph):
+            if spans := _spans(record, role, graph.place):
                 node = shared.setdefault((role, tuple(spans)), len(graph.nodes))
                 if node == len(graph.nodes):
                     graph.nodes.append(Node(role, [], spans))
                 graph.edges.append(Edge(opinion, node, role))
 
 
-def _spans(record: dict[str, Any], key: str, graph: Graph) -> list[Span]:
+def _spans(record: dict[str, Any], key: str, place: str) -> list[Span]:
     """Only the offsets count, as in the shared task's scorer."""
     match record.get(key) or [[], []]:
         case [list() as texts, list() as offsets] if offsets or not texts:
             matches = [_OFFSETS.fullmatch(str(offset)) for offset in offsets]
             if all(matches):
-                return _within(sorted((int(match[1]), int(match[2])) for match in matches if match), graph)
-    raise InputError(f'{graph.place}: `{key}` must be as in [["food"], ["6:10"]], not {str(record[key])[:60]}')
-
-
-def _within(spans: list[Span], graph: Graph) -> list[Span]:
-    """The published banks have a few spans that run on past their text. The shared task scores them up to its end."""
-    length = len(graph.input or "")
-    cut = [(min(start, length), min(end, length)) for start, end in spans]
-    if cut != spans:
-        graph.notes.append("opinion span(s) run past their text, and were cut at its end")
-    return cut
+                return sorted((int(match[1]), int(match[2])) for match in matches if match)
+    raise InputError(f'{place}: `{key}` must be as in [["food"], ["6:10"]], not {str(record[key])[:60]}')
 
 
 def opinions(graph: Graph) -> list[Opinion]:
