@@ -37,7 +37,7 @@ class Inventory:
     @functools.cached_property
     def framework(self) -> Framework:
         if self.description:
-            sequences = {name: tuple(self.description[name]) for name in ("separators", "shared")}
+            sequences: dict[str, Any] = {name: tuple(self.description[name]) for name in ("separators", "shared")}
             return Framework(**self.description | sequences)
         return framework_of(self.pair, self.anchored)
 

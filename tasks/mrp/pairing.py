@@ -9,10 +9,12 @@ from common.cli.errors import InputError
 from common.data.held_out import text_content
 from common.data.skipped import Skipped
 from common.logs import log
+from tasks.mrp.banks import sdp
 from tasks.mrp.graphs import DEFAULT_LANGUAGE, Graph
 
 WAYS = "auto", "id", "order"
 Answers = list[Graph | None]  # one for each gold graph
+_UNNAMED = None, sdp.NAME  # an SDP file does not say its framework
 _FORCE = "--pair_by id or --pair_by order pairs them all the same"
 _NO_LETTER = regex.compile(r"[^\p{L}\p{M}\p{N}]")
 
@@ -60,7 +62,7 @@ def _pair_of(system: Graph, gold_pairs: Sequence[str]) -> str | None:
     fitting = [
         pair
         for pair in gold_pairs
-        if system.framework in (None, pair.partition(":")[0]) or pair.startswith(f"{None}:")
+        if system.framework in (*_UNNAMED, pair.partition(":")[0]) or pair.partition(":")[0] in map(str, _UNNAMED)
         if system.language in (None, pair.partition(":")[2])
     ]
     fitting = [pair for pair in fitting if pair.endswith(f":{DEFAULT_LANGUAGE}")] or fitting

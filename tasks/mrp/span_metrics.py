@@ -71,7 +71,7 @@ def sdp(gold: Graph, system: Graph, thorough: bool) -> Counter[str]:
         words = _words(graph, gold.input or "")
         edges = {(words[edge.source], words[edge.target], (edge.label or "").lower()) for edge in graph.edges}
         sides.append(edges | {(words[top],) for top in graph.tops})
-    return metric.overlap(*sides)
+    return metric.overlap(sides[0], sides[1])
 
 
 def _labels_by_yield(graph: Graph, text: str) -> dict[tuple[str, tuple[Span, ...]], set[str]]:

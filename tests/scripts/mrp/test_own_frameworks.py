@@ -29,7 +29,7 @@ def test_a_description_is_read_off_the_graphs_and_loses_nothing(like, descriptio
 def test_flags_override_a_description_but_not_the_seven():
     bank = write_graphs("bank.mrp", [replace(made_up("eds", number), framework="mine") for number in range(9)])
     result = call("ceiling", SHAPE, "--train_data", bank, "--input", bank, "--graph_shape tree --graph_tops none").json
-    assert result["tops"]["s"] == 0 and result["edges"]["s"] == result["labels"]["s"] - 9 < result["edges"]["g"]
+    assert result["tops"]["s"] == 0 and result["edges"]["r"] < 0.9  # as a node has lost its second parent
     assert call("prepare", SHAPE, "--demo_sentences 9 --graph_tops any").refused("for other frameworks")
     write_graphs("bank.mrp", [replace(made_up("eds", number), framework="../up") for number in range(9)])
     assert call("prepare", SHAPE, "--train_data", bank).refused("bank.mrp, line", "is no name")

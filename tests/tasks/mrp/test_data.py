@@ -110,7 +110,7 @@ def test_damage_is_read_or_refused_by_name(text, at, size, filler):
         ('{"id": "x", "nodes": [{"id": 3}], "edges": [{"source": 3, "target": 4}]}', ["id x", "node 4"]),
         ('{"id": "x", "nodes": [{"id": 3, "properties": ["a"]}]}', ["id x", "values"]),
         ('{"id": "x", "framework": "amr"}', ["no sentence"]),
-        ('{"id": "x", "input": "a", "framework": "ud"}', ["none of amr"]),
+        ('{"id": "x", "input": "a", "framework": "ud"}', ["nothing to learn"]),
         ("(a / b :c (d / e)", ["lacks a `)`"]),
         ("(a / b :c (d / e)) :f (g / h)", ["more follows the end"]),
         ("(a / b :c (a / e))", ["defined twice"]),

@@ -2,14 +2,13 @@
 
 import json
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
-from mrp_helpers import SHAPE, call, made_up, read, train, write_graphs
+from mrp_helpers import SHAPE, call, made_up, read, train
 
 from common.cli.errors import InputError
 from tasks.mrp import graphs, notation, reading
@@ -114,12 +113,3 @@ def test_a_bad_training_graph_is_skipped_on_request_and_a_gold_one_never():
     result = train(*flags, "bank --skip_bad_graphs")
     assert "2 bad training graph(s)" in result.err and "5 graphs" in result.err
     assert call(*flags, write("one", lines[7:]), "--skip_bad_graphs --dev_data bank").refused("bank, line 4")
-
-
-def test_the_way_round_an_unknown_framework_works():
-    odd = replace(made_up("amr", 0), framework="sentiment")
-    result = call("prepare", SHAPE, "--train_data", write_graphs("odd", [odd]))
-    assert result.refused("none of amr") and "--frameworks" not in result.err
-    flags = "prepare", SHAPE, "--dev_share 0 --train_data", write_graphs("mixed", [odd, made_up("amr", 1)])
-    assert call(*flags).refused("give --frameworks amr:eng")
-    train(*flags, "--frameworks amr:eng")
