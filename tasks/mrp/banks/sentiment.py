@@ -59,24 +59,37 @@ def _fill(graph: Graph, records: Any) -> None:
             raise InputError(f"{graph.place}: `{POLARITY}` and `{INTENSITY}` must be text")
         opinion = len(graph.nodes)
         properties = [(INTENSITY, record[INTENSITY])] if record.get(INTENSITY) else []
-        graph.nodes.append(Node(record.get(POLARITY), properties, _spans(record, EXPRESSION, graph.place)))
+        graph.nodes.append(Node(record.get(POLARITY), properties, _spans(record, EXPRESSION, graph)))
         graph.tops.append(opinion)
         for role in ROLES:
-            if spans := _spans(record, role, graph.place):
+            if spans := _spans(record, role, graph):
                 node = shared.setdefault((role, tuple(spans)), len(graph.nodes))
                 if node == len(graph.nodes):
                     graph.nodes.append(Node(role, [], spans))
                 graph.edges.append(Edge(opinion, node, role))
 
 
-def _spans(record: dict[str, Any], key: str, place: str) -> list[Span]:
+def _spans(record: dict[str, Any], key: str, graph: Graph) -> list[Span]:
     """Only the offsets count, as in the shared task's scorer."""
     match record.get(key) or [[], []]:
         case [list() as texts, list() as offsets] if offsets or not texts:
             matches = [_OFFSETS.fullmatch(str(offset)) for offset in offsets]
             if all(matches):
-                return sorted((int(match[1]), int(match[2])) for match in matches if match)
-    raise InputError(f'{place}: `{key}` must be as in [["food"], ["6:10"]], not {str(record[key])[:60]}')
+                spans = [(int(match[1]), int(match[2])) for match in matches if match]
+                _check_offsets(spans, texts, graph)
+                return sorted(spans)
+    raise InputError(f'{graph.place}: `{key}` must be as in [["food"], ["6:10"]], not {str(record[key])[:60]}')
+
+
+def _check_offsets(spans: list[Span], texts: list[Any], graph: Graph) -> None:
+    """The published banks have some that disagree with their words, so those are only counted."""
+    sentence = graph.input or ""
+    for (start, end), text in zip(spans, texts, strict=False):
+        if sentence[start:end] == text:
+            continue
+        if sentence.encode()[start:end].decode(errors="replace") == text and sentence[start:end].strip() != text:
+            raise InputError(f"{graph.place}: {start}:{end} counts bytes; offsets must count characters")
+        graph.notes.append("span(s) have other words than their offsets give; the offsets count")
 
 
 def opinions(graph: Graph) -> list[Opinion]:

@@ -107,6 +107,7 @@ def test_real_files_round_trip(banks, name):
     [
         (["A\tdog.n.01", "B\tdog.n.01 Agent +1"], r"line 2: `Agent \+1` points beyond"),
         (["A\tdog.n.01", "", "B\tdog.n Agent +1"], "line 3: 'dog.n' is neither"),
+        (['{"text": "é a", "opinions": [{"Polar_expression": [["a"], ["3:4"]]}]}'], "line 1: 3:4 counts bytes"),
         (["A\tdog.n.01", "B"], "line 2: has no SBN"),
         (SDP.replace("\tBV", "").splitlines(), "line 4: has 8 columns"),
         (SDP.replace("3\tbark", "4\tbark").splitlines(), "line 5: expected token 3"),
