@@ -5,7 +5,9 @@ What an experiment meets:
     batch          the examples of an update, and the tensors that the model reads
     updates        which batches make up each update
     sampling       dynamic sentence sampling
-    augmenting     pairs that are varied each epoch, with splitting (subword sampling) and likeness (to the dev set)
+    augmenting     pairs that are varied each epoch
+    splitting      subword sampling
+    likeness       the mark on pairs that are unlike the dev set
     consensus      the choice among samples, by minimum Bayes risk
     fused_loss     the loss without all logits in memory, for as long as that gives the same result
     scoring        loss, error, BLEU and chrF, and which way each is better

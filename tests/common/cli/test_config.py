@@ -52,6 +52,6 @@ def test_any_config_gives_settings_or_a_message(content):
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1).filter(lambda text: text != "--"))
 def test_stored_settings_read_back(text):
-    settings = config.settings_of(parse("--config demo")) | {"train_src": text, "lr": 1e-7}
+    settings = config.settings_of(parse("--config demo")) | {"train_src": [text], "train_data": text, "lr": 1e-7}
     Path("c.yaml").write_text(yaml.safe_dump(settings))
     assert config.settings_of(parse("--config c.yaml")) == settings

@@ -14,7 +14,7 @@ def test_bad_flags_and_help():
     for far_fetched in ("--sampling", "--lstm", "--metric"):
         assert call(far_fetched).refused("see --help")
     assert call("--encoding klingon").refused("not an encoding")
-    assert call("--config nothing").refused("demo, multi30k, wmt14_base")
+    assert call("--config nothing").refused("demo, finetune, lowres, multi30k, wmt14_base")
     assert call("--config demo --nhead 7").refused("--nhead 7")
     assert call("predict").refused("--model")
     assert "--nbest has no effect on score" in call("score --nbest 2").err
