@@ -261,7 +261,7 @@ def test_finetune_teaches_a_new_script_and_tag(trained):
 @pytest.mark.slow
 def test_the_manuals_back_translation():
     write_languages()
-    Path("mono.de").write_text(Path("test.de").read_text() + Path("dev.de").read_text())
+    write("mono.de", [target for _, target in PAIRS[:10] + PAIRS[20:30]])  # half of it is the dev set's
     section = (ROOT / "docs/nmt.md").read_text().partition("## Back-translation")[2]
     commands = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)[0]
     small = "--isize 32 --nlayer 1 --max_steps 30 --warm_step 5 --tokens_optm 250"
@@ -270,4 +270,4 @@ def test_the_manuals_back_translation():
     done = subprocess.run(["bash", "-ec", commands], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(Path("mono.en").read_text().splitlines()) == 20 and "mono.de: tag bt" in done.stderr
-    assert "10 training pair(s) were left out, as they are also in the dev set" in done.stderr
+    assert re.search(r"left out, as they are also in the dev set: \S*mono", done.stderr)
