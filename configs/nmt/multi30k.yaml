@@ -9,11 +9,10 @@ isize: 128
 ff_hsize: 256
 nhead: 4
 nlayer: 4
-drop: 0.15
+drop: 0.25
 attn_drop: 0
 act_drop: 0
 word_drop: [0.05, 0.1]
-rdrop: 3
 
 optimizer: muon
 lr: 8e-3
@@ -23,13 +22,10 @@ warm_step: 100
 max_tokens_gpu: 384  # small batches, so that each update mixes sentence lengths
 tokens_optm: 3000
 micro_batch: 2048  # two passes a process, each over similar lengths
-max_steps: 3520
-decay_steps: 5000  # the rate stays well above 0, as averaging does the rest
-save_every: 160  # an epoch
-num_checkpoint: 10
-valid_every: 320
+max_steps: 7000
+save_every: 100
 earlystop: none
 
 dev_beam_size: 1
 beam_size: 5
-length_penalty: avg
+length_penalty: 2.0
