@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from common.cli.errors import require
 from tasks.mrp import notation
 from tasks.mrp.frameworks import FRAME, FRAMEWORKS, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
-from tasks.mrp.graphs import Edge, Graph, Node, Span
+from tasks.mrp.graphs import Edge, Graph, Node, Span, unjoined
 from tasks.mrp.inventory import Inventory
 from tasks.mrp.rules import MOST_JOINED
 from tasks.mrp.tokens import Token, merged_spans, visible
@@ -32,11 +31,6 @@ def likely(chances: np.ndarray) -> np.ndarray:
     """Those of at least a half; if there is none, the likeliest."""
     likely_ones = np.flatnonzero(chances >= 0.5)
     return likely_ones if len(likely_ones) else np.array([chances.argmax()])
-
-
-def _apart(size: int) -> Any:
-    """Nodes that are not joined yet."""
-    return require("scipy.cluster.hierarchy", "mrp", "scipy").DisjointSet(range(size))
 
 
 def _falling(chances: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> list[tuple[int, int]]:
@@ -132,7 +126,7 @@ class Draft:
         A tree has only the latter, and one parent for each node.
         """
         presence = self.guess.presence
-        components = _apart(len(self.nodes))
+        components = unjoined(len(self.nodes))
         links = []
         children = set()
         whole = len(self.nodes) - (0 if self.framework.shape == "any" else len(self.kept) - 1)
@@ -159,7 +153,7 @@ class Draft:
         if self.guess.attributes is not None and ["remote", "true"] in attributes:
             remote = self.guess.attributes[:, :, attributes.index(["remote", "true"])]
         parents: dict[int, int] = {}
-        components = _apart(len(self.nodes))
+        components = unjoined(len(self.nodes))
         for source, target in _falling(presence * (1 - remote), np.flatnonzero(is_inner), self.kept):
             if len(parents) == len(self.kept) - 1:
                 break

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from common.cli.errors import InputError, require
+from common.cli.errors import InputError
 from tasks.mrp.frameworks import Framework
-from tasks.mrp.graphs import Graph
+from tasks.mrp.graphs import Graph, unjoined
 from tasks.mrp.tokens import tokenize
 
 CHOICES = {
@@ -88,7 +88,7 @@ def _shape(graphs: Sequence[Graph]) -> str:
 
 
 def _is_connected(graph: Graph) -> bool:
-    components = require("scipy.cluster.hierarchy", "mrp", "scipy").DisjointSet(range(len(graph.nodes)))
+    components = unjoined(len(graph.nodes))
     for edge in graph.edges:
         components.merge(edge.source, edge.target)
     return components.n_subsets == 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any, NamedTuple
 
-from common.cli.errors import InputError
+from common.cli.errors import InputError, require
 
 MOST_NODES = 5_000
 LONGEST_INPUT = 200_000  # characters
@@ -100,6 +100,11 @@ class Graph:
         """What stands in for a graph that was only partly read."""
         sentence = self.input if len(self.input or "") <= LONGEST_INPUT else None
         return replace(self, input=sentence, nodes=[], edges=[], tops=[], fault=str(fault))
+
+
+def unjoined(size: int) -> Any:
+    """A disjoint set of nodes, each still on its own."""
+    return require("scipy.cluster.hierarchy", "mrp", "scipy").DisjointSet(range(size))
 
 
 def from_json(entry: Any, place: str) -> Graph:
@@ -224,7 +229,3 @@ def to_json(graph: Graph) -> dict[str, Any]:
 def json_line(value: Any) -> str:
     """Text in any script stays readable, but nothing in it ends the line."""
     return LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
-
-
-def as_mrp(graph: Graph) -> str:
-    return json_line(to_json(graph))

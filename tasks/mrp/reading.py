@@ -71,11 +71,10 @@ def _entries_of(path: str | Path, encoding: str, kind: str, text_allowed: bool) 
         return
 
     start = list[str]()
-    for line in lines:
+    for line in head:
         start.append(line)
-        if _PENMAN.match(line) or len(start) >= LOOKED_AT or (line.strip() and not line.startswith("#")):
+        if _PENMAN.match(line) or (line.strip() and not line.startswith("#")):
             break
-    lines = itertools.chain(start, lines)
     last = start[-1] if start else ""
     if kind == "auto":
         has_sentences = last.startswith("#") and _PENMAN.match(last)  # which PENMAN keeps in its comments

@@ -39,8 +39,9 @@ class Marker:
                 targets[self._tags(pair)].append(pair.target)
 
         classes = len(vocabularies[1])
+        dev_pairs = [pair for dev in dev_sets for pair in dev.pairs]
         for tags, of_corpus in targets.items():
-            of_dev = [pair.target for dev in dev_sets for pair in dev.pairs if self._tags(pair) <= tags]
+            of_dev = [pair.target for pair in dev_pairs if self._tags(pair).issubset(tags)]
             if of_dev:
                 ratios = _frequencies(of_dev, classes) / _frequencies(of_corpus, classes).clip(min=1e-9)
                 self._log_ratios[tags] = np.log((1 - CORPUS_SHARE) * ratios + CORPUS_SHARE)

@@ -85,7 +85,11 @@ def source_file(path: str, args: Namespace) -> TextFile:
 
 def target_file(path: str, args: Namespace, tag: str | None = None, language: str | None = None) -> TextFile:
     """In a table of several target languages, the `tag` chooses one. `language` stands in for `--tgt_lang`."""
-    languages = [language] if language else args.tgt_lang if len(set(args.tgt_lang)) == 1 else []
+    languages = []
+    if language:
+        languages = [language]
+    elif len(set(args.tgt_lang)) == 1:
+        languages = args.tgt_lang
     tag_parts = tag.split("+") if tag else []
     return TextFile(path, args.encoding, _column(args, 1, [*tag_parts, *languages, "target", "tgt"]))
 

@@ -106,7 +106,7 @@ def test_an_invisible_character_does_not_split_a_word(word, at, invisible):
 
 
 def test_a_bad_training_graph_is_skipped_on_request_and_a_gold_one_never():
-    lines = [graphs.as_mrp(made_up("eds", number)) for number in range(8)]
+    lines = [graphs.json_line(graphs.to_json(made_up("eds", number))) for number in range(8)]
     write("bank", [*lines[:3], lines[3][:-9], json.dumps(json.loads(lines[4]) | {"tops": [99]}), *lines[5:7]])
     flags = "prepare", SHAPE, "--dev_share 0 --train_data"
     assert call(*flags, "bank").refused("bank, line 4", "--skip_bad_graphs")
