@@ -140,6 +140,29 @@ MODES = {
     ),
 }
 SCST = MODES["caption"]._replace(flags=CAPTION)
+SL = MODES["sl"]
+WAITS = {"mrp": 3}  # as in docs/speed.md: the matching, its twins, and GradNorm's losses and norms
+
+
+def variant(name, flags):
+    return MODES[name]._replace(flags=f"{MODES[name].flags} {flags}")
+
+
+CASES = {
+    **MODES,
+    "nmt pre-norm": variant("nmt", "--computation_order v2 --optimizer muon --fused_loss false"),
+    "seq2seq halting": variant("seq2seq", "--enc_loop_idx 0 --enc_loops 2 --enc_act --gated"),
+    "seq2seq decoder": variant("seq2seq", "--architecture decoder_only --beam_size 2"),
+    "sl lstm": SL._replace(flags=SL.flags.replace(sl_helpers.VARIANTS["joint"], "--tactics_size 4 --distance_bias")),
+    "caption own words": variant("caption", "--word_gate false --scheduled_sampling_start 0 --beam_size 2"),
+}
+WITH_AUTOCAST = {
+    **CASES,
+    "seq2seq lstm": variant("seq2seq", "--lstm"),
+    "seq2seq encoder": variant("seq2seq", "--architecture encoder_only"),
+    "caption ppo": variant("caption", "--self_critical_after 0"),
+    "caption scst": SCST._replace(flags=f"{SCST.flags} --self_critical_after 0"),
+}
 
 
 def assert_same_to_rounding(one, other):
