@@ -465,7 +465,6 @@ class Attention(nn.Module):
         super().__init__()
         self.score = nn.Linear(size, 1, bias=False)  # the softmax would cancel a bias
 
-    @compilable
     def forward(
         self, query: Tensor, keys: Tensor, values: Tensor, padding: Tensor, rows: Rows
     ) -> tuple[Tensor, Tensor]:
@@ -511,7 +510,8 @@ class Branch(nn.Module):
         gates = word_gates + inputs.from_state(torch.cat([state.h_lang, state.h_att], 1))
         h_att, c_att = lstm(gates, state.c_att)
         context, weights = self.attention(inputs.query(h_att), inputs.keys, inputs.values, inputs.padding, rows)
-        gates = inputs.language(torch.cat([context, h_att, state.h_lang], 1))
+        # Unlike cat, stack tells the compiler that the three have one width; without that, it fails.
+        gates = inputs.language(torch.stack([context, h_att, state.h_lang], 1).flatten(1))
         h_lang, c_lang = lstm(gates, state.c_lang)
         return State(h_att, c_att, h_lang, c_lang), weights
 
@@ -612,6 +612,11 @@ class Captioner(nn.Module):
 
     def encode(self, batch: Batch) -> Encoded:
         """Each photo once, for all its styles, captions and samples."""
+        dense = [self.read_dense(self.reader, batch.dense)] if self.reader else []
+        return self.read_photos(batch, dense)
+
+    @compilable
+    def read_photos(self, batch: Batch, dense: list[tuple[Tensor, Tensor, Tensor]]) -> Encoded:
         fc_feats = batch.fc_feats
         att_feats = self.normalized(batch.att_feats)
         if self.standardize:
@@ -619,9 +624,7 @@ class Captioner(nn.Module):
             att_feats = self.standardize[1](att_feats)
         summary = self.drop(F.relu(self.whole(fc_feats)))  # (P, H)
         regions = self.drop(F.relu(self.cells(att_feats)))  # (P, R, H)
-        sources = [(summary, regions, batch.att_mask)]
-        if self.reader:
-            sources.append(self.read_dense(self.reader, batch.dense))
+        sources = [(summary, regions, batch.att_mask), *dense]
 
         style = [self.style(batch.style)] if self.style else []  # (I, E)
         branch_inputs = []
@@ -651,6 +654,7 @@ class Captioner(nn.Module):
         zeros = self.embedding.weight.new_zeros(len(rows.item), self.args.rnn_size)
         return State(zeros, zeros, zeros, zeros)
 
+    @compilable
     def word_gates(self, encoded: Encoded, words: Tensor, item: Tensor) -> list[Tensor]:
         """For each branch, (words, 4H): all that enters its attention LSTM besides the state."""
         embedded = self.embed(words)
@@ -659,6 +663,7 @@ class Captioner(nn.Module):
             for branch, inputs in zip(self.branches, encoded.branches, strict=True)
         ]
 
+    @compilable
     def step(
         self, encoded: Encoded, rows: Rows, word_gates: Sequence[Tensor], state: State
     ) -> tuple[State, Tensor, Tensor]:
@@ -671,6 +676,7 @@ class Captioner(nn.Module):
         mean = State(*(torch.lerp(one, other, 0.5) for one, other in zip(visual, textual, strict=True)))
         return mean, self.drop(visual.h_lang) + self.drop(textual.h_lang), weights
 
+    @compilable
     def logits(self, encoded: Encoded, outputs: Tensor, photo: Tensor) -> Tensor:
         """(N, H), and the photo of each (N,) -> (N, V)"""
         logits = self.classifier(outputs)
@@ -752,16 +758,22 @@ class Captioner(nn.Module):
 # Loss and optimisers -------------------------------------------------------------------------------------------------
 
 
+@compilable
+def gate_loss(gate_logits: Tensor, photo: Tensor, words: Tensor) -> Tensor:
+    """The gate (P, V) learns which words (B, T) the captions of a photo (B,) hold."""
+    logits = gate_logits.index_select(0, photo).float()  # (B, V)
+    bags = torch.zeros_like(logits).scatter_(1, words, 1.0)
+    bags[:, END] = 0
+    return F.binary_cross_entropy_with_logits(logits, bags, reduction="sum") / bags.size(1)
+
+
 def cross_entropy(model: Captioner, encoded: Encoded, batch: Batch) -> dict[str, Tensor]:
     """The words' loss summed over tokens, and the gate's summed over captions."""
     targets = Targets(batch, [item.captions for item in batch.items])
     logits, _ = model(encoded, targets)  # (N, V)
     sums = {"word": model.smoothing(logits, targets.gold).sum()}
-    if encoded.gate_logits is not None:  # the gate learns which words a photo's captions hold
-        gate_logits = encoded.gate_logits.index_select(0, targets.rows.photo).float()  # (B, V)
-        bags = torch.zeros_like(gate_logits).scatter_(1, targets.words, 1.0)
-        bags[:, END] = 0
-        sums["gate"] = F.binary_cross_entropy_with_logits(gate_logits, bags, reduction="sum") / bags.size(1)
+    if encoded.gate_logits is not None:
+        sums["gate"] = gate_loss(encoded.gate_logits, targets.rows.photo, targets.words)
     return sums
 
 

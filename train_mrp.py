@@ -378,7 +378,6 @@ class Encoder(nn.Module):
             levels[level_of.get(param, 0 if is_embedding else self.depth)].append(param)
         return levels
 
-    @compilable
     def forward(self, batch: Batch) -> Tensor:
         # Given a (B, S) mask, transformers waits for the device to see whether it hides anything.
         mask = batch.real_subwords[:, None, None, :] if self.takes_full_mask else batch.real_subwords.long()
@@ -548,7 +547,6 @@ class Biaffine(nn.Module):
             logits = logits + product(y, self.by_gap[1]).transpose(1, 2).gather(1, index)
         return logits.float()
 
-    @compilable
     def of_pairs(self, x: Tensor, y: Tensor, gap: Tensor) -> Tensor:
         """Only some: (pairs, D), (pairs, D), (pairs,) -> (pairs, C)."""
         x = self.side(self.source, x)
@@ -642,21 +640,30 @@ class Parser(nn.Module):
     def device(self) -> torch.device:
         return self.encoder.mix.device
 
-    def forward(self, batch: Batch) -> ParserOutput:
+    @compilable
+    def embed(self, batch: Batch, spellings: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries (N, D), the tokens (tokens, D), and the gap from each query to each token (T Q, T)."""
         args = self.args
-        heads = self.heads[batch.pair]
         encoded = self.encoder(batch)  # (tokens, the encoder's width)
-        states = heads.queries(encoded).tanh().view(len(encoded) * args.query_length, -1)  # (N, D)
-        token_states = self.to_width(encoded)  # (tokens, D)
-        if self.characters:
-            words, lengths, word_of = batch.words()
-            forms = self.characters[0](words, lengths)[word_of[:, 0]]
-            lemmas = self.characters[1](words, lengths)[word_of[:, 1]]
+        states = self.heads[batch.pair].queries(encoded).tanh().view(len(encoded) * args.query_length, -1)
+        token_states = self.to_width(encoded)
+        if spellings is not None:
             kept = dropout(torch.ones_like(token_states[:, :1]), args.dropout_word, self.training)
-            token_states = token_states * kept + (forms + lemmas)
-
+            token_states = token_states * kept + spellings
         positions = torch.arange(batch.tokens.real.size(1), device=self.device)
         gap = gaps(positions.repeat_interleave(args.query_length)[:, None], positions, args.relative_positions)
+        return states, token_states, gap
+
+    def spell(self, batch: Batch) -> Tensor:
+        """(tokens, D) from the characters of each token's form and lemma."""
+        words, lengths, word_of = batch.words()
+        forms = self.characters[0](words, lengths)[word_of[:, 0]]
+        lemmas = self.characters[1](words, lengths)[word_of[:, 1]]
+        return forms + lemmas
+
+    def forward(self, batch: Batch) -> ParserOutput:
+        heads = self.heads[batch.pair]
+        states, token_states, gap = self.embed(batch, self.spell(batch) if self.characters else None)
         for layer in self.layers:
             states = layer(states, token_states, batch.queries, batch.tokens, gap)
         anchors = None
@@ -697,22 +704,40 @@ LOSSES = "label", "anchor", "edge_presence", "edge_label", "edge_attribute", "pr
 CLIP_HISTORY = 1000  # updates
 
 
-@torch.no_grad()
-def match(output: ParserOutput, batch: Batch, gold: Gold) -> list[np.ndarray]:
-    """Each gold node's query. A score is the chance of a right rule times the geometric mean chance of the anchors."""
+@compilable
+def match_scores(output: ParserOutput, batch: Batch, gold: Gold) -> Tensor:
+    """(B, T Q, n): the chance of a right rule times the geometric mean chance of the anchors."""
     query, node, rule = gold.valid
     scores = output.labels.new_zeros(len(output.labels), gold.real.size(1))  # (N, n)
     scores.index_put_((query, node), output.labels[query, rule], accumulate=True)
-    scores = batch.queries.padded(scores)  # (B, T Q, n)
-    if output.anchors is not None:
-        real = batch.tokens.real[:, None]
-        # log a = logit + log(1 - a), so the sum over tokens is one product.
-        log_chance = (F.logsigmoid(-output.anchors) * real).sum(2, keepdim=True) + output.anchors @ gold.anchored.mT
-        scores = scores * (log_chance / real.sum(2, keepdim=True)).exp()
-    return [
-        matching.assign(table[: example.length * batch.per_token, : len(example.nodes)], example, batch.per_token)
-        for table, example in zip(scores.double().cpu().numpy(), batch.examples, strict=True)
-    ]
+    scores = batch.queries.padded(scores)
+    if output.anchors is None:
+        return scores
+    real = batch.tokens.real[:, None]
+    # log a = logit + log(1 - a), so the sum over tokens is one product.
+    log_chance = (F.logsigmoid(-output.anchors) * real).sum(2, keepdim=True) + output.anchors @ gold.anchored.mT
+    return scores * (log_chance / real.sum(2, keepdim=True)).exp()
+
+
+@torch.no_grad()
+def match(model: Parser, output: ParserOutput, batch: Batch, gold: Gold) -> list[np.ndarray]:
+    """Each gold node's query. This is the one place where a micro-batch waits for the device."""
+    tables = match_scores(output, batch, gold)  # (B, T Q, n)
+    most_nodes = tables.size(2)
+    has_twins = any(map(matching.has_twins, batch.examples))
+    if has_twins:  # they are told apart by their edges
+        states, gap = model.nodes(output, batch, [np.arange(length * batch.per_token) for length in batch.lengths])
+        presence = model.heads[batch.pair].edge_presence(states.float(), states.float(), gap)[..., 0]  # (B, T Q, T Q)
+        tables = torch.cat([tables, presence], dim=2)
+
+    matched = []
+    for table, example in zip(tables.cpu().numpy(), batch.examples, strict=True):
+        scores = table[: example.length * batch.per_token, : len(example.nodes)]
+        queries = matching.assign(scores, example, batch.per_token)
+        if has_twins:
+            queries = queries[matching.among_twins(table[np.ix_(queries, most_nodes + queries)], example)]
+        matched.append(queries)
+    return matched
 
 
 @compilable
@@ -737,53 +762,72 @@ def binary_loss(logits: Tensor, gold: Tensor, counted: Tensor | None = None) -> 
     return F.binary_cross_entropy_with_logits(logits.float(), gold.float(), weight, reduction="sum")
 
 
+@compilable
+def anchor_loss(logits: Tensor, queries: Tensor, batch: Batch, gold: Gold) -> Tensor:
+    """Of the logits (B, T Q, T), given each node's query (B, n)."""
+    logits = logits.take_along_dim(queries[:, :, None], 1)  # (B, n, T)
+    return binary_loss(logits, gold.anchored, gold.real[:, :, None] & batch.tokens.real[:, None])
+
+
+@compilable
+def presence_loss(head: Biaffine, states: Tensor, gap: Tensor, gold: Gold) -> Tensor:
+    logits = head(states, states, gap)[..., 0]  # (B, n, n)
+    distinct = ~torch.eye(gold.real.size(1), dtype=torch.bool, device=states.device)
+    may_be_edge = (gold.nodes[:, :, SOURCE, None] == 1) & gold.real[:, None] & distinct
+    return binary_loss(logits, gold.present, may_be_edge)
+
+
+@compilable
+def edge_loss(head: Biaffine, states: Tensor, gap: Tensor, edges: Tensor, classes: Tensor, needs_one: bool) -> Tensor:
+    """Of the gold edges' classes (edges, C). With `needs_one`, an edge that has none does not count."""
+    sentence, source, target = edges.T
+    logits = head.of_pairs(states[sentence, source], states[sentence, target], gap[sentence, source, target])
+    return binary_loss(logits, classes, classes.any(1, keepdim=True) if needs_one else None)
+
+
+@compilable
+def property_loss(heads: Heads, states: Tensor, gold: Gold) -> Tensor:
+    losses = []
+    if heads.flag:
+        losses.append(binary_loss(heads.flag(states)[..., 0], gold.nodes[:, :, FLAG] == 1, gold.real))
+    for column, head in enumerate(heads.classes, CLASSES):
+        logits = head(states).flatten(0, 1).float()  # a GPU has no deterministic kernel for more axes
+        losses.append(F.cross_entropy(logits, gold.nodes[:, :, column].flatten(), ignore_index=UNSEEN, reduction="sum"))
+    return functools.reduce(torch.add, losses)
+
+
+@compilable
+def top_loss(head: nn.Module, states: Tensor, gold: Gold, has_one_top: bool) -> Tensor:
+    logits = head(states)[..., 0].float()  # (B, n)
+    is_top = gold.nodes[:, :, TOP] == 1
+    if has_one_top:
+        return -logits.masked_fill(~gold.real, -math.inf).log_softmax(1).where(is_top, 0).sum()
+    return binary_loss(logits, is_top, gold.real)
+
+
 def graph_losses(model: Parser, output: ParserOutput, batch: Batch) -> dict[str, Tensor]:
     """Match queries to gold nodes, and sum the loss of each head that the batch's framework has."""
     heads = model.heads[batch.pair]
     inventory = model.spec.inventories[batch.pair]
     gold = Gold(batch)
     with torch.autocast(model.device.type, enabled=False):
-        matched = match(output, batch, gold)
-    states, gap = model.nodes(output, batch, matched)
-    presence = heads.edge_presence(states, states, gap)[..., 0]  # (B, n, n)
-
-    # Twins are told apart by their edges; from here on, queries are in the order of the gold nodes.
-    swaps = list(map(matching.among_twins, presence.detach().cpu().numpy(), batch.examples))
-    matched = [queries[order] for queries, order in zip(matched, swaps, strict=True)]
-    states, gap = model.nodes(output, batch, matched)
-    order = batch.tensor(padded(swaps))
-    presence = presence.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+        matched = match(model, output, batch, gold)
+    states, gap = model.nodes(output, batch, matched)  # in the order of the gold nodes
 
     queries, classes, weights = gold.right_classes(matched, model.args.blank_weight)
     sums = {"label": (label_loss(output.labels, queries, classes, model.args) * weights).sum()}
     if output.anchors is not None:
-        logits = output.anchors.take_along_dim(batch.tensor(padded(matched))[:, :, None], 1)  # (B, n, T)
-        sums["anchor"] = binary_loss(logits, gold.anchored, gold.real[:, :, None] & batch.tokens.real[:, None])
-
-    distinct = ~torch.eye(gold.real.size(1), dtype=torch.bool, device=model.device)
-    may_be_edge = (gold.nodes[:, :, SOURCE, None] == 1) & gold.real[:, None] & distinct
-    sums["edge_presence"] = binary_loss(presence, gold.present, may_be_edge)
-    sentence, source, target = gold.edges.T
-    ends = states[sentence, source], states[sentence, target], gap[sentence, source, target]
+        sums["anchor"] = anchor_loss(output.anchors, batch.tensor(padded(matched)), batch, gold)
+    sums["edge_presence"] = presence_loss(heads.edge_presence, states, gap, gold)
     labels = gold.of_edges("edge_labels", len(inventory.edge_labels))
-    sums["edge_label"] = binary_loss(heads.edge_label.of_pairs(*ends), labels, labels.any(1, keepdim=True))
+    sums["edge_label"] = edge_loss(heads.edge_label, states, gap, gold.edges, labels, needs_one=True)
     if heads.edge_attribute:
         attributes = gold.of_edges("attributes", len(inventory.attributes))
-        sums["edge_attribute"] = binary_loss(heads.edge_attribute.of_pairs(*ends), attributes)
-
-    if heads.flag:
-        sums["property"] = binary_loss(heads.flag(states)[..., 0], gold.nodes[:, :, FLAG] == 1, gold.real)
-    for column, head in enumerate(heads.classes, CLASSES):
-        logits = head(states).flatten(0, 1).float()  # a GPU has no deterministic kernel for more axes
-        loss = F.cross_entropy(logits, gold.nodes[:, :, column].flatten(), ignore_index=UNSEEN, reduction="sum")
-        sums["property"] = sums.get("property", 0) + loss
+        sums["edge_attribute"] = edge_loss(heads.edge_attribute, states, gap, gold.edges, attributes, needs_one=False)
+    if has_loss(heads, "property"):
+        sums["property"] = property_loss(heads, states, gold)
     if heads.top:
-        logits = heads.top(states)[..., 0].float()  # (B, n)
-        is_top = gold.nodes[:, :, TOP] == 1
-        if inventory.framework.tops == "one":
-            sums["top"] = -logits.masked_fill(~gold.real, -math.inf).log_softmax(1).where(is_top, 0).sum()
-        else:
-            sums["top"] = binary_loss(logits, is_top, gold.real)
+        sums["top"] = top_loss(heads.top, states, gold, has_one_top=inventory.framework.tops == "one")
     return sums
 
 

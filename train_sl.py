@@ -790,6 +790,7 @@ def policy_losses(model: Model, encoded: Tensor, batch: Batch) -> tuple[Tensor, 
     return losses, batch.weights[choices.steps], log_probs.argmax(1) == choices.targets
 
 
+@compilable
 def value_losses(log_shares: Tensor, batch: Batch, args: Namespace) -> Tensor:
     """(B, 7) -> (B,), the mean over the powers."""
     if args.value_loss_use_cross_entropy:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.devices import compilable
+
 
 class LabelSmoothing(nn.Module):
     """The loss against q, which gives 1 - epsilon to the gold class and spreads epsilon evenly over the others.
@@ -41,6 +43,7 @@ class LabelSmoothing(nn.Module):
         self.register_buffer("allowed", allowed.nonzero()[:, 0], persistent=False)
         self.register_buffer("forbidden", (~allowed).nonzero()[:, 0], persistent=False)
 
+    @compilable
     def forward(self, logits: Tensor, gold: Tensor) -> Tensor:
         """The loss of each token, (N, V), (N,) -> (N,). Forbidden classes must have very low, finite logits."""
         return self.of_log_probs(logits.float().log_softmax(-1), gold)

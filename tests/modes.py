@@ -141,7 +141,7 @@ MODES = {
 }
 SCST = MODES["caption"]._replace(flags=CAPTION)
 SL = MODES["sl"]
-WAITS = {"mrp": 3}  # as in docs/speed.md: the matching, its twins, and GradNorm's losses and norms
+WAITS = {"mrp": 2}  # as in docs/speed.md: the matching, and GradNorm's losses and norms
 
 
 def variant(name, flags):

@@ -18,7 +18,9 @@ FEW_ROWS = 64  # up to here, a CPU is a third faster with the matrix on the left
 
 def for_many_steps(layer: nn.Linear, fast: bool) -> Callable[[Tensor], Tensor]:
     """The layer, or a faster stand-in for one forward pass. One that is wrapped, hooked or replaced stays itself."""
-    return _Reused(layer) if fast and devices.is_bare(layer, nn.Linear) else layer
+    if fast and not torch.compiler.is_compiling() and devices.is_bare(layer, nn.Linear):
+        return _Reused(layer)
+    return layer
 
 
 class _Reused:

@@ -4,7 +4,6 @@ Shapes: B sentences; S subwords, T tokens and n nodes of the one that has most; 
 queries also lie end to end, without padding.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -95,6 +94,8 @@ class Gold:
         self.nodes = batch.tensor(padded([example.nodes for example in examples], UNSEEN))  # (B, n, columns)
         self.real = self.nodes[:, :, 0] != UNSEEN
         self.edges = batch.tensor(batch.with_sentence("edges"))  # (edges, 3) sentence, source, target
+        self.anchored = self._marks("anchors", (*self.real.shape, batch.lengths.max()))  # (B, n, T)
+        self.present = self._marks("edges", (*self.real.shape, self.real.size(1)))  # (B, n, n)
 
         # Each valid (query, node, class): a rule that is bound to a token holds for its Q queries, any other for all.
         sentence, node, token, rule = batch.with_sentence("rules").T
@@ -104,16 +105,6 @@ class Gold:
         query = np.arange(len(row)) + (first - (spread.cumsum() - spread))[row]
         self._valid = np.stack([query, node[row], rule[row], sentence[row]])
         self.valid = batch.tensor(self._valid[:3])
-
-    @functools.cached_property
-    def anchored(self) -> Tensor:
-        """(B, n, T)."""
-        return self._marks("anchors", (*self.real.shape, self.batch.lengths.max()))
-
-    @functools.cached_property
-    def present(self) -> Tensor:
-        """(B, n, n)."""
-        return self._marks("edges", (*self.real.shape, self.real.size(1)))
 
     def _marks(self, field: str, shape: tuple[int, ...]) -> Tensor:
         table = np.zeros(shape, np.float32)

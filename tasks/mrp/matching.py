@@ -39,6 +39,11 @@ def _permutations(size: int) -> np.ndarray:
     return np.array(list(itertools.permutations(range(size))))
 
 
+def has_twins(example: Example) -> bool:
+    twin = example.nodes[:, TWIN]
+    return len(np.unique(twin)) < len(twin)
+
+
 def among_twins(presence: np.ndarray, example: Example) -> np.ndarray:
     """(n, n) edge logits between the matched queries -> (n,) which of those each node takes instead of its own.
 

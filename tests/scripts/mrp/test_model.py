@@ -85,7 +85,7 @@ def test_matching_has_the_greatest_sum_of_the_papers_scores(framework):
     with torch.no_grad():
         reading = model(batch)
     for row, (example, matched) in enumerate(
-        zip(batch.examples, train_mrp.match(reading, batch, Gold(batch)), strict=True)
+        zip(batch.examples, train_mrp.match(model, reading, batch, Gold(batch)), strict=True)
     ):
         scores = np.full((example.length * 4, len(example.nodes)), -1e6)
         for query, node in np.ndindex(scores.shape):
