@@ -1,17 +1,19 @@
 """From the heads' probabilities to a well-formed graph of the framework. Shapes: n nodes, T tokens, L edge labels."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tasks.mrp import notation
+from tasks.mrp import lexicon, notation
+from tasks.mrp.banks import sentiment
 from tasks.mrp.frameworks import FRAME, FRAMEWORKS, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
 from tasks.mrp.graphs import Edge, Graph, Node, Span, unjoined
 from tasks.mrp.inventory import Inventory
-from tasks.mrp.rules import MOST_JOINED
-from tasks.mrp.tokens import Token, merged_spans, visible
+from tasks.mrp.rules import MOST_JOINED, Words
+from tasks.mrp.tokens import Token, merged_spans, visible, whole_words
 
 
 class Guess(NamedTuple):
@@ -31,6 +33,14 @@ def likely(chances: np.ndarray) -> np.ndarray:
     """Those of at least a half; if there is none, the likeliest."""
     likely_ones = np.flatnonzero(chances >= 0.5)
     return likely_ones if len(likely_ones) else np.array([chances.argmax()])
+
+
+def _likeliest_run(chances: np.ndarray) -> np.ndarray:
+    """The tokens in a row with the greatest sum of logits."""
+    bounded = chances.astype(float).clip(1e-9, 1 - 1e-9)
+    sums = np.concatenate([[0], np.log(bounded / (1 - bounded)).cumsum()])
+    end = 1 + (sums[1:] - np.minimum.accumulate(sums[:-1])).argmax()
+    return np.arange(sums[:end].argmin(), end)
 
 
 def _falling(chances: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> list[tuple[int, int]]:
@@ -84,7 +94,8 @@ class Draft:
         start = self.guess.token[index]
         own = list(self.tokens[start : start + MOST_JOINED])
         if guess.anchors is not None:
-            chosen = likely(guess.anchors[index])
+            is_own_span = kind == "span" and self.inventory.description
+            chosen = (_likeliest_run if is_own_span else likely)(guess.anchors[index])
             own = list(
                 self.tokens[chosen[0] : chosen[-1] + 1]
                 if kind in ("span", "token")
@@ -92,8 +103,9 @@ class Draft:
             )
         words = words_of(own, self.framework)
         rules = (self.inventory.rule_set.rules[rule_id - 1] for rule_id in guess.rules[index])
-        made = ((label, rule) for rule in rules if (label := rule.apply(words)))
-        label, rule = next(made, (words[0][0], None))
+        made = [(label, rule) for rule in rules if (label := rule.apply(words))]
+        allowed = [(label, rule) for label, rule in made if self._has_known_stem(label, words)]
+        label, rule = next(iter(allowed), (words[0][0], None))
         if guess.anchors is None:
             own = own[: max(1, rule.tokens if rule else 1)]
         node = Node(self._spelled(label, own, bool(self.flagged[index])), anchors=merged_spans(own))
@@ -102,6 +114,8 @@ class Draft:
         elif kind == "any" and guess.anchors is not None:
             is_root = label == UNLABELLED and self.framework.name == "ptg"
             node.anchors = [] if is_root or guess.anchors[index].max() < 0.5 else node.anchors
+        if self.inventory.has_whole_words:
+            node.anchors = [whole_words(self.text, span) for span in node.anchors]
         if self.inventory.description:
             node.anchors = _across_blanks(node.anchors, self.text)
         for (name, values), chances in zip(self.inventory.classes.items(), guess.classes, strict=True):
@@ -113,6 +127,24 @@ class Draft:
                     node.properties += [(name, listed.get(frame) or frame) for frame in values[choice]]
                     break
         return node
+
+    def _has_known_stem(self, label: str, words: Words) -> bool:
+        stem = lexicon.stem_of(label)
+        if stem is None or not self.inventory.stems:
+            return True
+        pieces = re.split("[-_]", stem)  # as in give-up-07
+        return stem in self.inventory.stem_set or all(
+            piece in self.inventory.stem_set or any(piece in word for word in words) for piece in pieces
+        )
+
+    def _property_names(self, value: str) -> np.ndarray:
+        """The edge labels of the properties that may have this value."""
+        inventory = self.inventory
+        (names,) = (inventory.edge_kinds == PROPERTY).nonzero()
+        if not inventory.values:
+            return names
+        allowed = [inventory.values.get(inventory.edge_labels[name].lower(), []) for name in names]
+        return names[np.array([lexicon.allows(values, value) for values in allowed], bool)]
 
     def _spelled(self, label: str, words: Sequence[Token], flagged: bool) -> str:
         source = visible(self.text[words[0].start : words[-1].end])
@@ -198,7 +230,7 @@ class Draft:
         nodes = [self.nodes[index] for index in self.kept]
         edges = list[Edge]()
         for (flagged, owner), chances in zip(self.owners.items(), label_chances[len(self.links) :], strict=True):
-            (known,) = (self.inventory.edge_kinds == PROPERTY).nonzero()
+            known = self._property_names(str(self.nodes[flagged].label))
             if len(known) and self.nodes[flagged].label != UNLABELLED:
                 label = self.inventory.edge_labels[known[chances[known].argmax()]][len(PROPERTY) :]
                 if (node_property := (label, str(self.nodes[flagged].label))) not in self.nodes[owner].properties:
@@ -228,7 +260,8 @@ class Draft:
                 node.label = label.replace("/", "\\/")
             if self.framework.properties == "nodes":
                 node.properties.sort(key=lambda candidate: (len(candidate[0]), candidate[0]))  # op9 before op10
-        return replace(request, nodes=nodes, edges=edges, tops=tops)
+        graph = replace(request, nodes=nodes, edges=edges, tops=tops)
+        return sentiment.apart(graph) if self.inventory.format == sentiment.NAME else graph
 
     def _add_drg_edge(
         self, source: int, target: int, chances: np.ndarray, nodes: list[Node], edges: list[Edge]

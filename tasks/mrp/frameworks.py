@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tasks.mrp import rules
+from tasks.mrp.banks import sentiment
 from tasks.mrp.graphs import Edge, Graph
 from tasks.mrp.tokens import Token, overlapping
 
@@ -98,6 +99,8 @@ def words_of(tokens: Sequence[Token], framework: Framework) -> rules.Words:
 
 
 def target_of(graph: Graph, tokens: list[Token], framework: Framework, normalize: bool) -> Target:
+    if graph.format == sentiment.NAME:
+        graph = sentiment.merged(graph)
     edges = [edge.normalized() if normalize and framework.name in ("amr", "eds") else edge for edge in graph.edges]
     edges = [Edge(edge.source, edge.target, edge.label or "", None, edge.marked()) for edge in edges]
     points = [

@@ -10,10 +10,13 @@ import numpy as np
 
 from common.cli.errors import InputError
 from common.data.lines import read_lines
-from tasks.mrp import rules
+from tasks.mrp import lexicon, rules
 from tasks.mrp.frameworks import FRAME, FRAMEWORKS, INNER, LEAF, PROPERTY, ROLE, Framework, Target, framework_of
 from tasks.mrp.graphs import Graph
 from tasks.mrp.rules import Rule, RuleSet
+from tasks.mrp.tokens import whole_words
+
+WHOLE_SHARE = 0.98
 
 
 @dataclass
@@ -33,6 +36,9 @@ class Inventory:
     anchored: bool = True
     description: dict[str, Any] | None = None  # of a framework that is none of the seven
     format: str = "mrp"  # of the training files
+    stems: list[str] = field(default_factory=list)  # that a label with a sense number may have; if none, any
+    values: dict[str, list[str]] = field(default_factory=dict)  # that each property may have; if none, any
+    has_whole_words: bool = False  # whether its anchors run from a space to a space
 
     @functools.cached_property
     def framework(self) -> Framework:
@@ -44,6 +50,10 @@ class Inventory:
     @functools.cached_property
     def rule_set(self) -> RuleSet:
         return RuleSet([Rule(*fields) for fields in self.rules], self.framework.anchors is not None)
+
+    @functools.cached_property
+    def stem_set(self) -> set[str]:
+        return set(self.stems)
 
     @functools.cached_property
     def edge_ids(self) -> dict[str, int]:
@@ -67,7 +77,7 @@ def _usual_spellings(spellings: Iterable[str]) -> dict[str, str]:
 
 
 def learn(
-    pair: str, targets: Sequence[Target], graphs: Sequence[Graph], lexicon: Sequence[tuple[str, str]], min_overlap: int
+    pair: str, targets: Sequence[Target], graphs: Sequence[Graph], valency: Sequence[tuple[str, str]], min_overlap: int
 ) -> tuple[Inventory, bool]:
     """The inventory, and whether its rule set is proven minimal. A framework's languages share their edge labels."""
     pair_targets = [target for target in targets if target.pair == pair]
@@ -100,11 +110,13 @@ def learn(
         for name, value in node.properties
         if name == "frame"
     ]
-    for lemma, frame in (*lexicon, *seen) if "frame" in values else ():
+    for lemma, frame in (*valency, *seen) if "frame" in values else ():
         if part := FRAME.fullmatch(frame):
             frames[lemma.lower()][part[1]] = frame
     edges = [edge for target in kin for edge in target.edges]
     formats = {graph.format for graph in graphs if graph.pair == pair}
+    is_own = framework.name not in FRAMEWORKS
+    constrained = pair_targets if is_own or framework.name == "amr" else []
     return Inventory(
         pair=pair,
         rules=list(map(list, chosen)),
@@ -119,9 +131,23 @@ def learn(
         frames=dict(frames),
         has_lemmas=has_lemmas,
         anchored=framework.anchors is not None,
-        description=None if framework.name in FRAMEWORKS else asdict(framework),
+        description=asdict(framework) if is_own else None,
         format=formats.pop() if len(formats) == 1 else "mrp",
+        stems=lexicon.learn_stems(constrained),
+        values=lexicon.learn_values(constrained),
+        has_whole_words=is_own and _has_whole_words([graph for graph in graphs if graph.pair == pair]),
     ), proven
+
+
+def _has_whole_words(graphs: Sequence[Graph]) -> bool:
+    """Some published offsets are a character out, so not all need to."""
+    fits = [
+        whole_words(graph.input or "", span) == span
+        for graph in graphs
+        for node in graph.nodes
+        for span in node.anchors
+    ]
+    return sum(fits) > WHOLE_SHARE * len(fits)
 
 
 def read_lexicon(path: str, encoding: str) -> list[tuple[str, str]]:

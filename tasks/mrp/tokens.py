@@ -49,6 +49,13 @@ def visible(text: str) -> str:
     return text if text.isascii() else _UNSEEN.sub("", text)
 
 
+def whole_words(text: str, span: Span) -> Span:
+    """Widened to the spaces on either side."""
+    start, end = span
+    space = text.find(" ", end)
+    return text.rfind(" ", 0, start) + 1, len(text) if space < 0 else space
+
+
 def tokenize(text: str, companion: Lemmas | None = None, version: int = VERSION) -> list[Token]:
     """Runs of letters, runs of digits, and each other symbol. Markup tags are left out, unless they are all."""
     matches = list(_PATTERNS[version].finditer(text))

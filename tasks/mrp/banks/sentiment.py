@@ -7,13 +7,15 @@ whose nodes opinions share.
 import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from common.cli.errors import InputError
 from tasks.mrp.graphs import Edge, Graph, Node, Span
 
 NAME = "sentiment"
-ROLES = "Source", "Target"
+ROLES = SOURCE, TARGET = "Source", "Target"
 EXPRESSION, POLARITY, INTENSITY = "Polar_expression", "Polarity", "Intensity"
 ID_KEY = re.compile(r'(?<!\\)"sent_id"\s*:')
 MOST_OPINIONS = 100_000  # of one graph, whose nodes may have any number of sources and targets
@@ -51,22 +53,51 @@ def from_json(record: dict[str, Any], place: str) -> Graph:
 def _fill(graph: Graph, records: Any) -> None:
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise InputError(f"{graph.place}: `opinions` must be a list of objects")
-    shared: dict[tuple[str, tuple[Span, ...]], int] = {}
+    found = []
     for record in records:
         if EXPRESSION not in record:
             raise InputError(f"{graph.place}: an opinion lacks its `{EXPRESSION}`")
         if not all(isinstance(record.get(key), str | None) for key in (POLARITY, INTENSITY)):
             raise InputError(f"{graph.place}: `{POLARITY}` and `{INTENSITY}` must be text")
-        opinion = len(graph.nodes)
-        properties = [(INTENSITY, record[INTENSITY])] if record.get(INTENSITY) else []
-        graph.nodes.append(Node(record.get(POLARITY), properties, _spans(record, EXPRESSION, graph)))
-        graph.tops.append(opinion)
-        for role in ROLES:
-            if spans := _spans(record, role, graph):
+        expression, source, target = (_spans(record, key, graph) for key in (EXPRESSION, *ROLES))
+        found.append([Opinion(source, target, expression, record.get(POLARITY), record.get(INTENSITY))])
+    _add(graph, found)
+
+
+def _add(graph: Graph, groups: Iterable[Sequence[Opinion]]) -> None:
+    """A top for each group of opinions, which differ in their targets alone."""
+    shared: dict[tuple[str, tuple[Span, ...]], int] = {}
+    for group in groups:
+        first = group[0]
+        top = len(graph.nodes)
+        properties = [(INTENSITY, first.intensity)] if first.intensity else []
+        graph.nodes.append(Node(first.polarity, properties, first.expression))
+        graph.tops.append(top)
+        for role, spans in [(SOURCE, first.source), *((TARGET, opinion.target) for opinion in group)]:
+            if spans:
                 node = shared.setdefault((role, tuple(spans)), len(graph.nodes))
                 if node == len(graph.nodes):
                     graph.nodes.append(Node(role, [], spans))
-                graph.edges.append(Edge(opinion, node, role))
+                graph.edges.append(Edge(top, node, role))
+
+
+def merged(graph: Graph) -> Graph:
+    """As it is learned: one expression about several targets is one node, since nothing would tell its twins apart."""
+    groups: dict[str, list[Opinion]] = defaultdict(list)
+    for number, opinion in enumerate(opinions(graph)):
+        groups[repr(opinion._replace(target=[])) if opinion.target else str(number)].append(opinion)
+    return _of_groups(graph, groups.values())
+
+
+def apart(graph: Graph) -> Graph:
+    """As it is read: a top for each opinion, and no node that is in none."""
+    return _of_groups(graph, ([opinion] for opinion in opinions(graph)))
+
+
+def _of_groups(graph: Graph, groups: Iterable[Sequence[Opinion]]) -> Graph:
+    rebuilt = replace(graph, nodes=[], edges=[], tops=[])
+    _add(rebuilt, groups)
+    return rebuilt
 
 
 def _spans(record: dict[str, Any], key: str, graph: Graph) -> list[Span]:
