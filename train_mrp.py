@@ -1011,7 +1011,7 @@ def make_schedulers(optimizers: Sequence[Optimizer], args: Namespace) -> list[LR
 
 # Search --------------------------------------------------------------------------------------------------------------
 
-RULES_TRIED = 5  # the likeliest may not fit its words
+RULES_TRIED = 50  # the likeliest may not fit its words, or misspell them
 
 
 def on_host(tensor: Tensor) -> np.ndarray:

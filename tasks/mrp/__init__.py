@@ -19,7 +19,7 @@ From graphs to examples:
     describing      the description of a new framework, from its graphs
     numerals        reading tokens as a number
     rules           how a label is made from tokens
-    lexicon         which frames and constants the training graphs allow
+    lexicon         which labels and constants the training graphs allow
     inventory       what the heads of a framework choose from
     spec            the encoder and the inventories that a model is built on
     examples        a sentence and its target as arrays

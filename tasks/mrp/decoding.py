@@ -1,7 +1,6 @@
 """From the heads' probabilities to a well-formed graph of the framework. Shapes: n nodes, T tokens, L edge labels."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,8 +11,10 @@ from tasks.mrp.banks import sentiment
 from tasks.mrp.frameworks import FRAME, FRAMEWORKS, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
 from tasks.mrp.graphs import Edge, Graph, Node, Span, unjoined
 from tasks.mrp.inventory import Inventory
-from tasks.mrp.rules import MOST_JOINED, Words
+from tasks.mrp.rules import MOST_JOINED, Rule, Words
 from tasks.mrp.tokens import Token, merged_spans, visible, whole_words
+
+FIRST_RULES = 5  # if none of them fits, the label is the word itself
 
 
 class Guess(NamedTuple):
@@ -102,10 +103,7 @@ class Draft:
                 else (self.tokens[index] for index in chosen)
             )
         words = words_of(own, self.framework)
-        rules = (self.inventory.rule_set.rules[rule_id - 1] for rule_id in guess.rules[index])
-        made = [(label, rule) for rule in rules if (label := rule.apply(words))]
-        allowed = [(label, rule) for label, rule in made if self._has_known_stem(label, words)]
-        label, rule = next(iter(allowed), (words[0][0], None))
+        label, rule = self._label(guess.rules[index], words)
         if guess.anchors is None:
             own = own[: max(1, rule.tokens if rule else 1)]
         node = Node(self._spelled(label, own, bool(self.flagged[index])), anchors=merged_spans(own))
@@ -128,14 +126,17 @@ class Draft:
                     break
         return node
 
-    def _has_known_stem(self, label: str, words: Words) -> bool:
-        stem = lexicon.stem_of(label)
-        if stem is None or not self.inventory.stems:
-            return True
-        pieces = re.split("[-_]", stem)  # as in give-up-07
-        return stem in self.inventory.stem_set or all(
-            piece in self.inventory.stem_set or any(piece in word for word in words) for piece in pieces
-        )
+    def _label(self, rule_ids: np.ndarray, words: Words) -> tuple[str, Rule | None]:
+        """By the likeliest rule that fits. A label that training lacks may give way to one that is better spelled."""
+        rules = self.inventory.rule_set.rules
+
+        def made(ids: np.ndarray) -> Iterator[tuple[str, Rule]]:
+            return ((label, rules[rule_id - 1]) for rule_id in ids if (label := rules[rule_id - 1].apply(words)))
+
+        label, rule = next(made(rule_ids[:FIRST_RULES]), (words[0][0], None))
+        if rule and self.inventory.spelling.doubts(label, rule):
+            return self.inventory.spelling.best(list(made(rule_ids)), words)
+        return label, rule
 
     def _property_names(self, value: str) -> np.ndarray:
         """The edge labels of the properties that may have this value."""

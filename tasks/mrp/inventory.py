@@ -36,8 +36,9 @@ class Inventory:
     anchored: bool = True
     description: dict[str, Any] | None = None  # of a framework that is none of the seven
     format: str = "mrp"  # of the training files
-    stems: list[str] = field(default_factory=list)  # that a label with a sense number may have; if none, any
-    values: dict[str, list[str]] = field(default_factory=dict)  # that each property may have; if none, any
+    labels: list[str] = field(default_factory=list)  # these three are of `lexicon`; where empty, they allow anything
+    edits: list[str] = field(default_factory=list)
+    values: dict[str, list[str]] = field(default_factory=dict)
     has_whole_words: bool = False  # whether its anchors run from a space to a space
 
     @functools.cached_property
@@ -52,8 +53,8 @@ class Inventory:
         return RuleSet([Rule(*fields) for fields in self.rules], self.framework.anchors is not None)
 
     @functools.cached_property
-    def stem_set(self) -> set[str]:
-        return set(self.stems)
+    def spelling(self) -> lexicon.Spelling:
+        return lexicon.Spelling(self.labels, self.edits)
 
     @functools.cached_property
     def edge_ids(self) -> dict[str, int]:
@@ -117,6 +118,7 @@ def learn(
     formats = {graph.format for graph in graphs if graph.pair == pair}
     is_own = framework.name not in FRAMEWORKS
     constrained = pair_targets if is_own or framework.name == "amr" else []
+    known_labels, edits = lexicon.learn_spelling(constrained, RuleSet(chosen, options.anchored))
     return Inventory(
         pair=pair,
         rules=list(map(list, chosen)),
@@ -133,7 +135,8 @@ def learn(
         anchored=framework.anchors is not None,
         description=asdict(framework) if is_own else None,
         format=formats.pop() if len(formats) == 1 else "mrp",
-        stems=lexicon.learn_stems(constrained),
+        labels=known_labels,
+        edits=edits,
         values=lexicon.learn_values(constrained),
         has_whole_words=is_own and _has_whole_words([graph for graph in graphs if graph.pair == pair]),
     ), proven

@@ -35,6 +35,10 @@ class Rule(NamedTuple):
     skip_last: int = 0
     tokens: int = 0  # if not 0, only so many are read, starting at the query's own
 
+    @property
+    def edits_a_word(self) -> bool:
+        return self.kind in ("form", "lemma")
+
     def apply(self, words: Words) -> str | None:
         """None where the rule does not fit."""
         if self.kind == "absolute":

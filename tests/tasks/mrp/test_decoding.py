@@ -1,6 +1,7 @@
 """What the training graphs allow a parse to hold."""
 
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,18 +18,19 @@ from tasks.mrp.rules import Rule
 from tasks.mrp.tokens import tokenize
 
 
-def learned(graphs, framework, rules=None):
+def learned(graphs, framework, rules=()):
     targets = [target_of(graph, tokenize(graph.input), framework, True) for graph in graphs]
-    found, _ = inventory.learn(graphs[0].pair, targets, graphs, [], 3)
-    found.rules = list(map(list, rules or found.rules))
-    return found
+    with mock.patch.object(inventory.rules, "minimal_set", return_value=(rules or [Rule("absolute", "x")], True)):
+        return inventory.learn(graphs[0].pair, targets, graphs, [], 3)[0]
 
 
 @pytest.fixture
 def amr():
     graphs = [
-        Graph(str(number), "I like it", "amr", nodes=[Node("like-02", properties)], tops=[0])
-        for number in range(6)
+        Graph(str(number), text, "amr", nodes=[Node(label, properties)], tops=[0])
+        for number, (text, label) in enumerate(
+            [("I walked", "walk-01"), ("I smiled", "smile-01"), ("I", "like-02")] * 2
+        )
         for properties in [[("polarity", "-"), ("quant", str(number)), ("op1", "Ada" * (number + 1))]]
     ]
     cutting = [Rule("form", suffix="-01", cut_right=cut, tokens=1) for cut in (2, 1, 0)]
@@ -42,8 +44,8 @@ def draft(known, text, tokens, rules, flags=None, anchors=None):
     return decoding.Draft(guess, tokenize(text), text, known)
 
 
-@pytest.mark.parametrize(("word", "label"), {"liked": "like-01", "wink": "wink-01"}.items())
-def test_a_frame_is_made_of_a_word(amr, word, label):
+@pytest.mark.parametrize(("word", "label"), {"liked": "like-01", "winked": "wink-01"}.items())
+def test_a_new_frame_is_made_by_a_known_edit_and_if_possible_of_a_known_stem(amr, word, label):
     assert draft(amr, word, [0], [[1, 2, 3]]).nodes[0].label == label
 
 
@@ -56,7 +58,7 @@ def test_a_constant_goes_to_the_likeliest_property_that_may_have_it(amr, word, r
 
 
 def test_a_model_that_has_no_lexicon_parses_as_it_did(amr):
-    amr.stems = []
+    amr.labels = []
     assert draft(amr, "liked", [0], [[1, 2, 3]]).nodes[0].label == "lik-01"
 
 
