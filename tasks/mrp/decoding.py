@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tasks.mrp import lexicon, notation
-from tasks.mrp.banks import sentiment
+from tasks.mrp.banks import sbn, sentiment
 from tasks.mrp.frameworks import FRAME, FRAMEWORKS, IN, INNER, LEAF, PROPERTY, ROLE, UNLABELLED, words_of
 from tasks.mrp.graphs import Edge, Graph, Node, Span, unjoined
 from tasks.mrp.inventory import Inventory
@@ -103,7 +103,7 @@ class Draft:
                 else (self.tokens[index] for index in chosen)
             )
         words = words_of(own, self.framework)
-        label, rule = self._label(guess.rules[index], words)
+        label, rule = self._label(guess.rules[index], words, bool(self.flagged[index]))
         if guess.anchors is None:
             own = own[: max(1, rule.tokens if rule else 1)]
         node = Node(self._spelled(label, own, bool(self.flagged[index])), anchors=merged_spans(own))
@@ -126,12 +126,16 @@ class Draft:
                     break
         return node
 
-    def _label(self, rule_ids: np.ndarray, words: Words) -> tuple[str, Rule | None]:
+    def _label(self, rule_ids: np.ndarray, words: Words, flagged: bool) -> tuple[str, Rule | None]:
         """By the likeliest rule that fits. A label that training lacks may give way to one that is better spelled."""
         rules = self.inventory.rule_set.rules
+        is_constrained_value = flagged and self.inventory.values
 
         def made(ids: np.ndarray) -> Iterator[tuple[str, Rule]]:
-            return ((label, rules[rule_id - 1]) for rule_id in ids if (label := rules[rule_id - 1].apply(words)))
+            for rule in (rules[rule_id - 1] for rule_id in ids):
+                label = rule.apply(words)
+                if label and (not is_constrained_value or len(self._property_names(label))):
+                    yield label, rule
 
         label, rule = next(made(rule_ids[:FIRST_RULES]), (words[0][0], None))
         if rule and self.inventory.spelling.doubts(label, rule):
@@ -262,6 +266,8 @@ class Draft:
             if self.framework.properties == "nodes":
                 node.properties.sort(key=lambda candidate: (len(candidate[0]), candidate[0]))  # op9 before op10
         graph = replace(request, nodes=nodes, edges=edges, tops=tops)
+        if self.inventory.format == sbn.NAME:
+            return sbn.well_formed(graph)
         return sentiment.apart(graph) if self.inventory.format == sentiment.NAME else graph
 
     def _add_drg_edge(

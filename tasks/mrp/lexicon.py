@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tasks.mrp.frameworks import PROPERTY, Target
 from tasks.mrp.rules import ANYWHERE, Rule, RuleSet, Words
 
-NUMBER, TEXT = "<number>", "<text>"  # stand for any value of that kind
+NUMBER, CONCEPT, TEXT = "<number>", "<concept>", "<text>"  # stand for any value of that kind
 FEWEST_USES = 5  # of a property whose values are taken as a closed set
 NEW_VALUES = 0.02  # in a closed set, at most this share of the uses is of a value that occurs once (Good 1953)
 _SENSE = re.compile(r"(-|\.[a-z]\.)\d\d$")  # PropBank's like-01, and WordNet's like.v.01
@@ -74,7 +74,9 @@ def learn_values(targets: Sequence[Target]) -> dict[str, list[str]]:
 
 
 def _kind(value: str) -> str:
-    return NUMBER if re.fullmatch(r"[-+]?\d[\d.,:/]*", value) else TEXT
+    if re.fullmatch(r"[-+]?\d[-\d.,:/]*", value):
+        return NUMBER
+    return CONCEPT if _SENSE.search(value) else TEXT
 
 
 def allows(values: Sequence[str], value: str) -> bool:

@@ -7,6 +7,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from common.cli.errors import InputError
@@ -146,8 +147,45 @@ def _offset(argument: str) -> int:
     return int(argument[1:]) * (1 if argument[0] == ">" else -1)
 
 
+def well_formed(graph: Graph) -> Graph:
+    """Of a parse, whose likeliest edges come first. The PMB's tools refuse a cycle, and an operator on a box."""
+    boxes = [index for index, node in enumerate(graph.nodes) if node.label == BOX]
+    first_box = next((top for top in graph.tops if top in boxes), boxes[0]) if boxes else None
+    is_box = set(boxes)
+    of_boxes = [
+        edge
+        for edge in graph.edges
+        if edge.source in is_box and edge.target != first_box
+        if edge.target not in is_box or _is_relation(edge.label or "")
+    ]
+    strays = [index for index in range(len(graph.nodes)) if index not in is_box]
+    of_boxes += [Edge(first_box, stray, MEMBER) for stray in strays if first_box is not None]
+
+    kept = []
+    below = [{index} for index in range(len(graph.nodes))]
+
+    def keep_unless_cycle(edge: Edge) -> bool:
+        if edge.source in below[edge.target]:
+            return False
+        kept.append(edge)
+        if edge.target not in below[edge.source]:
+            for reached in below:
+                if edge.source in reached:
+                    reached |= below[edge.target]
+        return True
+
+    placed = set()
+    for edge in of_boxes:
+        if edge.target not in placed and keep_unless_cycle(edge):
+            placed.add(edge.target)
+    for edge in graph.edges:
+        if edge.source not in is_box and not (edge.target in is_box and (edge.label or "").isupper()):
+            keep_unless_cycle(edge)
+    return replace(graph, edges=kept, tops=graph.tops if first_box is None else [first_box])
+
+
 def meaning_of(graph: Graph) -> str:
-    """Always well-formed: what SBN cannot say, such as a second box for one concept, is left out."""
+    """Always readable: what SBN cannot say, such as a second box for one concept, is left out."""
     nodes = graph.nodes
     boxes = [index for index, node in enumerate(nodes) if node.label == BOX]
     is_box = set(boxes)

@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import write
 from hypothesis import given
@@ -60,6 +61,11 @@ def any_graph(draw, labels, roles):
     )
 )
 def test_any_graph_becomes_well_formed_sbn_which_round_trips(graph):
+    (parse,) = rewritten([sbn.well_formed(graph)], "sbn")
+    steps = np.zeros((len(parse.nodes),) * 2, bool)
+    for edge in parse.edges:
+        steps[edge.source, edge.target] = True
+    assert not np.linalg.matrix_power(steps, len(steps)).any()  # no cycle
     once = rewritten([graph], "sbn")
     assert content(rewritten(once, "sbn")) == content(once)
 

@@ -57,6 +57,10 @@ def test_a_constant_goes_to_the_likeliest_property_that_may_have_it(amr, word, r
     assert [key for key, _ in graph.nodes[0].properties] == [name]
 
 
+def test_a_constant_is_no_frame(amr):
+    assert draft(amr, "like Paris", [0, 1], [[3], [3, 4]], flags=np.array([0, 1])).nodes[1].label == "paris"
+
+
 def test_a_model_that_has_no_lexicon_parses_as_it_did(amr):
     amr.labels = []
     assert draft(amr, "liked", [0], [[1, 2, 3]]).nodes[0].label == "lik-01"
