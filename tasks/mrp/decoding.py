@@ -267,7 +267,8 @@ class Draft:
                 node.properties.sort(key=lambda candidate: (len(candidate[0]), candidate[0]))  # op9 before op10
         graph = replace(request, nodes=nodes, edges=edges, tops=tops)
         if self.inventory.format == sbn.NAME:
-            return sbn.well_formed(graph)
+            graph = sbn.well_formed(graph)
+            return graph if keep_anchors else sbn.as_written(graph)
         return sentiment.apart(graph) if self.inventory.format == sentiment.NAME else graph
 
     def _add_drg_edge(

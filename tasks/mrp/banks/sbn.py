@@ -184,6 +184,13 @@ def well_formed(graph: Graph) -> Graph:
     return replace(graph, edges=kept, tops=graph.tops if first_box is None else [first_box])
 
 
+def as_written(graph: Graph) -> Graph:
+    """What a reader of its SBN gets, so that a parse scores the same before it is written as after."""
+    written = replace(graph, nodes=[], edges=[], tops=[])
+    _fill(written, _TOKEN.findall(meaning_of(graph)))
+    return written
+
+
 def meaning_of(graph: Graph) -> str:
     """Always readable: what SBN cannot say, such as a second box for one concept, is left out."""
     nodes = graph.nodes

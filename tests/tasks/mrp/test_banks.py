@@ -62,6 +62,7 @@ def any_graph(draw, labels, roles):
 )
 def test_any_graph_becomes_well_formed_sbn_which_round_trips(graph):
     (parse,) = rewritten([sbn.well_formed(graph)], "sbn")
+    assert content([sbn.as_written(sbn.well_formed(graph))]) == content([parse])
     steps = np.zeros((len(parse.nodes),) * 2, bool)
     for edge in parse.edges:
         steps[edge.source, edge.target] = True
