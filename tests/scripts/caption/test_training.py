@@ -150,13 +150,20 @@ def test_processes_stay_in_step_and_make_the_updates_of_one(processes, flags):
         "--optim sgdmom --learning_rate 0.5 --batch_size 1 --max_epochs 1 --val_images_use 2 --beam_size 2",
         f"--precision bf16 --noamopt --noamopt_warmup 4 --noamopt_factor 0.1 {NOISY}",
         "--precision fp16 --self_critical_after 2 --max_epochs 3 --ppo",
-        pytest.param("--compile", marks=pytest.mark.slow),
     ],
 )
 def test_options_learn(flags):
     train(DEMO, flags)
     losses = [each["train_loss"] for each in records(having="train_loss")]
     assert losses[-1] < losses[0] and call("eval --model run").json["items"]
+
+
+@pytest.mark.slow
+def test_compiled_training_equals_eager():
+    flags = "--drop_prob_lm 0 --optim sgd --learning_rate 0.5 --max_steps 6"
+    train(DEMO, flags, "--run_dir eager")
+    train(DEMO, flags, "--compile")
+    torch.testing.assert_close(stored()["model"], stored("eager")["model"], rtol=1e-4, atol=1e-5)
 
 
 def test_starting_from_a_model_keeps_it_until_something_is_better():

@@ -9,6 +9,7 @@ import penman
 import pytest
 import torch
 from helpers import assert_same_run, records, stored, write
+from modes import assert_same_to_rounding
 from mrp_helpers import DEMO, NO_DROPOUT, TINY, call, encoder_folder, launch, made_up, read, train, write_graphs
 
 import train_mrp
@@ -116,13 +117,20 @@ def test_several_processes_make_the_updates_of_one(processes, batch):
         "--balance_loss_weights false --pre_norm false --activation mish --relative_positions 0 --normalize false",
         "--precision bf16 --activation sigmoid --blank_weight 0.5 --encoder_learning_rate 0",
         "--precision fp16 --char_embedding false --batch_size 99 --epochs 10",
-        pytest.param("--compile --n_layers 2", marks=pytest.mark.slow),
     ],
 )
 def test_options_learn(flags):
     train(DEMO, NO_DROPOUT, "--epochs 3 --validate_every 99", flags)
     losses = [each["train_label_loss"] for each in records(having="train_label_loss")]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.slow
+def test_compiled_training_equals_eager():
+    flags = f"{DEMO} {NO_DROPOUT} --n_layers 2 --max_steps 8"
+    train(flags, "--run_dir eager")
+    train(flags, "--compile")
+    assert_same_to_rounding("run", "eager")
 
 
 def test_fine_tuning_and_changed_data():
