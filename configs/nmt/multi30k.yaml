@@ -22,10 +22,13 @@ warm_step: 100
 max_tokens_gpu: 384  # small batches, so that each update mixes sentence lengths
 tokens_optm: 3000
 micro_batch: 2048  # two passes a process, each over similar lengths
-max_steps: 7000
-save_every: 100
+max_steps: 8000
+decay_steps: 8800  # the rate stops short of 0, as the average does the rest
+save_every: 160  # about an epoch; `average` the last ten
+num_checkpoint: 10
+valid_every: 800
 earlystop: none
 
 dev_beam_size: 1
 beam_size: 5
-length_penalty: 2.0
+length_penalty: avg
