@@ -23,7 +23,7 @@ max_tokens_gpu: 384  # small batches, so that each update mixes sentence lengths
 tokens_optm: 3000
 micro_batch: 2048  # two passes a process, each over similar lengths
 max_steps: 8000
-decay_steps: 8800  # the rate stops short of 0, as the average does the rest
+decay_steps: 8800  # change it with max_steps; the rate stops short of 0, as the average does the rest
 save_every: 160  # about an epoch; `average` the last ten
 num_checkpoint: 10
 valid_every: 800
