@@ -69,9 +69,10 @@ def stop_early(mode, *flags):
         assert job.wait() == 75 and status()["state"] == "interrupted"
 
 
-def test_a_stopped_run_goes_on_with_the_cpu(mode):
+@pytest.mark.parametrize("goes_on_with", dict.fromkeys([DEVICE, "cpu"]))
+def test_a_stopped_run_resumes(mode, goes_on_with):
     stop_early(mode, mode.no_noise, "--precision fp32")
-    train(mode, "--precision fp32 --device cpu")
+    train(mode, "--precision fp32 --device", goes_on_with)
     assert_like_the_cpu(mode, rel=0.05)
 
 

@@ -150,6 +150,7 @@ def test_processes_stay_in_step_and_make_the_updates_of_one(processes, flags):
         "--optim sgdmom --learning_rate 0.5 --batch_size 1 --max_epochs 1 --val_images_use 2 --beam_size 2",
         f"--precision bf16 --noamopt --noamopt_warmup 4 --noamopt_factor 0.1 {NOISY}",
         "--precision fp16 --self_critical_after 2 --max_epochs 3 --ppo",
+        pytest.param("--compile", marks=pytest.mark.slow),
     ],
 )
 def test_options_learn(flags):

@@ -117,6 +117,7 @@ def test_several_processes_make_the_updates_of_one(processes, batch):
         "--balance_loss_weights false --pre_norm false --activation mish --relative_positions 0 --normalize false",
         "--precision bf16 --activation sigmoid --blank_weight 0.5 --encoder_learning_rate 0",
         "--precision fp16 --char_embedding false --batch_size 99 --epochs 10",
+        pytest.param("--compile --n_layers 2", marks=pytest.mark.slow),
     ],
 )
 def test_options_learn(flags):
