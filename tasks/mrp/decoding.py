@@ -95,8 +95,10 @@ class Draft:
         start = self.guess.token[index]
         own = list(self.tokens[start : start + MOST_JOINED])
         if guess.anchors is not None:
-            is_own_span = kind == "span" and self.inventory.description
-            chosen = (_likeliest_run if is_own_span else likely)(guess.anchors[index])
+            if kind == "span" and self.inventory.description:
+                chosen = _likeliest_run(guess.anchors[index])
+            else:
+                chosen = likely(guess.anchors[index])
             own = list(
                 self.tokens[chosen[0] : chosen[-1] + 1]
                 if kind in ("span", "token")

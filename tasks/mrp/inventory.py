@@ -82,6 +82,7 @@ def learn(
 ) -> tuple[Inventory, bool]:
     """The inventory, and whether its rule set is proven minimal. A framework's languages share their edge labels."""
     pair_targets = [target for target in targets if target.pair == pair]
+    pair_graphs = [graph for graph in graphs if graph.pair == pair]
     framework = pair_targets[0].framework
     kin = [target for target in targets if target.framework.name == framework.name]
     has_lemmas = any(token.lemma != token.form for target in pair_targets for token in target.tokens)
@@ -105,8 +106,8 @@ def learn(
     frames: dict[str, dict[str, str]] = defaultdict(dict)
     seen = [
         (node.label or "", value)
-        for graph in graphs
-        if graph.pair == pair and framework.properties == "classes"
+        for graph in pair_graphs
+        if framework.properties == "classes"
         for node in graph.nodes
         for name, value in node.properties
         if name == "frame"
@@ -115,7 +116,7 @@ def learn(
         if part := FRAME.fullmatch(frame):
             frames[lemma.lower()][part[1]] = frame
     edges = [edge for target in kin for edge in target.edges]
-    formats = {graph.format for graph in graphs if graph.pair == pair}
+    formats = {graph.format for graph in pair_graphs}
     is_own = framework.name not in FRAMEWORKS
     constrained = pair_targets if is_own or framework.name == "amr" else []
     known_labels, edits = lexicon.learn_spelling(constrained, RuleSet(chosen, options.anchored))
@@ -138,7 +139,7 @@ def learn(
         labels=known_labels,
         edits=edits,
         values=lexicon.learn_values(constrained),
-        has_whole_words=is_own and _has_whole_words([graph for graph in graphs if graph.pair == pair]),
+        has_whole_words=is_own and _has_whole_words(pair_graphs),
     ), proven
 
 

@@ -158,8 +158,8 @@ def well_formed(graph: Graph) -> Graph:
         if edge.source in is_box and edge.target != first_box
         if edge.target not in is_box or _is_relation(edge.label or "")
     ]
-    strays = [index for index in range(len(graph.nodes)) if index not in is_box]
-    of_boxes += [Edge(first_box, stray, MEMBER) for stray in strays if first_box is not None]
+    if first_box is not None:  # these come last, and so place only the concepts that no box has
+        of_boxes += [Edge(first_box, index, MEMBER) for index in range(len(graph.nodes)) if index not in is_box]
 
     kept = []
     below = [{index} for index in range(len(graph.nodes))]
