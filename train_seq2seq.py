@@ -32,7 +32,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from common import devices, distributed, gradients, logs, schedules
 from common.attention import Beams, KeyValues, Packed, attend
 from common.batches import chunks, keyed_rng, micro_batches, seed_everything, seed_noise
-from common.cli import command, config, flags
+from common.cli import command, config, flags, user_code
 from common.cli.errors import InputError
 from common.cli.flags import (
     Switch,
@@ -69,7 +69,6 @@ from tasks.seq2seq import (
     predict_io,
     problem,
     starting,
-    user_code,
 )
 from tasks.seq2seq.batch import Batch, Padded, Prompts, pad, unpad
 from tasks.seq2seq.encoding import (

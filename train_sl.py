@@ -3,7 +3,7 @@
     python train_sl.py --config demo
     torchrun --standalone --nproc_per_node 2 train_sl.py --config droidippy --data_dir games
     python train_sl.py predict --model runs/train_sl/droidippy --input game.json --svg board.svg
-    python train_sl.py play --model runs/train_sl/droidippy --opponent greedy
+    python train_sl.py play --model runs/train_sl/droidippy --search --opponent greedy
 
 The model is that of Bakhtin et al. 2022 (arXiv 2210.05492). A row is one power's orders in one position, and a step
 is one of them. Shapes: B positions; L tokens of each (81 locations, 7 powers, 1 for the whole); D width; H heads;
@@ -11,8 +11,8 @@ E head size; S steps of all rows, end to end; T those of the longest row; K step
 end to end; W the most that one of them has.
 """
 
-import contextlib
 import functools
+import itertools
 import json
 import math
 import random
@@ -33,7 +33,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from common import devices, distributed, gradients, schedules
 from common.attention import KeyValues, Packed, attend
-from common.batches import Epochs, chunks, keyed_rng, seed_everything, seed_noise, shard, unshard
+from common.batches import Epochs, chunks, keyed_rng, seed_everything, seed_noise, shard
 from common.cli import command, config, flags
 from common.cli.errors import InputError
 from common.cli.flags import (
@@ -54,34 +54,39 @@ from common.distributed import World
 from common.dropout import dropout
 from common.evaluation import map_batches
 from common.loading import Loader
-from common.logs import Tally, describe, log, progress
+from common.logs import Tally, describe, log
 from common.losses import LossTerms
 from common.optim import Muon
 from common.run import Run
-from common.storage import checkpoints, files, records, stored, test_scores
+from common.storage import checkpoints, records, stored, test_scores
 from common.storage.stored import Checkpoint
 from common.storage.test_scores import Scored
 from tasks.sl import (
+    advice,
     bots,
     checkpoint_io,
     cicero_flags,
     data,
     demo,
     features,
+    lookahead,
     pictures,
-    play,
     predict_io,
     probe,
     reading,
+    replay,
     scoring,
+    seats,
     sources,
     splits,
+    tournament,
     views,
 )
 from tasks.sl.batch import Batch, Choices, Orders, input_widths
 from tasks.sl.board import FIRST_YEAR, LOCATIONS, POWERS, geography
 from tasks.sl.features import Plan, order_tables
 from tasks.sl.orders import KINDS, NO_ORDER, STATIC_FEATURES, vocabulary
+from tasks.sl.positions import Position
 from tasks.sl.views import View
 
 # Flags ---------------------------------------------------------------------------------------------------------------
@@ -90,26 +95,23 @@ from tasks.sl.views import View
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu}
 
 
-def opponent_paths(name: str) -> list[str]:
-    return [] if name.lower() in ("self", *bots.BOTS) else [name]
-
-
 def make_parser() -> flags.Parser:
     parser = flags.Parser(__doc__, list(VERBS))
     training = "train prepare"
     with_data = "train prepare eval"
     probability = flags.number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
     part = flags.number(float, "a share between 0 and 1", lambda value: 0 < value < 1)
+    search_size = flags.number(int, "a whole number from 1 to 10,000", lambda value: 1 <= value <= 10_000)
     activation: dict[str, Any] = {"type": str.lower, "choices": list(ACTIVATIONS)}
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "reads": False}
     # fmt: off
-    flag = parser.group("model and output", "eval predict play")
+    flag = parser.group("model and output", "eval predict play replay")
     flag("--model", role=LAUNCH, reads=True, if_unread="to start from its weights, give --init_from",
          help="checkpoint or run folder")
     flag("--output", role=LAUNCH, writes=True, default="-", help="file to write; - is standard output")
-    flag = parser.group("input", "eval predict")
+    flag = parser.group("input", "eval predict replay")
     flag("--input", role=LAUNCH, reads=True, nargs="+", if_unread=True,
-         help="game files or folders [eval: the run's validation games; predict: standard input]")
+         help="game files or folders [eval: the run's validation games; else standard input]")
 
     flag = parser.group("games", with_data)
     flag("--train_set_path", role=FREE, reads=True, nargs="+",
@@ -138,8 +140,8 @@ def make_parser() -> flags.Parser:
          help="processes that prepare games [one for each core]")
 
     flag = parser.group("rows", with_data)
-    flag("--missing_orders", role=TRAINING | Role.FIXED, type=str.lower, choices=("drop", "hold"), default="drop",
-         help="drop a training row in which a unit has no order, or let that unit hold")
+    flag("--missing_orders", role=TRAINING | Role.FIXED, type=str.lower, choices=("drop", "hold", "skip"),
+         default="drop", help="drop a training row in which a unit has no order, let it hold, or do so without a loss")
     flag("--valid_missing_orders", role=VALIDATION, type=str.lower, choices=("skip", "hold", "drop"),
          help="in validation and eval, skip a unit with no order, let it hold, or drop all unsound rows [skip]")
     flag("--return_hold_for_invalid", role=VALIDATION, action=Switch,
@@ -157,6 +159,8 @@ def make_parser() -> flags.Parser:
     flag = parser.group("inputs of the model", training)
     flag("--input_version", role=MODEL, type=int, choices=(1, 2, 3), default=3,
          help="Cicero's version of the board's channels: 1 does not mark home centres, and 2 is as 3")
+    flag("--use_history", role=MODEL, action=Switch, default=True,
+         help="show the model the last movement phase's board, and the orders since")
     flag("--use_year", role=MODEL, action=Switch, help="show the model the year")
     flag("--use_player_ratings", role=MODEL, action=Switch, help="show the model each player's rating percentile")
     flag("--use_counts", role=MODEL, action=Switch, help="show the model counts of centres, units and neighbours")
@@ -235,6 +239,8 @@ def make_parser() -> flags.Parser:
          help="weight of the value loss; the policy loss has the rest")
     flag("--value_loss_use_cross_entropy", role=VALIDATION, action=Switch,
          help="the value loss is a cross-entropy, instead of a squared error")
+    flag("--value_horizon", role=VALIDATION, type=optional(positive_float),
+         help="values are of a game that stops at random, after so many years on average [it is played out]")
     flag("--num_scoring_systems", role=VALIDATION, type=int, choices=(1, 2), default=1,
          help="1 learns sum-of-squares scores, and 2 mixes them with draw size")
 
@@ -289,6 +295,8 @@ def make_parser() -> flags.Parser:
     flag = parser.group("evaluation", "eval")
     flag("--picture", role=LAUNCH, writes=True, if_unread=True,
          help="draw the accuracy by province to this .png, .svg or .pdf file")
+    flag("--decode", role=LAUNCH, action=Switch, if_unread=True,
+         help="also score single orders as DipNet does, teacher-forced and decoded")
     flag = functools.partial(parser.group("choosing orders", "predict play"), if_unread=True)
     flag("--temperature", role=LAUNCH, type=amount,
          help="temperature of sampling; 0 takes the likeliest order [play 0.1; predict 0, or with top_p 1]")
@@ -300,7 +308,22 @@ def make_parser() -> flags.Parser:
          help="whether players can talk [as the game says, if the model knows]")
     flag("--scoring", role=LAUNCH, type=str.lower, choices=("sos", "dss"),
          help="the game is scored by sum of squares or by draw size [as the game says]")
+    flag = functools.partial(parser.group("search", "predict play"), if_unread=True)
+    flag("--search", role=LAUNCH, action=Switch, help="choose moves by solving the game of one phase")
+    flag("--value_model", role=LAUNCH, reads=True, help="model that values positions in search [the one that searches]")
+    flag("--search_candidates", role=LAUNCH, type=search_size, default=24,
+         help="most order sets that a searching power chooses among; twice as many are sampled")
+    flag("--search_rival_candidates", role=LAUNCH, type=search_size, default=8,
+         help="the same for each other power")
+    flag("--search_iterations", role=LAUNCH, type=positive_int, default=24,
+         help="iterations of the solver; each tries all candidates of the searching powers and of one rival")
+    flag("--search_temperature", role=LAUNCH, type=positive_float, default=0.75,
+         help="temperature at which candidates are sampled")
+    flag("--search_lambda", role=LAUNCH, type=amount, default=0.0,
+         help="piKL's pull towards the policy, in score for each nat; 0 is regret matching")
     flag = parser.group("prediction", "predict")
+    flag("--power", role=LAUNCH, type=str.upper, choices=POWERS, if_unread=True,
+         help="advise only this power, in a table unless --output is .json or .jsonl")
     flag("--phase", role=LAUNCH, reads=False, type=str.upper, if_unread=True,
          help="phase to give orders for, such as F1903M [each game's last]")
     flag("--force", role=LAUNCH, **several, if_unread=True,
@@ -310,17 +333,23 @@ def make_parser() -> flags.Parser:
     flag("--svg", role=LAUNCH, writes=True, if_unread=True,
          help="draw the board with the orders to this file")
     flag = parser.group("playing", "play")
-    flag("--opponent", role=LAUNCH, reads=opponent_paths, default="self", if_unread=True,
-         help="who has the six other powers: self, random, greedy or another model")
+    flag("--opponent", role=LAUNCH, reads=seats.paths_in, default="self", if_unread=True,
+         help="who has the six other powers: self (without search), search, random, greedy, MODEL, search:MODEL "
+              "or file.py:function")
+    flag("--players", role=LAUNCH, reads=seats.paths_in, nargs="+", if_unread=True,
+         help="such names for all seven seats; or two, for one against six")
     flag("--games", role=LAUNCH, type=positive_int, default=42,
-         help="games to play; the model takes the powers in turn")
+         help="games to play; each seat takes the powers in turn")
     flag("--last_year", role=LAUNCH, type=positive_int, default=1935,
          help="a game that nobody has won stops after this year")
     flag("--save_games", role=LAUNCH, writes=True, if_unread=True,
          help="write the games to this file, one a line, in the diplomacy package's format")
+    flag = parser.group("replaying", "replay")
+    flag("--game", role=LAUNCH, reads=False, if_unread=True, help="id or number of the game, if the input has several")
     # fmt: on
     add_run_flags(parser, seed=0, max_steps=None, micro_batch_unit="positions [CPU 32, GPU 512]", aliases={})
     parser.verbs_of["seed"] += ["predict", "play"]
+    parser.verbs_of["resume"] += ["play"]
     cicero_flags.add(parser)
     return parser
 
@@ -328,6 +357,13 @@ def make_parser() -> flags.Parser:
 def parse_args(argv: Sequence[str], warn_unused: bool = True) -> Namespace:
     args = config.parse(make_parser(), argv, "sl", warn_unused)
     cicero_flags.apply(args)
+    searches = any(map(seats.searches, seats.names(args))) if args.verb == "play" else args.search
+    if not searches and (idle := sorted(args.typed & {"value_model", *flags.starting_with(args, "search_")})):
+        raise InputError(f"--{idle[0]} is for search; give --search too")
+    if args.output.lower().endswith((".csv", ".tsv")):
+        raise InputError("--output is written as JSON; name a .json or .jsonl file")
+    if args.last_year < FIRST_YEAR:
+        raise InputError(f"--last_year is before {FIRST_YEAR}")
     return args
 
 
@@ -359,9 +395,8 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
          "--use_player_ratings needs --metadata_path"),
         (args.typed & {"train_set", "val_set"} and not args.data_dir,
          "--train_set and --val_set are patterns within --data_dir; files are --train_set_path and --val_set_path"),
-        (args.output.lower().endswith((".csv", ".tsv")), "--output is written as JSON; name a .json or .jsonl file"),
         (args.limit_n_games == 0, "--limit_n_games 0 leaves no game"),
-        (args.last_year < FIRST_YEAR, f"--last_year is before {FIRST_YEAR}"),
+        (args.decode and not args.has_policy, "--decode scores orders, and this model has no policy"),
     ]:  # fmt: skip
         if is_wrong:
             raise InputError(message)
@@ -924,6 +959,100 @@ def decide(model: Model, asked: Sequence[View], temperature: float, explain: boo
     return decisions
 
 
+@torch.no_grad()
+def values_of(model: Model, positions: Sequence[Position], press: bool, draw_size: bool) -> np.ndarray:
+    """(positions, 7) each power's expected score."""
+    args = model.args
+    assert model.value
+    shares = []
+    for some_positions in chunks(positions, args.micro_batch):
+        batch_views = [predict_io.view_without_rows(position, args, press, draw_size) for position in some_positions]
+        with devices.autocast(args.precision, model.device):
+            log_shares = model.value(model.encoder(Batch(batch_views, args, model.device)))
+        shares.append(log_shares.cpu().double().exp().numpy())
+    return np.concatenate(shares)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
+def solve(
+    payoffs: Callable[[np.ndarray], np.ndarray],
+    log_priors: Sequence[np.ndarray],
+    learners: Sequence[Sequence[int]],
+    pull: float,
+    rng: np.random.Generator,
+) -> lookahead.Solution:
+    """Sampled regret matching (Gray et al. 2020), or with a `pull` towards the priors, piKL (Jacob et al. 2022).
+
+    `payoffs` maps choices (n, players) to values (n, players). `learners` has the players that each iteration updates.
+    """
+    priors = list(map(softmax, log_priors))
+    strategies = list(priors)
+    regrets = [np.zeros_like(prior) for prior in priors]
+    scores = [np.zeros_like(prior) for prior in priors]
+    strategy_sums = [np.zeros_like(prior) for prior in priors]
+    updates = [0] * len(priors)
+    for iteration, players in enumerate(learners):
+        played = [rng.choice(len(strategy), p=strategy) for strategy in strategies]
+        for player in players:
+            choices = np.tile(played, (len(priors[player]), 1))
+            choices[:, player] = np.arange(len(choices))
+            values = payoffs(choices)[:, player]  # of each of its candidates, against what the others played
+            regrets[player] += values - strategies[player] @ values
+            updates[player] += 1
+            scores[player] += (values - scores[player]) / updates[player]
+            if pull:  # the best strategy, if each nat of KL(strategy | prior) costs `pull`
+                strategies[player] = softmax(log_priors[player] + scores[player] / pull)
+            elif (gains := regrets[player].clip(min=0)).any():
+                strategies[player] = gains / gains.sum()
+        if iteration >= len(learners) // 2:  # it is the mean that converges, and the first iterations know little
+            strategy_sums = [total + strategy for total, strategy in zip(strategy_sums, strategies, strict=True)]
+    return lookahead.Solution([total / total.sum() for total in strategy_sums], scores)
+
+
+def sample_candidates(
+    model: Model, question: bots.Question, forced: np.ndarray | None
+) -> list[list[lookahead.Candidate]]:
+    """Order sets from the policy, for each power."""
+    args = model.args
+    powers = range(len(POWERS))
+    sizes = [args.search_candidates if power in question.powers else args.search_rival_candidates for power in powers]
+    asked = []
+    for number in range(2 * max(sizes)):
+        sampled_powers = [power for power in powers if number < 2 * sizes[power]]
+        asked.append(predict_io.view_of(question._replace(powers=sampled_powers), args, forced))
+    asked[0] = asked[0]._replace(draws=None)  # which takes the likeliest order at each step
+    samples = decide(model, asked, args.search_temperature, explain=True)
+    return [lookahead.candidates(question.position, samples, power, sizes[power]) for power in powers]
+
+
+def is_searched(question: bots.Question) -> bool:
+    """Retreats and builds are left to the policy."""
+    return question.state.name[-1] == "M" and bool(np.isin(question.powers, question.position.powers).any())
+
+
+def search(
+    model: Model, value_model: Model, question: bots.Question, sampled: bool, forced: np.ndarray | None = None
+) -> predict_io.Decision:
+    """Solve the game of one movement phase, whose payoffs are the values of the positions that it leads to."""
+    args = model.args
+    candidates = sample_candidates(model, question, forced)
+    valuation = functools.partial(values_of, value_model, press=question.press, draw_size=question.draw_size)
+    payoffs = lookahead.Payoffs(question, candidates, valuation)
+    log_priors = [np.array([candidate.log_probability for candidate in own]) for own in candidates]
+
+    # The rivals take turns, which leaves most of the adjudications to the powers whose orders are asked for.
+    rivals = [power for power, own in enumerate(candidates) if power not in question.powers and len(own) > 1]
+    learners = [list(question.powers) for _ in range(args.search_iterations)]
+    for players, rival in zip(learners, itertools.cycle(rivals), strict=False):
+        players.append(rival)
+    solution = solve(payoffs, log_priors, learners, args.search_lambda, question.rng)
+    return lookahead.decision(question, candidates, solution, sampled)
+
+
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
 BATCHES_AT_ONCE = 100  # for each process; their sums are then added up, so that a set of any size fits in memory
@@ -944,6 +1073,20 @@ def score_policy(model: Model, encoded: Tensor, batch: Batch) -> tuple[scoring.S
     return scoring.added([impossible, scoring.of_policy(batch, losses, right)]), right
 
 
+def score_unit_orders(model: Model, encoded: Tensor, batch: Batch) -> scoring.Sums:
+    """DipNet's accuracies (Paquette et al. 2019): given the recorded orders before each one, and given its own."""
+    if not batch.has_steps:
+        return {}
+    open_views = [view._replace(rows=[row.undecided() for row in view.rows]) for view in batch.views]
+    open_batch = Batch(open_views, model.args, model.device)
+    choices = open_batch.scored()  # of every step
+    log_probs = model.policy(encoded, open_batch, model.choose(encoded, batch, temperature=0.0), choices)
+    forced = choices.padded.gather(1, log_probs.argmax(1, keepdim=True))[:, 0]
+    decoded = model.choose(encoded, open_batch, temperature=0.0)
+    sums = scoring.of_unit_orders(batch, forced.cpu().numpy(), "forced")
+    return sums | scoring.of_unit_orders(batch, decoded.cpu().numpy(), "decoded")
+
+
 def score_positions(model: Model, examples: Sequence[data.Example]) -> Scores:
     """Under teacher forcing."""
     args = model.args
@@ -961,6 +1104,8 @@ def score_positions(model: Model, examples: Sequence[data.Example]) -> Scores:
     if model.decoder:
         policy, right = score_policy(model, encoded, batch)
         ratios["p_accuracy"] = scoring.accuracy_by_position(batch.views, right)
+    if args.decode:
+        policy |= score_unit_orders(model, encoded, batch)
     if model.decoder and args.all_powers:
         joint_views = [views.plain(example, args, joint=True) for example in examples]
         joint_policy, _ = score_policy(model, encoded, Batch(joint_views, args, model.device))
@@ -1224,9 +1369,24 @@ def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) 
     return build(checkpoint_io.read(path, __file__), args, devices.pick_device(device))
 
 
+def value_model_of(model: Model) -> Model:
+    """The one with which `model` searches."""
+    args = model.args
+    if not args.has_policy:
+        raise InputError("search samples its candidates from a policy, and this model has none")
+    value_model = model
+    if args.value_model:
+        shared = {name: getattr(args, name) for name in args.given & {"scoring", "press", "precision", "self_check"}}
+        value_model = load(args.value_model, model.device, **shared)
+    if not value_model.value:
+        raise InputError("search needs a value head; name a model that has one as --value_model")
+    return value_model
+
+
 def advise(model: Model, games: Iterable[predict_io.Game]) -> Iterator[tuple[predict_io.Case, dict[str, Any]]]:
     """For each game, what it asks of the model, and the answer."""
     args = model.args
+    value_model = value_model_of(model) if args.search else None
     temperature = args.temperature
     if temperature is None:
         temperature = 1.0 if args.top_p < 1 else 0.0
@@ -1235,9 +1395,15 @@ def advise(model: Model, games: Iterable[predict_io.Game]) -> Iterator[tuple[pre
         for game in batch_games:
             cases.append(predict_io.case_of(game, args, keyed_rng(args.seed, "predict", model.games_answered)))
             model.games_answered += 1
-        decisions = iter(decide(model, [case.view for case in cases if case.view], temperature, explain=True))
-        for case in cases:  # a finished game has no view
-            yield case, predict_io.answer(case, next(decisions) if case.view else None, args)
+        asked = [predict_io.view_of(case.question, args, case.forced) for case in cases if case.question]
+        decisions = iter(decide(model, asked, temperature, explain=True))
+        for case in cases:
+            decision = next(decisions) if case.question else None  # a finished game has no question
+            if value_model and case.question and is_searched(case.question):
+                decision = search(model, value_model, case.question, temperature > 0, case.forced)
+            elif value_model:
+                log.info("%s: only moves are searched, and none is due in %s", case.game.place, case.state.name)
+            yield case, predict_io.answer(case, decision, args)
 
 
 def predict(model: Model, items: Iterable[Any]) -> list[dict[str, Any]]:
@@ -1248,18 +1414,33 @@ def predict(model: Model, items: Iterable[Any]) -> list[dict[str, Any]]:
     return [answer for _, answer in advise(model, games)]
 
 
-def as_agent(model: Model) -> bots.Agent:
-    """The model as a player."""
-    args = model.args
-    if not args.has_policy:
-        raise InputError("a value-only model gives no orders, so it cannot play")
-    temperature = 0.1 if args.temperature is None else args.temperature
+class Agent:
+    """A model as a player, with search if it was loaded so. Its samples move on from call to call."""
 
-    def agent(questions: Sequence[bots.Question]) -> list[np.ndarray]:
-        asked = [predict_io.view_of(question, args, press=False, draw_size=False) for question in questions]
-        return [decision.orders for decision in decide(model, asked, temperature)]
+    def __init__(self, model: Model, search: bool | None = None) -> None:
+        args = model.args
+        if not args.has_policy:
+            raise InputError("a value-only model gives no orders, so it cannot play")
+        searches = args.search if search is None else search
+        self.model = model
+        self.value_model = value_model_of(model) if searches else None
+        self.temperature = 0.1 if args.temperature is None else args.temperature
+        self.rng = keyed_rng(args.seed, "agent")
 
-    return agent
+    def orders(self, game: Any, power: str) -> list[str]:
+        """What `game.set_orders(power, ...)` takes, for a `diplomacy.Game`."""
+        question = predict_io.question_of(game, power, self.rng)
+        return self([question])[0].orders[question.powers[0]] if question else []
+
+    def __call__(self, questions: Sequence[bots.Question]) -> list[bots.Answer]:
+        decisions = {}
+        for number, question in enumerate(questions):
+            if self.value_model and is_searched(question):
+                decisions[number] = search(self.model, self.value_model, question, sampled=True)
+        rest = [number for number in range(len(questions)) if number not in decisions]
+        asked = [predict_io.view_of(questions[number], self.model.args) for number in rest]
+        decisions |= dict(zip(rest, decide(self.model, asked, self.temperature), strict=True))
+        return [bots.answer_of(question, decisions[number].orders) for number, question in enumerate(questions)]
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
@@ -1300,44 +1481,38 @@ def run_test(args: Namespace, world: World) -> None:
 
 def run_predict(args: Namespace, world: World) -> None:
     model = build(checkpoint_io.read(args.model, __file__), args, world.device)
+    is_table = args.power and not {".json", ".jsonl"} & {*Path(args.output.lower()).suffixes}
 
     def output_lines() -> Iterator[str]:
         games = reading.read_games(*args.input or ["-"], encoding=args.encoding)
         for number, (case, answer) in enumerate(advise(model, games), 1):
             if args.svg:
                 predict_io.draw(case, answer, predict_io.picture_path(args, number))
-            yield json.dumps(answer)
+            yield advice.table(answer) if is_table else json.dumps(answer)
 
     if world.is_main:  # the engine, not the model, takes the time
         command.write(args.output, world, output_lines())
 
 
-def opponent_of(player: bots.Agent, args: Namespace, device: torch.device) -> bots.Agent:
-    named = {"self": player, **bots.BOTS}
-    if args.opponent.lower() in named:
-        return named[args.opponent.lower()]
-    if args.opponent.lower().endswith(".py"):
-        raise InputError(f"--opponent {args.opponent}: a program cannot play; give a model, or {', '.join(named)}")
-    if not Path(args.opponent).exists():
-        raise InputError(f"--opponent {args.opponent}: is no model, nor one of {', '.join(named)}")
-    return as_agent(build(checkpoint_io.read(args.opponent, __file__), args, device))
-
-
 def run_play(args: Namespace, world: World) -> None:
-    player = as_agent(build(checkpoint_io.read(args.model, __file__), args, world.device))
-    opponent = opponent_of(player, args, world.device)
-    rounds = list(chunks(range(args.games), play.AT_ONCE * world.size))
-    outcomes = []
-    keeps_games = args.save_games and world.is_main
-    with files.open_output(args.save_games) if keeps_games else contextlib.nullcontext() as file:
-        for numbers in progress(rounds, "playing", "rounds"):
-            local_numbers = shard(numbers, world.rank, world.size)
-            shards = world.gather(play.play(local_numbers, player, opponent, args.seed, args.last_year))
-            for outcome in unshard(shards):
-                if file:
-                    file.write(f"{outcome.saved}\n")
-                outcomes.append(outcome._replace(saved=""))
-    command.write(args.output, world, [json.dumps(play.summary(outcomes))])
+    def model_agent(path: str | None, searches: bool) -> Agent:
+        return Agent(build(checkpoint_io.read(path, __file__), args, world.device), searches)
+
+    standings = tournament.run(seats.players(args, model_agent), args, world, __file__)
+    command.write(args.output, world, [json.dumps(standings)])
+
+
+def run_replay(args: Namespace, world: World) -> None:
+    command.check_stdin(*args.input or ["-"])
+    game = replay.chosen_game(reading.read_games(*args.input or ["-"], encoding=args.encoding), args.game)
+    positions = replay.positions_of(game)
+    values = None
+    if args.model:
+        model = build(checkpoint_io.read(args.model, __file__), args, world.device)
+        if not model.value:
+            raise InputError("--model draws the curves of its value head, and this one has none; leave it out")
+        values = list(values_of(model, positions, game.press, game.draw_size)) if positions else []
+    command.write(args.output, world, [replay.page(game, values)])
 
 
 VERBS = {
@@ -1347,6 +1522,7 @@ VERBS = {
     "test": run_test,
     "predict": run_predict,
     "play": run_play,
+    "replay": run_replay,
 }
 
 

@@ -73,8 +73,8 @@ def games(tmp_path_factory):
     """Four short games with every kind of phase. In the first three, England now and then leaves an order out."""
     from tasks.sl import bots, play
 
-    bot = bots.scripted(bots.distance_to_gain, noise=0.4)
-    played = [json.loads(each.saved) for each in play.play(range(4), bot, bot, seed=SEED_WITH_RETREATS, last_year=1903)]
+    seats = [play.Player("noisy", bots.scripted(bots.distance_to_gain, noise=0.4))] * 7
+    played = [json.loads(each.saved) for each in play.play(range(4), seats, seed=SEED_WITH_RETREATS, last_year=1903)]
     for phase in (phase for game in played[:3] for phase in game["phases"][1::4]):
         phase["orders"]["ENGLAND"] = (phase["orders"].get("ENGLAND") or [])[1:]
     assert {phase["name"][-1] for game in played for phase in game["phases"]} == set("MRA")

@@ -4,7 +4,7 @@ The problem:
 
     encoding        integers and arrays as tokens, and back
     operations      the built-in problems, and how their operands are drawn
-    user_code       operations and checkers in a user's file
+    functions       operations and checkers in a user's file
     problem         the flags' encoding, generated examples, and what a model can hold
 
 Files of examples:

@@ -12,13 +12,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from common.batches import shard
-from common.cli import signals
+from common.cli import signals, user_code
 from common.cli.errors import InputError
 from common.data import cache, limits
 from common.distributed import World
 from common.logs import log
 from common.storage import checkpoints
-from tasks.seq2seq import problem, user_code
+from tasks.seq2seq import problem
 from tasks.seq2seq.corpus import Corpus
 from tasks.seq2seq.encoding import Encoding, Example
 from tasks.seq2seq.problem import Generator

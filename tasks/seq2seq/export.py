@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from common import schedules
+from common.cli import user_code
 from common.cli.errors import InputError
 from common.logs import log
 from common.run import Run
 from common.storage import paths
-from tasks.seq2seq import user_code
 from tasks.seq2seq.int2int import folder as int2int_folder
 from tasks.seq2seq.int2int import log_lines
 from tasks.seq2seq.operations import Int2IntSampler

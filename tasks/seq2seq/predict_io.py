@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from common.batches import chunks
-from common.cli import command
+from common.cli import command, user_code
 from common.cli.errors import InputError
 from common.data import tables
 from common.logs import log
-from tasks.seq2seq import data, problem, reading, user_code
+from tasks.seq2seq import data, functions, problem, reading
 from tasks.seq2seq.encoding import Encoding, Value, flatten, spell
 from tasks.seq2seq.reading import ExampleFile
 
@@ -36,7 +36,7 @@ def encode_items(items: Iterable[Value | str], encoding: Encoding, args: Namespa
             if isinstance(item, str):
                 sources.append(_checked(reading.parse_input(item, encoding, args.n_inputs), args))
             else:
-                sources.append(_checked(reading.encode_input(user_code.as_value(item), encoding, args.n_inputs), args))
+                sources.append(_checked(reading.encode_input(functions.as_value(item), encoding, args.n_inputs), args))
         except InputError as error:
             raise InputError(f"item {index}: {error}") from error
     return sources

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 
+from common.cli import user_code
 from common.cli.errors import InputError
 from common.data import limits
 from common.logs import log
-from tasks.seq2seq import operations, user_code
+from tasks.seq2seq import functions, operations
 from tasks.seq2seq.encoding import (
     LONGEST_SEQUENCE,
     LOST,
@@ -133,7 +134,7 @@ class Generator:
         """`missing_flag` is what would have spared the need for a generator. Settles a user's `data_types`."""
         self.args = args
         self._own = user_code.file_of(args.operation) is not None
-        operation = user_code.load(args, "operation") if self._own else BUILT_IN.get(args.operation, [None])[0]
+        operation = functions.load(args, "operation") if self._own else BUILT_IN.get(args.operation, [None])[0]
         if operation is None:
             known = [name for name, (function, _) in BUILT_IN.items() if function]
             near = difflib.get_close_matches(args.operation.lower(), known, n=1)
@@ -245,7 +246,7 @@ class Generator:
             try:
                 if not isinstance(values, tuple | list) or len(values) != 2:
                     raise InputError("it must return a pair: the input, and the answer")
-                return user_code.as_value(values[0]), user_code.as_value(values[1])
+                return functions.as_value(values[0]), functions.as_value(values[1])
             except InputError as error:
                 raise InputError(f"{self.args.operation}: {error}") from error
         raise InputError(f"--operation {self.args.operation}: gave no example in {TRIES:,} draws")

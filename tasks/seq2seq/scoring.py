@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from common.cli import user_code
 from common.cli.errors import InputError
 from common.evaluation import Metric
 from common.logs import log
 from common.storage import files
-from tasks.seq2seq import user_code
+from tasks.seq2seq import functions
 from tasks.seq2seq.encoding import Encoding, Example, Value, flatten, spell
 from tasks.seq2seq.int2int.folder import vacated
 from tasks.seq2seq.metrics import TASK, checker_names
@@ -71,7 +72,7 @@ class Scorer:
         if args.checker:
             if not user_code.file_of(args.checker):
                 raise InputError(f"--checker {args.checker}: name a function in a file, as my_ops.py:check")
-            self._checker = user_code.load(args, "checker")
+            self._checker = functions.load(args, "checker")
         elif any(getattr(args, name) for name in args.given & {"n_eval_metrics", "n_error_metrics"}):
             raise InputError("--n_eval_metrics and --n_error_metrics count the scores of a --checker")
         else:

@@ -12,6 +12,7 @@ Files of games:
     spelling       orders as people write them
     saved_games    games in JSON
     droidippy      games in Droidippy's text
+    typed          positions as a player types them
     reading        any file of games
     metadata       ratings, press, and values by phase
     sources        which files the flags name
@@ -32,7 +33,17 @@ Training and use:
     pictures       accuracy by province
     checkpoint_io  stored models, and the settings that they bring
     predict_io     the questions and answers of `predict`
-    bots           scripted players
-    play           whole games between players
+    advice         one power's answer as a table
     cicero_flags   Cicero's options that have another form here
+
+Playing:
+
+    lookahead      the game of one phase, which search solves
+    bots           what a player is asked, and the scripted ones
+    programs       a user's function as a player
+    seats          players by their names
+    play           whole games
+    tournament     many of them, which outlast a stop
+    standings      their scores
+    replay         a game as a page
 """

@@ -50,6 +50,8 @@ class Batch:
     """Whatever is by power is in the order of each view's `labels`."""
 
     def __init__(self, views: Sequence[View], args: Namespace, device: torch.device) -> None:
+        if not args.use_history:
+            views = [view._replace(position=view.position.without_history()) for view in views]
         self.views = views
         self._args = args
         self._device = device

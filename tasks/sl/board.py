@@ -10,7 +10,7 @@ from common.cli.errors import require
 
 POWERS = "AUSTRIA", "ENGLAND", "FRANCE", "GERMANY", "ITALY", "RUSSIA", "TURKEY"
 WINNING_CENTRES = 18
-# Units are decoded in this order, which goes from neighbour to neighbour.
+# Units are decoded in this order, which goes from neighbour to neighbour. It is Cicero's (Bakhtin et al. 2022).
 _ORDER = (
     "YOR EDI LON LVP NTH WAL CLY NWG ENG IRI NAO BEL DEN HEL HOL NWY SKA BAR BRE MAO PIC BUR RUH BAL KIE SWE FIN STP "
     "STP/NC GAS PAR NAF POR SPA SPA/NC SPA/SC WES MAR MUN BER BOT LVN PRU STP/SC MOS TUN LYO TYS PIE BOH SIL TYR WAR "
@@ -87,8 +87,8 @@ def phase_name(number: int) -> str:
 
 
 def final_scores(centres: np.ndarray) -> np.ndarray:
-    """Centre counts (7,) -> sum-of-squares and draw-size scores (2, 7). A winner takes all."""
-    if centres.max() >= WINNING_CENTRES:
-        centres = centres == centres.max()
-    weights = np.stack([centres.astype(float) ** 2, centres > 0])
-    return weights / weights.sum(1, keepdims=True)
+    """Centre counts (..., 7) -> sum-of-squares and draw-size scores (..., 2, 7). A winner takes all."""
+    has_won = centres >= WINNING_CENTRES
+    centres = np.where(has_won.any(-1, keepdims=True), has_won, centres)
+    weights = np.stack([centres.astype(float) ** 2, centres > 0], axis=-2)
+    return weights / weights.sum(-1, keepdims=True).clip(min=1)

@@ -1,28 +1,44 @@
 """Scripted players. An agent answers several questions at once, so that a model can batch them."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tasks.sl.board import NOWHERE, PROVINCE, UNREACHABLE, geography
+from tasks.sl.engine import State
 from tasks.sl.orders import DISBAND, HOLD, MOVE, RETREAT, vocabulary
 from tasks.sl.positions import CENTRE_OWNER, Position
 
 
 class Question(NamedTuple):
     position: Position
-    powers: list[int]
+    state: State
+    powers: list[int]  # whose orders are asked for
     rng: np.random.Generator  # the game's own, so that its course does not depend on the games beside it
+    press: bool = False
+    draw_size: bool = False
+    game: Any = None  # the engine's, in `play`
 
 
-Agent = Callable[[Sequence[Question]], list[np.ndarray]]  # an order for each step of a position; others' are ignored
+class Answer(NamedTuple):
+    orders: dict[int, list[str]]  # legal ones, for each power that was asked
+    illegal: dict[int, int]  # how many others a power gave
+
+
+Agent = Callable[[Sequence[Question]], list[Answer]]
+
+
+def answer_of(question: Question, orders: np.ndarray) -> Answer:
+    """From an order's id for each step of the position."""
+    owners = question.position.powers
+    return Answer({power: vocabulary().spell(orders[owners == power]) for power in question.powers}, illegal={})
 
 
 def scripted(cost: Callable[[Position, int, np.ndarray], np.ndarray], noise: float = 0.0) -> Agent:
     """Takes the cheapest candidate of each step, breaking ties at random; a share `noise` of steps takes any."""
 
-    def answer(question: Question) -> np.ndarray:
+    def answer(question: Question) -> Answer:
         position = question.position.without_waivers()
         rng = question.rng
         orders = np.zeros(len(position.powers), np.int64)
@@ -33,7 +49,7 @@ def scripted(cost: Callable[[Position, int, np.ndarray], np.ndarray], noise: flo
                 costs = cost(position, power, candidates) * (rng.random() >= noise)
                 cheapest = candidates[costs == costs.min()]
                 orders[step] = cheapest[rng.integers(len(cheapest))]
-        return orders
+        return answer_of(question, orders)
 
     return lambda questions: [answer(question) for question in questions]
 

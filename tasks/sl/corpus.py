@@ -20,7 +20,7 @@ SHOWN_FILES = 3
 
 
 class Corpus:
-    """Positions are read one at a time. The index in memory takes about 50 bytes for each."""
+    """Positions are read one at a time. The index in memory takes about 60 bytes for each."""
 
     def __init__(self, files: Sequence[str], args: Namespace, tolerance: Tolerance, limit: int | None = None) -> None:
         self.files = files
@@ -42,6 +42,7 @@ class Corpus:
         self.content = self._column("content")
         self.notes = self._column("notes")  # (positions, 7)
         self.steps = self._column("steps")  # (positions, 7)
+        self.next_centres = self._column("next_centres")  # (positions, 7) how many each power has after it
         # Of each game:
         self.centres = self._column("centres")
         self.draw_size = self._column("draw_size")

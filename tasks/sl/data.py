@@ -26,6 +26,7 @@ class Example(NamedTuple):
     draw_size: bool
     press: bool
     ratings: np.ndarray  # (7,)
+    skipped: np.ndarray  # (steps,) whose target is fed to the decoder, and has no loss
 
 
 class Dataset:
@@ -41,7 +42,8 @@ class Dataset:
         self._args = args
         self._scored = scored
         missing_orders = args.missing_orders if training else args.valid_missing_orders
-        self._fills = missing_orders == "hold"
+        self._skips = training and missing_orders == "skip"
+        self._fills = self._skips or missing_orders == "hold"
         self._sound_rows_only = not scored or missing_orders == "drop"
         self._seats = metadata.read_seats(args.metadata_path, corpus.names, args.encoding)
         self.press = np.where(self._seats.known, self._seats.press, corpus.press) * bool(args.metadata_path)
@@ -136,14 +138,27 @@ class Dataset:
         if not self._args.waive_builds:
             position = position.without_waivers()
         completed = self._with_waivers if self.kind[index] == "A" else self._with_holds
+        skipped = (position.targets == NO_ORDER) & (self._skips and self.kind[index] != "A")
         position = completed(position, notes)
         scores = None if self._values is None else self._values[index]
         if scores is None or np.isnan(scores[0, 0]):
-            scores = final_scores(self.corpus.centres[game])
+            scores = self._scores_ahead(index)
         return Example(
             position, self._valid[index], self._used[index], scores,
-            bool(self.corpus.draw_size[game]), bool(self.press[game]), self._seats.percentile[game],
+            bool(self.corpus.draw_size[game]), bool(self.press[game]), self._seats.percentile[game], skipped,
         )  # fmt: skip
+
+    def _scores_ahead(self, index: int) -> np.ndarray:
+        """(2, 7) the final scores; or their mean if the game were stopped at random, after `value_horizon` years."""
+        corpus = self.corpus
+        game = corpus.game[index]
+        if self._args.value_horizon is None:
+            return final_scores(corpus.centres[game])
+        rest = slice(index, corpus.bounds[game + 1])
+        years = (corpus.phase[rest] - corpus.phase[index]) / len(PHASES_OF_A_YEAR)
+        is_played = np.exp(-years / self._args.value_horizon)  # the chance of each phase
+        is_last = -np.diff(is_played, append=0)
+        return np.tensordot(is_last, final_scores(corpus.next_centres[rest]), 1)
 
     def _with_waivers(self, position: Position, notes: np.ndarray) -> Position:
         targets = position.targets.copy()

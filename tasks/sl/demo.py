@@ -35,10 +35,12 @@ def write_unseen(folder: Path, count: int) -> str:
 
 
 def _write(path: Path, numbers: range) -> None:
-    bot = bots.scripted(bots.steady_distance, NOISE)
+    bot = play.Player("steady", bots.scripted(bots.steady_distance, NOISE))
+    seats = play.one_against_six(bot, bot)
     with files.open_output(str(path)) as file:
         for round_numbers in chunks(numbers, play.AT_ONCE):
-            for game in (json.loads(outcome.saved) for outcome in play.play(round_numbers, bot, bot, 0, LAST_YEAR)):
+            for game in (json.loads(played.saved) for played in play.play(round_numbers, seats, 0, LAST_YEAR)):
+                del game["players"]  # stored runs know the file by its digest
                 for phase in game["phases"]:  # so that the file is the same each time it is made
                     phase["state"]["timestamp"] = 0
                 file.write(json.dumps(game | {"id": f"synthetic_{game['id']}"}, sort_keys=True) + "\n")

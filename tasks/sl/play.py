@@ -1,74 +1,99 @@
-"""Whole games in the engine, and the scores of the seat under test."""
+"""Whole games in the engine, between seven seats."""
 
 import json
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from common.batches import keyed_rng
 from tasks.sl import engine
-from tasks.sl.board import POWERS, WINNING_CENTRES, final_scores
-from tasks.sl.bots import Agent, Question
+from tasks.sl.board import POWERS
+from tasks.sl.bots import Agent, Answer, Question
 from tasks.sl.orders import vocabulary
 from tasks.sl.positions import History
 
-AT_ONCE = 20  # games that one process plays side by side
-Z_95 = 1.96
+AT_ONCE = 20  # games that one process plays side by side, for a model to answer together
+
+
+class Player(NamedTuple):
+    name: str
+    agent: Agent
 
 
 class Outcome(NamedTuple):
-    power: int  # that the player had
+    """Each list has an entry for each seat."""
+
+    powers: list[int]
     centres: list[int]
-    saved: str  # the game in the package's format
+    illegal_orders: list[int]
 
 
-def play(numbers: Sequence[int], player: Agent, opponent: Agent, seed: int, last_year: int) -> list[Outcome]:
-    """In game n the player has power n mod 7, and the opponent the others. Games stop after `last_year`."""
-    games = {number: engine.new_game(f"play_{seed}_{number}") for number in numbers}
-    rngs = {number: keyed_rng(seed, "play", number) for number in numbers}
-    histories = {number: History() for number in numbers}
-    known = vocabulary()
-    everyone = range(len(POWERS))
-    while going := [n for n, game in games.items() if not game.is_game_done and _year(game) <= last_year]:
-        phases = {n: engine.Phase(engine.state_of(games[n]), [[] for _ in POWERS]) for n in going}
-        positions = {n: histories[n].read(phase).position for n, phase in phases.items()}
-        seats = {n: list(everyone) if player is opponent else [n % len(POWERS)] for n in going}
-        player_orders = player([Question(positions[n], seats[n], rngs[n]) for n in going])
-        rest = [Question(positions[n], [power for power in everyone if power not in seats[n]], rngs[n]) for n in going]
-        for n, ours, theirs in zip(
-            going, player_orders, player_orders if player is opponent else opponent(rest), strict=True
-        ):
-            position = positions[n]
-            chosen = np.where(np.isin(position.powers, seats[n]), ours, theirs)
-            engine.give_orders(games[n], [known.spell(chosen[position.powers == power]) for power in everyone])
-            games[n].process()
-            histories[n].note(position, [known.ids[order] for order in known.spell(chosen)])
-    return [
-        Outcome(n % len(POWERS), engine.state_of(game).centre_counts().tolist(), json.dumps(engine.saved_form(game)))
-        for n, game in games.items()
-    ]
+class Played(NamedTuple):
+    outcome: Outcome
+    saved: str  # the game in the package's format, with its `players`
 
 
-def _year(game: Any) -> int:
-    return int(game.get_current_phase()[1:5])
+def one_against_six(one: Player, other: Player) -> list[Player]:
+    return [one, *[other] * (len(POWERS) - 1)]
 
 
-def summary(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """The player's means with their standard errors, and its share of wins with a 95% Wilson interval."""
-    count = len(outcomes)
-    powers = np.array([outcome.power for outcome in outcomes])
-    centres = np.array([outcome.centres[outcome.power] for outcome in outcomes])
-    sos, dss = np.array([final_scores(np.array(outcome.centres))[:, outcome.power] for outcome in outcomes]).T
-    result: dict[str, Any] = {"games": count}
-    for name, values in {"score": sos, "draw_size_score": dss, "centres": centres}.items():
-        error = float(values.std(ddof=1) / math.sqrt(count)) if count > 1 else None
-        result |= {name: float(values.mean()), f"{name}_error": error}
-    wins = int((centres >= WINNING_CENTRES).sum())
-    middle = wins + Z_95**2 / 2
-    spread = Z_95 * math.sqrt(wins * (count - wins) / count + Z_95**2 / 4)
-    interval = [min(1.0, max(0.0, (middle + sign * spread) / (count + Z_95**2))) for sign in (-1, 1)]
-    by_power = {POWERS[power]: float(sos[powers == power].mean()) for power in np.unique(powers)}
-    shares = {"win_rate": wins / count, "win_rate_interval": interval, "survival_rate": float((centres > 0).mean())}
-    return result | shares | {"score_by_power": by_power}
+def seating(seed: int, number: int) -> list[int]:
+    """Each seat's power. Seven games give every seat every power, and the next seven give it other neighbours."""
+    offsets = 1 + keyed_rng(seed, "seating", number // len(POWERS)).permutation(len(POWERS) - 1)
+    return [int(number + offset) % len(POWERS) for offset in (0, *offsets)]
+
+
+class _Table:
+    """A game in progress."""
+
+    def __init__(self, seats: Sequence[Player], seed: int, number: int) -> None:
+        self.seats = seats
+        self.powers = seating(seed, number)
+        self.game = engine.new_game(f"play_{seed}_{number}")
+        self.rngs = [keyed_rng(seed, "play", number, seat) for seat in range(len(seats))]
+        self.history = History()
+        self.illegal_orders = np.zeros(len(POWERS), int)
+        self._look()
+
+    def _look(self) -> None:
+        self.state = engine.state_of(self.game)
+        if not self.game.is_game_done:
+            self.position = self.history.read(engine.Phase(self.state, [[] for _ in POWERS])).position
+
+    def goes_on(self, last_year: int) -> bool:
+        return not self.game.is_game_done and int(self.state.name[1:5]) <= last_year
+
+    def question(self, player: Player) -> Question:
+        """One for all of its seats."""
+        seats = [seat for seat, seated in enumerate(self.seats) if seated == player]
+        powers = sorted(self.powers[seat] for seat in seats)
+        return Question(self.position, self.state, powers, self.rngs[seats[0]], game=self.game)
+
+    def adjudicate(self, answers: Sequence[Answer]) -> None:
+        orders: list[list[str]] = [[] for _ in POWERS]
+        for answer in answers:
+            for power, power_orders in answer.orders.items():
+                orders[power] = power_orders
+                self.illegal_orders[power] += answer.illegal.get(power, 0)
+        engine.give_orders(self.game, orders)
+        self.game.process()
+        ids = vocabulary().ids
+        self.history.note(self.position, [ids[order] for given in orders for order in given if order in ids])
+        self._look()
+
+    def result(self) -> Played:
+        centres = self.state.centre_counts()[self.powers]
+        outcome = Outcome(self.powers, centres.tolist(), self.illegal_orders[self.powers].tolist())
+        players = {name: self.seats[self.powers.index(power)].name for power, name in enumerate(POWERS)}
+        return Played(outcome, json.dumps(engine.saved_form(self.game) | {"players": players}))
+
+
+def play(numbers: Sequence[int], seats: Sequence[Player], seed: int, last_year: int) -> list[Played]:
+    """Game n has the same seating and the same random numbers whoever plays it, and stops after `last_year`."""
+    tables = [_Table(seats, seed, number) for number in numbers]
+    while going := [table for table in tables if table.goes_on(last_year)]:
+        answers = [player.agent([table.question(player) for table in going]) for player in dict.fromkeys(seats)]
+        for table, *table_answers in zip(going, *answers, strict=True):
+            table.adjudicate(table_answers)
+    return [table.result() for table in tables]

@@ -10,7 +10,7 @@ import numpy as np
 
 from common.cli.errors import InputError
 from tasks.sl import engine, spelling
-from tasks.sl.board import INDEX, LOCATIONS, NOWHERE, POWERS, PROVINCE, phase_name, phase_number
+from tasks.sl.board import INDEX, LOCATIONS, NOWHERE, POWERS, PROVINCE, phase_name, phase_number, standard_map
 from tasks.sl.engine import Game, Phase, State
 from tasks.sl.orders import HOLD, NO_ORDER, WAIVE, build_sets, vocabulary
 
@@ -73,6 +73,9 @@ class Position(NamedTuple):
         step = np.repeat(np.arange(len(self.counts)), self.counts)
         kept = vocabulary().builds[self.candidates] >= self.builds[self.powers[step]]
         return self._replace(counts=np.bincount(step[kept]), candidates=self.candidates[kept])
+
+    def without_history(self) -> "Position":
+        return self._replace(previous_board=NO_BOARD, previous_orders=self.previous_orders[:0])
 
     def pack(self) -> np.ndarray:
         boards = [(board << _SHIFTS).sum(0) for board in (self.board, self.previous_board)]
@@ -216,17 +219,32 @@ class History:
         return steps, note | (Note.MISSING if len(orders) < -due else 0)
 
 
-def position_at(game: Game, index: int) -> Position:
-    """One position of a game, reading no more of what came before than it inherits. None of that may be lost."""
+def position_at(game: Game, index: int, strict: bool = True) -> Position:
+    """One position of a game, reading no more of what came before than it inherits. If `strict`, none may be lost."""
     phases = game.phases
     start = max((earlier for earlier in range(index) if phases[earlier].state.name[-1] == "M"), default=0)
     history = History()
     for phase in phases[start:index]:
         position, _, orders = history.read(phase)
         history.note(position, orders)
-    if lost := history.unreadable + history.void:
+    if strict and (lost := history.unreadable + history.void):
         raise InputError(f"{game.place}: {lost[0]}; correct or remove it, as the model is shown the last orders")
     return history.read(phases[index]).position
+
+
+def without_steps(state: State, previous_board: np.ndarray, previous_orders: Iterable[int]) -> Position:
+    """All that the encoder reads of a position. It spares listing the legal orders."""
+    builds = np.zeros(len(POWERS), np.int64)
+    sites = set[str]()
+    if state.name[-1] == "A":
+        occupied = {unit[2:5] for units in state.units for unit in units}
+        for power, (units, centres) in enumerate(zip(state.units, state.centres, strict=True)):
+            free = set(centres).intersection(standard_map().homes[POWERS[power]]) - occupied
+            builds[power] = min(len(centres) - len(units), len(free))
+            sites |= free if builds[power] > 0 else set()
+    orders = np.array(sorted(previous_orders), np.int64)
+    board = _board(state, builds, sites)
+    return Position(phase_number(state.name) or 0, builds, board, previous_board, orders, *[orders[:0]] * 5)
 
 
 def _quoted(text: str, phase: Phase, power: int) -> str:
@@ -239,17 +257,18 @@ def _illegal(order: str) -> str:
 
 def _board(state: State, builds: np.ndarray, sites: set[str]) -> np.ndarray:
     board = NO_BOARD.copy()
-    for power, (units, dislodged, centres) in enumerate(zip(state.units, state.dislodged, state.centres, strict=True)):
-        for by_power, type_row, owner_row in (
-            (units, UNIT_TYPE, UNIT_OWNER),
-            (dislodged, DISLODGED_TYPE, DISLODGED_OWNER),
-        ):
-            places = [
-                INDEX[name] for unit in by_power for name in (unit[2:], unit[2:5])
-            ]  # a coast marks its province too
-            board[type_row, places] = [1 + (unit[0] == "F") for unit in by_power for _ in range(2)]
-            board[owner_row, places] = 1 + power
-        board[CENTRE_OWNER, [INDEX[name] for name in centres]] = 1 + power
+    for by_power, type_row, owner_row in (
+        (state.units, UNIT_TYPE, UNIT_OWNER),
+        (state.dislodged, DISLODGED_TYPE, DISLODGED_OWNER),
+    ):
+        for power, units in enumerate(by_power):
+            for unit in units:
+                for name in {unit[2:], unit[2:5]}:  # a coast marks its province too
+                    board[type_row, INDEX[name]] = 1 + (unit[0] == "F")
+                    board[owner_row, INDEX[name]] = 1 + power
+    for power, centres in enumerate(state.centres):
+        for name in centres:
+            board[CENTRE_OWNER, INDEX[name]] = 1 + power
     board[BUILDABLE, [INDEX[name] for name in sites]] = 1
     board[[CENTRE_OWNER, BUILDABLE]] = board[[CENTRE_OWNER, BUILDABLE]][:, PROVINCE[:NOWHERE]]
     board[REMOVABLE] = np.append(False, builds < 0)[board[UNIT_OWNER]]

@@ -16,7 +16,7 @@ from tasks.sl.board import POWERS, final_scores
 from tasks.sl.bots import Question
 from tasks.sl.engine import COMPLETED, BadGame, Game, Phase, State
 from tasks.sl.orders import NO_ORDER, WAIVE, vocabulary
-from tasks.sl.positions import History, Note, position_at
+from tasks.sl.positions import History, Note, Position, position_at
 from tasks.sl.views import Row, View
 
 DIGITS = 4
@@ -25,7 +25,17 @@ DIGITS = 4
 class Case(NamedTuple):
     game: Game
     state: State
-    view: View | None  # None if the game is over
+    question: Question | None = None  # None if the game is over
+    forced: np.ndarray | None = None  # (steps,) orders, or NO_ORDER
+
+
+class Option(NamedTuple):
+    """A power's orders, as the search sees them."""
+
+    orders: list[str]
+    probability: float
+    expected_score: float
+    policy_probability: float
 
 
 class Decision(NamedTuple):
@@ -34,6 +44,7 @@ class Decision(NamedTuple):
     orders: np.ndarray
     probabilities: np.ndarray | None  # (steps, .) of each step's candidates
     values: np.ndarray | None  # (7,)
+    options: dict[int, list[Option]] | None = None  # by power, after a search
 
 
 def games_of(item: Any, encoding: str) -> list[Game]:
@@ -54,15 +65,37 @@ def case_of(game: Game, args: Namespace, rng: np.random.Generator) -> Case:
     index = names.index(args.phase) if args.phase else len(names) - 1
     state = game.phases[index].state
     if state.name == COMPLETED:
-        return Case(game, state, None)
-    question = Question(position_at(game, index), list(range(len(POWERS))), rng)
-    forced = _forced(state, args.force) if args.force else None
-    return Case(game, state, view_of(question, args, game.press, game.draw_size, forced))
+        return Case(game, state)
+    question = Question(position_at(game, index), state, _asked(args), rng, game.press, game.draw_size)
+    return Case(game, state, question, _forced(state, args.force) if args.force else None)
 
 
-def view_of(
-    question: Question, args: Namespace, press: bool, draw_size: bool, forced: np.ndarray | None = None
-) -> View:
+def question_of(item: Any, power: str, rng: np.random.Generator) -> Question | None:
+    """For one player in the last phase of a game, whatever the others have ordered before. None if it is over."""
+    if power.upper() not in POWERS:
+        raise InputError(f"{power!r} is none of {', '.join(POWERS)}")
+    (game,) = games_of(item, "utf-8")
+    state = game.phases[-1].state
+    if state.name == COMPLETED:
+        return None
+    position = position_at(game, len(game.phases) - 1, strict=False)
+    return Question(position, state, [POWERS.index(power.upper())], rng, game.press, game.draw_size)
+
+
+def _asked(args: Namespace) -> list[int]:
+    return [POWERS.index(args.power)] if args.power else list(range(len(POWERS)))
+
+
+def view_without_rows(position: Position, args: Namespace, press: bool, draw_size: bool) -> View:
+    return View(
+        position,
+        rows=[],
+        dss_share=float(draw_size if args.scoring is None else args.scoring == "dss"),
+        press=bool(press and args.metadata_path) if args.press is None else args.press,  # it is 0 without metadata
+    )
+
+
+def view_of(question: Question, args: Namespace, forced: np.ndarray | None = None) -> View:
     """Rows in which the model chooses the asked powers' orders, except those `forced` (steps,)."""
     position = question.position if args.waive_builds else question.position.without_waivers()
     orders = np.full(len(position.powers), NO_ORDER) if forced is None else forced
@@ -74,15 +107,9 @@ def view_of(
     steps = [np.flatnonzero(np.isin(position.powers, group)) for group in groups]
     if not moving:  # a forced removal goes first, so that no other step can choose the same unit
         steps = [row_steps[np.argsort(orders[row_steps] == NO_ORDER, kind="stable")] for row_steps in steps]
-    return View(
-        position,
-        [
-            Row(row_steps, orders[row_steps], np.ones(len(row_steps)))
-            for row_steps in steps
-            if len(row_steps) and args.has_policy
-        ],
-        dss_share=float(draw_size if args.scoring is None else args.scoring == "dss"),
-        press=bool(press and args.metadata_path) if args.press is None else args.press,  # it is 0 without metadata
+    rows = [Row(row_steps, orders[row_steps], np.ones(len(row_steps))) for row_steps in steps if len(row_steps)]
+    return view_without_rows(position, args, question.press, question.draw_size)._replace(
+        rows=rows if args.has_policy else [],
         current_orders=orders[(orders != NO_ORDER) & (moving and args.with_order_conditioning)],
         draws=question.rng.random(len(position.powers)),
     )
@@ -132,13 +159,13 @@ def answer(case: Case, decision: Decision | None, args: Namespace) -> dict[str, 
     powers: dict[str, dict[str, Any]] = {name: {"orders": []} if args.has_policy else {} for name in POWERS}
     for name, value in zip(POWERS, values, strict=True) if values is not None else ():
         powers[name]["expected_score"] = round(float(value), DIGITS)
-    if decision and case.view and decision.probabilities is not None:
+    if decision and case.question and decision.probabilities is not None:
         known = vocabulary()
-        position = case.view.position
+        position = case.question.position if args.waive_builds else case.question.position.without_waivers()
         steps = zip(
             position.powers, position.candidates_by_step(), decision.orders, decision.probabilities, strict=True
         )
-        for power, candidates, order, chances in steps:
+        for power, candidates, order, chances in (step for step in steps if step[0] in case.question.powers):
             ranking = np.argsort(-chances[: len(candidates)], kind="stable")
             ranked = {int(candidates[place]): round(float(chances[place]), DIGITS) for place in ranking}
             explained: dict[str, Any] = {"probability": ranked.pop(order)}
@@ -147,7 +174,20 @@ def answer(case: Case, decision: Decision | None, args: Namespace) -> dict[str, 
                     known.names[other]: ranked[other] for other in list(ranked)[: args.alternatives]
                 }
             powers[POWERS[power]]["orders"] += [{"order": text} | explained for text in known.names[order].split(";")]
-    return {"id": case.game.id, "phase": case.state.name, "powers": powers}
+    for power, options in decision.options.items() if decision and decision.options else ():
+        ranking_of_sets = sorted(options, key=lambda option: (-option.probability, -option.expected_score))
+        powers[POWERS[power]]["candidates"] = list(map(_rounded, ranking_of_sets))
+    asked = {POWERS[power]: powers[POWERS[power]] for power in _asked(args)}
+    return {"id": case.game.id, "phase": case.state.name, "powers": asked}
+
+
+def _rounded(option: Option) -> dict[str, Any]:
+    return {
+        "orders": option.orders,
+        "probability": round(float(option.probability), DIGITS),
+        "expected_score": round(float(option.expected_score), DIGITS),
+        "policy_probability": float(f"{option.policy_probability:.3g}"),
+    }
 
 
 def picture_path(args: Namespace, number: int) -> str:
@@ -172,8 +212,8 @@ def _is_board(path: Path) -> bool:
 def draw(case: Case, answered: dict[str, Any], path: str) -> None:
     """The board with the orders, as SVG."""
     game = engine.game_at(case.state)
-    if case.view:
-        listed = (answered["powers"][name].get("orders", []) for name in POWERS)
+    if case.question:
+        listed = (answered["powers"].get(name, {}).get("orders", []) for name in POWERS)
         engine.give_orders(
             game, [[entry["order"] for entry in entries if entry["order"] != WAIVE] for entries in listed]
         )

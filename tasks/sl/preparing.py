@@ -124,6 +124,7 @@ def _encode(entry: NamedGame) -> Encoded:
             "steps": np.array(
                 [np.bincount(position.powers, minlength=len(POWERS)) for position in positions], np.uint8
             ),
+            "next_centres": np.array([phase.state.centre_counts() for phase in game.phases[1:]], np.int8),
             "centres": centres[None],
             "draw_size": np.array([game.draw_size], np.uint8),
             "press": np.array([game.press], np.uint8),

@@ -12,9 +12,10 @@ from common.data.json_values import json_values
 from common.data.lines import COMPRESSED, read_lines
 from common.storage.paths import note_read
 from common.storage.run_folder import is_run
-from tasks.sl import droidippy, saved_games
+from tasks.sl import droidippy, saved_games, spelling, typed
 from tasks.sl.engine import BadGame, Game
 
+TITLE_LINES = 10  # of a file of typed positions, above the first
 LONGEST_TEXT = 1 << 28  # characters of one line, or of a file of JSON that spans lines
 GAME_FILE = re.compile(rf".+\.(json|jsonl|ndjson|txt)({'|'.join(map(re.escape, COMPRESSED))})?", re.IGNORECASE)
 _PATH_AND_GAME = re.compile(r"([^{\[\"]+?)\s(?=\{)")
@@ -28,6 +29,7 @@ class Piece(NamedTuple):
     text: str
     name: str  # from the file's name: 123 for game_123.json
     ends_file: bool = False
+    is_typed: bool = False  # positions as a player types them
 
 
 class BadFile(NamedTuple):
@@ -105,9 +107,15 @@ def _pieces(path: str, encoding: str) -> Iterator[Piece]:
     if not start:
         return
     (first_number, first) = start[0]
-    second = start[-1][1].strip()
+    is_droidippy = droidippy.HEADING.fullmatch(first) and not typed.POWER_LINE.match(start[-1][1])
+    if not is_droidippy and not any("{" in line for _, line in start):
+        start += itertools.islice(lines, TITLE_LINES)
+        if any(typed.POWER_LINE.match(line) or spelling.phase(line) for _, line in start):
+            yield Piece(path, first_number, _joined(itertools.chain(start, lines), path), name_of(path), is_typed=True)
+            return
+    second = start[:2][-1][1].strip()
     whole_lines = first.rstrip().endswith("}") or (first.strip()[0] != "[" and second[0] == "{" and second != "{")
-    if droidippy.HEADING.fullmatch(first) or (first.strip()[0] in "{[" and not whole_lines):
+    if is_droidippy or (first.strip()[0] in "{[" and not whole_lines):
         text = _joined(itertools.chain(start, lines), path)
         yield Piece(path, first_number, text, name_of(path))
         return
@@ -137,6 +145,10 @@ def parse(piece: Piece | Unreadable | BadFile) -> Iterator[Entry]:
         yield piece
         return
     lines = piece.text.split("\n")
+    if piece.is_typed:
+        for number, section in enumerate(typed.sections(enumerate(lines, piece.line)), 1):
+            yield _entry(typed.parse, section, piece.name if number == 1 else f"{piece.name}:{number}", piece.path)
+        return
     if droidippy.HEADING.match(piece.text[:100]):
         yield _entry(droidippy.parse, enumerate(lines, piece.line), piece.name, piece.path)
         return

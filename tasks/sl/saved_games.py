@@ -1,4 +1,4 @@
-"""Games in JSON, as dipcc and the `diplomacy` package save them."""
+"""Games in JSON, as dipcc and the `diplomacy` package save them; and single positions."""
 
 from collections import Counter
 from typing import Any
@@ -15,8 +15,10 @@ def parse(record: Any, name: str) -> Game:
     record = _fields(record, "a game")
     if "state_history" in record and "phases" not in record:
         record = _from_snapshot(record)
+    if "units" in record and "phases" not in record:
+        record = _from_position(record)
     if "phases" not in record:
-        raise BadGame("not a game", "it has no `phases`")
+        raise BadGame("not a game", "it has no `phases`, as a game has, and no `units`, as a position has")
     if (board := str(record.get("map") or "standard").strip().lower()) not in STANDARD_MAPS:
         raise BadGame("other map", repr(board[:40]))
     if not isinstance(record["phases"], list) or not record["phases"]:
@@ -35,12 +37,28 @@ def parse(record: Any, name: str) -> Game:
     if not phases[-1].state.centre_counts().any():
         raise BadGame("broken game", "nobody has a centre in its last phase")
     rules = str(record.get("rules")).upper()
+    players = record.get("players")
     return Game(
         name if record.get("id") in (None, "") else str(record["id"]),
         phases,
         draw_size=str(record.get("scoring_system")).lower() in ("draw_size", "1"),
         press=bool(record.get("is_full_press", "NO_PRESS" not in rules)),
+        players=[str(player or "") for player in _by_power(players, "`players`")] if _names_powers(players) else [],
     )
+
+
+def _names_powers(players: Any) -> bool:
+    """Other programs keep other things under this key."""
+    return isinstance(players, dict) and players.keys() == set(POWERS)
+
+
+def _from_position(record: dict[str, Any]) -> dict[str, Any]:
+    """One object with `phase`, `units` and `centres`, as a game of one phase."""
+    written = str(record.get("phase") or record.get("name") or "")
+    if not (name := spelling.phase(written)):
+        raise BadGame("broken game", f"`phase` is {written[:40]!r}, and should be as in F1904M or Fall 1904")
+    state = {"centers" if key == "centres" else key: value for key, value in record.items()}
+    return record | {"phases": [{"name": name, "state": state}]}
 
 
 def _from_snapshot(record: dict[str, Any]) -> dict[str, Any]:
@@ -87,10 +105,8 @@ def _phase(record: Any) -> Phase:
         for power_orders in _by_power(record.get("orders"), f"orders of {name}")
     ]
     dislodged = dislodged if name[-1] == "R" else [{} for _ in POWERS]
-    return Phase(
-        checked(State(name, units, dislodged, [[centre[:3] for centre in power_centres] for power_centres in centres])),
-        orders,
-    )
+    provinces = [[centre.partition("/")[0] for centre in power_centres] for power_centres in centres]
+    return Phase(checked(State(name, units, dislodged, provinces)), orders)
 
 
 def checked(state: State) -> State:
@@ -107,6 +123,9 @@ def checked(state: State) -> State:
                 if unit[2:5] == province
             ]
             raise BadGame("broken game", f"{state.name}: two units share {province}: {' and '.join(holders[:2])}")
+    for unit, places in (entry for options in state.dislodged for entry in options.items()):
+        if strange := [place for place in places if place not in INDEX]:
+            raise BadGame("broken game", f"{state.name}: {strange[0]!r}, a retreat of {unit}, is no place")
     centres = [centre for power_centres in state.centres for centre in power_centres]
     if strange := [name for name in centres if name not in INDEX or not known.is_centre[INDEX[name]]]:
         raise BadGame("broken game", f"{state.name}: {strange[0]!r} is no supply centre")

@@ -71,6 +71,23 @@ def _of_steps(
     return sums
 
 
+def of_unit_orders(batch: Batch, predicted: np.ndarray, name: str) -> Sums:
+    """As DipNet counts, from an order for each step (S,): each build is an order, and their sequence is no matter."""
+    spell = vocabulary().spell
+    by_order = np.zeros(2)
+    by_row = np.zeros(2)
+    start = 0
+    for view in batch.views:
+        for row in view.rows:
+            recorded = set(spell(row.orders[row.weights > 0]))
+            right = len(recorded.intersection(spell(predicted[start : start + len(row.steps)])))
+            count = len(recorded) + np.isin(row.steps, view.impossible).sum()
+            by_order += right, count
+            by_row += (right == count, 1) if count else (0, 0)
+            start += len(row.steps)
+    return {f"{name}_order_accuracy": by_order, f"{name}_row_accuracy": by_row}
+
+
 def of_value(batch: Batch, losses: np.ndarray, predicted: np.ndarray) -> Sums:
     """Each position counts once. Predictions tied for the top share the credit."""
     truth = np.stack([view.values for view in batch.views])

@@ -24,6 +24,9 @@ class Row(NamedTuple):
     weights: np.ndarray  # in the loss
     copies: int = 1  # it stands for so many equal rows; `weights` has the sum of theirs
 
+    def undecided(self) -> "Row":
+        return Row(self.steps, np.full_like(self.orders, NO_ORDER), np.ones(len(self.steps)))
+
 
 class View(NamedTuple):
     position: Position
@@ -51,7 +54,8 @@ def recorded_row(example: Example, powers: Iterable[int], weight: float = 1.0, c
     owners = position.powers[steps]
     answered = example.valid[owners] & (position.targets[steps] > NO_ORDER)
     orders = np.where(answered, position.targets[steps], NO_ORDER)
-    return Row(steps, orders, (answered & example.used[owners]) * (weight * copies), copies)
+    has_loss = answered & example.used[owners] & ~example.skipped[steps]
+    return Row(steps, orders, has_loss * (weight * copies), copies)
 
 
 def plain(example: Example, args: Namespace, joint: bool = False) -> View:

@@ -240,7 +240,7 @@ def test_press_reaches_only_a_model_that_learned_it(games, model):
         ("predict --waive_builds", "was False in training"),
         ("eval --temperature 1", "is for predict, play"),
         ("play --phase S1902M", "is for predict"),
-        ("play --opponent my_bot.py", "a program cannot play"),
+        ("play --opponent my_bot.py", "name a function in it"),
         ("eval --min_total_games 3", "--metadata_path"),
         ("eval --missing_orders hold", "was drop in training"),
         ("predict --output orders.csv", "written as JSON"),

@@ -25,7 +25,7 @@ def some_views(args, every=3):
 
 
 def question(position, seed=0):
-    return Question(position, list(range(7)), np.random.default_rng(seed))
+    return Question(position, None, list(range(7)), np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -133,7 +133,7 @@ def test_plan_facts():
     args, known = parse("--tactics_size 4"), vocabulary()
     position = reading(state("S1902M", {"FRANCE": ["A PIC", "A PAR", "A MAR"]})).position
     given = np.array([known.ids["A PIC S A MAR - BUR"], known.ids["A PAR - GAS"], 0])
-    batch = Batch([predict_io.view_of(question(position), args, False, False, given)], args, CPU)
+    batch = Batch([predict_io.view_of(question(position), args, given)], args, CPU)
     plan = features.Plan(batch.given, batch.steps)
 
     def facts(order):
@@ -147,7 +147,7 @@ def test_sampling_follows_the_probabilities_and_never_removes_a_unit_twice(games
     args = parse(tiny(games), FEATURES, "--micro_batch 500")
     model = random_model(args).eval()
     position = reading(state("W1902A", {"ITALY": ["A ROM", "F ION", "A TYR", "A VEN"]}, {"ITALY": ["ROM"]})).position
-    asked = [predict_io.view_of(question(position, seed), args, False, False) for seed in range(500)]
+    asked = [predict_io.view_of(question(position, seed), args) for seed in range(500)]
     decisions = train_sl.decide(model, asked, 1.0, explain=True)
     assert all(len(set(each.orders)) == 3 for each in decisions)
     shares = (np.array([each.orders[0] for each in decisions])[:, None] == position.candidates[:4]).mean(0)

@@ -26,7 +26,7 @@ from sl_helpers import (
 )
 
 import train_sl
-from tasks.sl import bots, engine, play, reading
+from tasks.sl import engine, reading
 from tasks.sl.board import POWERS
 
 NOISY = (
@@ -126,13 +126,6 @@ def test_play(learned):
     assert call("play --opponent gredy --model", learned).refused("gredy", "random, greedy")
 
 
-def test_the_greedy_bot_beats_the_random_one_and_a_game_does_not_depend_on_its_neighbours():
-    together = play.play([0, 1, 2], bots.BOTS["greedy"], bots.BOTS["random"], 0, 1904)
-    greedy = play.play([0], bots.BOTS["greedy"], bots.BOTS["greedy"], 0, 1904)[0].saved
-    assert "VIA" not in greedy and play.summary(together)["score"] > 0.25
-    assert play.play([1], bots.BOTS["greedy"], bots.BOTS["random"], 0, 1904)[0].centres == together[1].centres
-
-
 @pytest.mark.slow
 def test_signals_and_sigkill_end_in_the_weights_of_an_unbroken_run(games):
     flags = tiny(games), NOISY, "--max_steps 40 --minor_phase_share 0.5 --periodic_every 2"
@@ -207,3 +200,18 @@ def test_the_working_folder_as_data_with_metadata_and_values(games):
     assert "loss" in call("eval --model run --input", new).json
     plain, sampled = (call("predict --model run --input", new, each).out for each in ("", "--top_p 0.9"))
     assert plain != sampled
+
+
+def test_single_orders_are_scored_as_predict_gives_them(games, learned):
+    game = read_games(games)[3]
+    printed = call("eval --decode --input", write_games("game.json", [game]), "--model", learned).json
+    cut = [game | {"phases": game["phases"][: index + 1]} for index in range(len(game["phases"]) - 1)]
+    rows = [
+        [order in [each["order"] for each in answer["powers"][power]["orders"]] for order in orders]
+        for phase, answer in zip(game["phases"], train_sl.predict(train_sl.load(learned), cut), strict=False)
+        for power, orders in phase["orders"].items()
+        if orders
+    ]
+    assert printed["decoded_order_accuracy"] == pytest.approx(np.concatenate(rows).mean())
+    assert printed["decoded_row_accuracy"] == pytest.approx(np.mean(list(map(all, rows))))
+    assert printed["forced_order_accuracy"] == pytest.approx(printed["p_accuracy"], abs=0.03)

@@ -26,7 +26,7 @@ from sl_helpers import (
 )
 
 from common.cli.errors import InputError
-from tasks.sl import engine, features, spelling, splits
+from tasks.sl import engine, features, spelling, splits, views
 from tasks.sl import reading as files
 from tasks.sl.board import INDEX, LOCATIONS, POWERS, final_scores, phase_name, phase_number
 from tasks.sl.orders import CONVOY, HOLD, MOVE, RETREAT, SUPPORT_HOLD, SUPPORT_MOVE, vocabulary
@@ -349,3 +349,26 @@ def test_silence_in_winter_is_a_waiver_of_a_power_that_plays(games):
     assert not dataset(parse(*flags))[winter].used.any()
     example = dataset(parse(*flags, "--waive_builds"))[winter]
     assert set(names(example.position.targets[example.used[example.position.powers]])) == {"WAIVE"}
+
+
+def test_a_skipped_unit_holds_without_a_loss(games):
+    held, skipping = (dataset(parse(tiny(games), "--missing_orders", way)) for way in ("hold", "skip"))
+    args = parse(tiny(games))
+    without_loss = []
+    for index in held.indices:
+        for one, other in zip(*(views.plain(each[index], args).rows for each in (held, skipping)), strict=True):
+            assert one.orders.tolist() == other.orders.tolist() and one.weights.all()
+            without_loss += names(other.orders[other.weights == 0])
+    assert without_loss and all(order[-2:] in (" H", " D") for order in without_loss)
+
+
+def test_values_range_from_the_next_centres_to_the_final_ones_with_the_horizon(games):
+    final, near, middle, far = (
+        dataset(parse(tiny(games), "--value_horizon", years)) for years in ("none", "0.001", "1", "1e9")
+    )
+    phases = next(iter(read_games(games)))["phases"]
+    for index, phase in enumerate(phases[1:]):
+        centres = np.array([len(phase["state"]["centers"][power]) for power in POWERS])
+        assert near[index].scores[0] == pytest.approx(centres**2 / (centres**2).sum())
+        assert far[index].scores == pytest.approx(final[index].scores)
+        assert middle[index].scores.sum(1) == pytest.approx([1, 1])

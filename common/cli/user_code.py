@@ -1,16 +1,13 @@
-"""Functions in a user's own file, named as `my_ops.py:legendre`."""
+"""Functions in a user's own file, named as `my_file.py:my_function`."""
 
 import importlib.util
-import operator
 import sys
 import traceback
-from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from common.cli.errors import InputError
-from tasks.seq2seq.encoding import MOST_DIMENSIONS, Value
 
 
 def file_of(name: str | None) -> Path | None:
@@ -26,11 +23,8 @@ def paths_in(name: str) -> list[str]:
     return [path] if colon else []
 
 
-def load(args: Namespace, flag: str) -> Callable[..., Any]:
-    """Run the file, but only at the user's word: never because a stored model names it."""
-    name = getattr(args, flag)
-    if flag not in args.given:
-        raise InputError(f"the model names the code {name}, which is run only if you give it as --{flag}")
+def load(name: str, flag: str) -> Callable[..., Any]:
+    """Runs the file. So call it only at the user's word, and never because a stored model names it."""
     path = Path(name.rpartition(":")[0])
     function_name = name.rpartition(":")[2]
     spec = importlib.util.spec_from_file_location(f"user_{flag}", path.absolute())
@@ -38,14 +32,16 @@ def load(args: Namespace, flag: str) -> Callable[..., Any]:
         raise InputError(f"--{flag} {name}: there is no Python file {path}")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.absolute().parent))  # for its own imports
-    _guarded(spec.loader.exec_module, path)(module)
+    guarded(spec.loader.exec_module, path)(module)
     if not callable(function := getattr(module, function_name, None)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
         raise InputError(f"{path}: has no function {function_name!r}; it has {', '.join(defined) or 'none'}")
-    return _guarded(function, path)
+    return function
 
 
-def _guarded(function: Callable[..., Any], path: Path) -> Callable[..., Any]:
+def guarded(function: Callable[..., Any], path: Path) -> Callable[..., Any]:
+    """The same function, whose exceptions become a message with their line in that file."""
+
     def call(*arguments: Any) -> Any:
         try:
             return function(*arguments)
@@ -56,14 +52,3 @@ def _guarded(function: Callable[..., Any], path: Path) -> Callable[..., Any]:
             raise InputError(f"{path}{f', line {line}' if line else ''}: {type(error).__name__}: {error}") from error
 
     return call
-
-
-def as_value(result: Any, depth: int = 0) -> Value:
-    """Python's own integers and lists, from whatever NumPy, SymPy or a tuple made of them."""
-    result = result.tolist() if hasattr(result, "tolist") else result
-    if isinstance(result, list | tuple | range) and depth < MOST_DIMENSIONS:
-        return [as_value(part, depth + 1) for part in result]
-    try:
-        return int(operator.index(result))
-    except TypeError:
-        raise InputError(f"{repr(result)[:40]} is neither an integer nor a list of them") from None
