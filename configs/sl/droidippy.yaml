@@ -33,6 +33,6 @@ lr: 6e-3
 weight_decay: 0.1
 schedule: linear
 warmup_steps: 50
-max_steps: 3400
+max_steps: 4000
 log_every: 50
 periodic_every: none

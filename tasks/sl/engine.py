@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,6 +133,12 @@ def _scratch_game_at(state: State) -> Any:
     return game
 
 
+@functools.lru_cache(1)
+def _occupants(units: tuple[str, ...]) -> Callable[..., str | None]:
+    at_location = {place: unit for unit in units for place in (unit[2:], unit[2:5])}
+    return lambda place, any_coast=False: at_location.get(place[:3] if any_coast else place)
+
+
 @functools.cache
 def _scratch_game() -> Any:
     """One game that serves for every position. It has the package's rules, and leaves out its bookkeeping."""
@@ -157,6 +163,14 @@ def _scratch_game() -> Any:
 
         def build_caches(self) -> None:
             self.clear_cache()  # each is built when it is needed
+
+        def _resolve_moves(self) -> None:
+            """No unit moves meanwhile, and looking for the one in a place would take half of the time."""
+            self._occupant = _occupants(tuple(unit for power in self.powers.values() for unit in power.units))
+            try:
+                super()._resolve_moves()
+            finally:
+                del self._occupant
 
         def _build_list_possible_convoys(self) -> None:
             if self.convoy_paths_possible is not None:
