@@ -1,7 +1,7 @@
 # AMR from about a thousand graphs (The Little Prince), on two CPU cores. Results: docs/mrp.md.
 # Give --data_dir, or --train_data and --dev_data.
 frameworks: amr
-encoder: sentence-transformers/all-MiniLM-L6-v2
+encoder: FacebookAI/roberta-base
 char_embedding: false
 rule_min_overlap: 3
 
@@ -32,15 +32,15 @@ label_smoothing: 0.02
 grad_norm_lr: 0.005
 grad_norm_every: 8
 
-min_epochs: 18
+min_epochs: 21
 batch_size: 16
 accumulation_steps: 1
 optimizer: muon
 schedule: linear
 warmup_steps: 100
-encoder_learning_rate: 2e-4
+encoder_learning_rate: 1e-4
 encoder_delay_steps: 50
-encoder_freeze_layers: 0
+encoder_freeze_layers: 6
 layerwise_lr_decay: 0.85
 decoder_learning_rate: 2e-3
 decoder_weight_decay: 0.01

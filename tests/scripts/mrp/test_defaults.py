@@ -193,7 +193,7 @@ def test_the_warm_up_and_the_length_follow_the_data():
 
     assert planned("--config perin_eds", 1000) == (100, 6000, 2000)
     assert planned("", 30) == planned("--max_steps 3", 30) == (100, 300, 100)
-    assert (planned("--config amr", 80), planned("--config amr", 2)) == ((18, 100, 50), (250, 100, 50))
+    assert (planned("--config amr", 80), planned("--config amr", 2)) == ((21, 100, 50), (250, 100, 50))
     saved = Checkpoint("run", {"config": {"epochs": 7, "warmup_steps": 6000, "encoder_delay_steps": 9}})
     assert planned("", 2, saved) == (7, 6000, 9)
     assert planned("--warmup_steps 6000 --max_steps 3", 30)[1] == 6000
