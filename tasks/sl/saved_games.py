@@ -57,6 +57,8 @@ def _from_position(record: dict[str, Any]) -> dict[str, Any]:
     written = str(record.get("phase") or record.get("name") or "")
     if not (name := spelling.phase(written)):
         raise BadGame("broken game", f"`phase` is {written[:40]!r}, and should be as in F1904M or Fall 1904")
+    if name[-1] != "R" and "*" in str(record["units"]):
+        raise BadGame("broken game", f"{name}: * marks a dislodged unit, and this is no retreat phase")
     state = {"centers" if key == "centres" else key: value for key, value in record.items()}
     return record | {"phases": [{"name": name, "state": state}]}
 

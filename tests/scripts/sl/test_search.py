@@ -270,12 +270,13 @@ def test_a_replay_has_the_models_values_and_no_markup_of_the_user(games, model):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_a_browser_shows_a_phase_with_the_users_text_as_text(games, model):
-    replay_of(games, "--model", model)
-    phase = next(reading.read_games("game.json")).phases[1]
+    keys = "next.click(); back.click(); document.dispatchEvent(new KeyboardEvent('keydown', {key: 'ArrowLeft'}))"
+    write("page.html", [replay_of(games, "--model", model), f"<script>{keys}</script>"])
+    _, phase, linked, _ = next(reading.read_games("game.json")).phases
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --user-data-dir=profile --dump-dom"
     flags += " --no-sandbox" * (os.geteuid() == 0)
-    address = f"{Path('page.html').absolute().as_uri()}#{phase.state.name}"
+    address = f"{Path('page.html').absolute().as_uri()}#{linked.state.name}"
     shown = subprocess.run(["chromium", *flags.split(), address], capture_output=True, text=True, timeout=120).stdout
     shown = re.sub(r"(?s)<script.*?</script>", "", shown)
     assert f'<b id="phase">{phase.state.name}</b>' in shown and "<img" not in shown

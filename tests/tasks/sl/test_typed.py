@@ -65,6 +65,7 @@ def test_several_positions_a_retreat_and_centres_that_are_not_given():
         (["Winter 1904", "France: A PAR"], "builds follow from the centres"),
         (["F1904R", "France: A PAR"], "a retreat phase"),
         (["F1904R", "France: A PAR", "Italy retreats: A PAR - ROM"], "line 3: A PAR cannot reach 'ROM'"),
+        (['{"phase": "F1904M", "units": {"FRANCE": ["*A PAR"]}}'], "marks a dislodged unit"),
         (['{"phase": "soon", "units": {}}'], "`phase` is 'soon'"),
         (['{"phase": "F1904M", "units": {}}'], "has no `centers`"),
     ],
