@@ -164,9 +164,12 @@ def _scratch_game() -> Any:
         def build_caches(self) -> None:
             self.clear_cache()  # each is built when it is needed
 
+        def _all_units(self) -> tuple[str, ...]:
+            return tuple(unit for power in self.powers.values() for unit in power.units)
+
         def _resolve_moves(self) -> None:
             """No unit moves meanwhile, and looking for the one in a place would take half of the time."""
-            self._occupant = _occupants(tuple(unit for power in self.powers.values() for unit in power.units))
+            self._occupant = _occupants(self._all_units())
             try:
                 super()._resolve_moves()
             finally:
@@ -175,7 +178,7 @@ def _scratch_game() -> Any:
         def _build_list_possible_convoys(self) -> None:
             if self.convoy_paths_possible is not None:
                 return
-            fleets = [unit for power in self.powers.values() for unit in power.units if unit[0] == "F"]
+            fleets = [unit for unit in self._all_units() if unit[0] == "F"]
             if fleets != self._fleets:
                 super()._build_list_possible_convoys()
                 self._fleets = fleets

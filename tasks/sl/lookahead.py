@@ -62,7 +62,7 @@ class Payoffs:
             if state.name == COMPLETED:
                 self._values[key] = final_scores(state.centre_counts())[int(self._question.draw_size)]
             elif key not in self._values and key not in new:
-                ids = [vocabulary().ids[order] for given in orders + retreats for order in given]
+                ids = vocabulary().ids_of(orders + retreats)
                 new[key] = positions.without_steps(state, self._question.position.board, ids)
         if new:
             self._values |= dict(zip(new, self._values_of(list(new.values())), strict=True))

@@ -42,6 +42,11 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.names)
 
+    def ids_of(self, orders_by_power: Iterable[Iterable[str]]) -> list[int]:
+        """Without the orders that the vocabulary lacks."""
+        orders = itertools.chain.from_iterable(orders_by_power)
+        return [self.ids[order] for order in orders if order in self.ids]
+
     def spell(self, ids: Iterable[int]) -> list[str]:
         """As the engine takes them: each build on its own, and nothing for a waiver."""
         return [order for index in ids for order in self.names[index].split(";") if order not in ("", WAIVE)]

@@ -78,8 +78,7 @@ class _Table:
                 self.illegal_orders[power] += answer.illegal.get(power, 0)
         engine.give_orders(self.game, orders)
         self.game.process()
-        ids = vocabulary().ids
-        self.history.note(self.position, [ids[order] for given in orders for order in given if order in ids])
+        self.history.note(self.position, vocabulary().ids_of(orders))
         self._look()
 
     def result(self) -> Played:
