@@ -1498,8 +1498,7 @@ def run_play(args: Namespace, world: World) -> None:
     def model_agent(path: str | None, searches: bool) -> Agent:
         return Agent(build(checkpoint_io.read(path, __file__), args, world.device), searches)
 
-    standings = tournament.run(seats.players(args, model_agent), args, world, __file__)
-    command.write(args.output, world, [json.dumps(standings)])
+    tournament.run(seats.players(args, model_agent), args, world, __file__)
 
 
 def run_replay(args: Namespace, world: World) -> None:

@@ -7,10 +7,9 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from common.batches import chunks, shard, unshard
-from common.cli import config
+from common.cli import command, config
 from common.cli.errors import InputError
 from common.data import cache
 from common.distributed import World
@@ -24,8 +23,8 @@ MAY_CHANGE = "games", "save_games", "cache_dir", "resume"
 LOG_SECONDS = 60
 
 
-def run(players: Sequence[Player], args: Namespace, world: World, script: str) -> dict[str, Any] | None:
-    """The standings, in the first process."""
+def run(players: Sequence[Player], args: Namespace, world: World, script: str) -> None:
+    """Play the games, and write them and the standings. They leave the cache only after that."""
     folder = world.on_main(lambda: Path(args.cache_dir, f"sl-play-{_key(args, script)}"))
     with contextlib.ExitStack() as stack:
         if world.is_main:
@@ -34,17 +33,17 @@ def run(players: Sequence[Player], args: Namespace, world: World, script: str) -
         saved = stack.enter_context(files.open_output(args.save_games)) if args.save_games and world.is_main else None
         _play_missing(players, folder, args, world)
         if not world.is_main:
-            return None
+            return
         outcomes = []
         for number in range(args.games):
             outcome, game = _path(folder, number).read_text(encoding="utf-8").splitlines()
             outcomes.append(Outcome(*json.loads(outcome)))
             if saved:
                 saved.write(f"{game}\n")
-    shutil.rmtree(folder, ignore_errors=True)
     result = standings.summary(outcomes, [player.name for player in players])
     log.info("after %d games:\n%s", args.games, standings.table(result["players"]))
-    return result
+    command.write(args.output, world, [json.dumps(result)])
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _play_missing(players: Sequence[Player], folder: Path, args: Namespace, world: World) -> None:

@@ -221,6 +221,13 @@ def test_a_bots_exception_has_its_traceback_and_the_tournament_goes_on_after_it(
     assert "going on" not in call(flags).err
 
 
+def test_an_output_that_cannot_be_written_loses_no_game():
+    Path("taken").mkdir()
+    flags = "play --games 2 --last_year 1901 --players greedy random"
+    assert call(flags, "--output taken").refused("is a folder")
+    assert "going on after 2 of 2 games" in call(flags).err
+
+
 @pytest.mark.slow
 def test_two_processes_play_the_same_games(model):
     flags = "play --search --opponent greedy --games 3 --last_year 1901 --device cpu", SMALL, "--model", model
