@@ -10,6 +10,7 @@ B rows still going; K rows of the photo that has most; N tokens of all rows; R r
 E embedding size; H hidden size; A attention size; V words, of which 0 is start, end and padding.
 """
 
+import copy
 import functools
 import math
 import re
@@ -17,7 +18,7 @@ import sys
 from argparse import ArgumentTypeError, Namespace
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ from common.optim import Muon
 from common.run import Run
 from common.smoothing import LabelSmoothing
 from common.storage import checkpoints, records, stored, test_scores
+from common.storage.state import NOT_SAVED
 from common.storage.stored import Checkpoint
 from common.storage.test_scores import Scored
 from tasks.caption import (
@@ -67,13 +69,14 @@ from tasks.caption import (
     demo,
     eval_set,
     gallery,
+    judge,
     predictions,
     requests,
     scoring,
     splits,
     text,
 )
-from tasks.caption.backbone import Backbone
+from tasks.caption.backbone import PIXELS, Backbone
 from tasks.caption.batch import (
     DENSE_CAPTIONS,
     Batch,
@@ -86,6 +89,7 @@ from tasks.caption.batch import (
     shard_by_photo,
 )
 from tasks.caption.constraints import Constraints
+from tasks.caption.records import PLAIN_STYLE
 from tasks.caption.recurrent import for_many_steps
 from tasks.caption.reward import Reward
 from tasks.caption.spec import DataSpec
@@ -132,6 +136,9 @@ def make_parser() -> flags.Parser:
     decoding = "train prepare eval predict"
     probability = flags.number(float, "a share from 0 to 1", lambda value: 0 <= value <= 1)
     length = flags.number(int, "a length from 1 to 1000", lambda value: 1 <= value <= 1000)
+    strength = flags.number(float, "a strength from 0 to 100", lambda value: 0 <= value <= 100)
+    picture_side = flags.number(int, "a size from 32 to 1024", lambda value: 32 <= value <= 1024)
+    neighbours = flags.number(int, "a count from 0 to 100", lambda value: 0 <= value <= 100)
     of_one_use: dict[str, Any] = {"role": LAUNCH, "if_unread": True}
     # fmt: off
     flag = parser.group("model", "eval predict")
@@ -150,6 +157,9 @@ def make_parser() -> flags.Parser:
     flag = parser.group("scores", "eval score")
     flag("--predictions", **of_one_use, writes=True,
          help="also write each caption with its own scores to this JSON or CSV file")
+    flag = parser.group("styles", "eval")
+    flag("--cross_styles", **of_one_use, action=Switch,
+         help="also ask for each other style, and test whether a style's own captions score differently")
     flag = parser.group("references", "score")
     flag("--reference", **of_one_use, reads=True, nargs="+", help="caption files to score against")
     flag("--partial", **of_one_use, action=Switch, help="score only what has both a prediction and a reference")
@@ -201,6 +211,8 @@ def make_parser() -> flags.Parser:
     flag = parser.group("preparation", training)
     flag("--backbone", role=MODEL, reads=True, default="google/siglip-base-patch16-224",
          help="frozen image network, as a Hugging Face name or a folder; pixels needs none")
+    flag("--image_size", role=MODEL, type=optional(picture_side),
+         help="pixels a side that the backbone sees; its time follows their square [as it was trained]")
     flag("--feature_grid", role=MODEL, type=positive_int, default=7,
          help="a photo's features are pooled to this many cells a side")
     flag("--word_count_threshold", role=TRAINING, type=optional(non_negative_int),
@@ -222,6 +234,10 @@ def make_parser() -> flags.Parser:
     flag("--use_styles", role=MODEL, action=Switch, default=True, help="embed the style, if the captions have any")
     flag("--word_gate", role=MODEL, action=Switch, default=True,
          help="scale each word's logit by a gate that sees the photo")
+    flag("--retrieve_photos", role=MODEL, type=neighbours, default=0,
+         help="with no dense captions, the text branch reads captions of so many nearest training photos; "
+              "the model then carries the training captions")
+    flag("--copy_words", role=MODEL, action=Switch, help="raise the logits of the words that the text branch reads")
     flag("--norm_att_feat", role=MODEL, action=Switch, help="scale each region's features to length 1")
     flag("--use_bn", role=MODEL, action=Switch,
          help="centre and scale each feature by its mean and spread in the training photos")
@@ -237,6 +253,8 @@ def make_parser() -> flags.Parser:
          help="weight of the gate's loss; the words' loss has the rest")
     flag("--label_smoothing", role=VALIDATION | Role.FIXED, type=fraction, default=0.0,
          help="share of each target spread over the other words")
+    flag("--rehearsal_weight", role=TRAINING, type=amount, default=0.0,
+         help="with --init_from, weight of the loss that keeps those of its styles that the new captions lack")
     flag("--scheduled_sampling_start", role=TRAINING, type=unset_if_negative,
          help="epoch from which the model's own words are fed back [never]")
     flag("--scheduled_sampling_increase_every", role=TRAINING, type=positive_int, default=5,
@@ -323,6 +341,8 @@ def make_parser() -> flags.Parser:
     flag = parser.group("search; in training, beam_size is val_beam_size", decoding)
     flag("--beam_size", **of_one_use, type=optional(positive_int),
          help="hypotheses of all groups together [3, or 1 when sampling]")
+    flag("--guidance", role=VALIDATION, type=strength, default=0.0,
+         help=f"how far the words are pushed away from those of the other styles; not in the {PLAIN_STYLE} one")
     flag = parser.group("search", "eval predict")
     flag("--sample_method", **of_one_use, type=sample_method, reads=False, default="greedy",
          help="how words are chosen: greedy, sample, gumbel, top5 (top-k) or top0.9 (nucleus)")
@@ -376,6 +396,8 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
         (args.beam_size % args.group_size, f"--beam_size {args.beam_size} is no multiple of --group_size"),
         (sampling and not training and args.beam_size > 1, "choose one of --sample_method and --beam_size"),
         (args.verb in ("eval", "score") and len(args.style or []) > 1, f"{args.verb} takes one --style"),
+        (args.cross_styles and args.style, "choose one of --cross_styles and --style"),
+        (training and args.rehearsal_weight and not args.init_from, "name the model to go on from as --init_from"),
         (args.input_json and args.captions, "choose one of --captions and --input_json"),
         (args.input and args.typed & {"captions", "val_captions", "input_json"}, "--input names all that is scored"),
         (prepared_files and not args.input_json, f"--{''.join(prepared_files[:1])} needs --input_json"),
@@ -398,7 +420,9 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
         (not args.noamopt, named("noamopt_"), "there is no --noamopt"),
         (not args.reduce_on_plateau, named("reduce_on_plateau_"), "there is no --reduce_on_plateau"),
         (not args.word_gate, "gate_loss_weight", "there is no word gate"),
-        (args.input_att_dir, "backbone feature_grid images", "the features are given"),
+        (not args.use_dense_captions and training, "retrieve_photos copy_words", "there is no text branch"),
+        (args.input_att_dir, "backbone image_size feature_grid images", "the features are given"),
+        (args.backbone == PIXELS, "image_size", "--feature_grid sets the size of --backbone pixels"),
         (args.input_json, "word_count_threshold", "the vocabulary is given"),
         (args.data_dir or args.captions or args.input_json, "demo_scenes", "real data is named"),
         (args.beam_size == 1 and not training, "length_penalty", "there is no beam"),
@@ -449,6 +473,7 @@ class Encoded(NamedTuple):
     branches: list[BranchInputs]
     gate_logits: Tensor | None  # (P, V)
     gate: Tensor | None  # their sigmoid
+    dense_words: Tensor | None  # (P, V) the share of a photo's dense captions that have each word
 
 
 def lstm(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
@@ -561,6 +586,7 @@ class Captioner(nn.Module):
         self.textual = Branch(args, DENSE_CAPTIONS * hidden + style_width) if spec.has_dense else None
         self.classifier = nn.Linear(hidden, words)
         self.gate = nn.Linear(fc_width, words) if args.word_gate else None
+        self.copy_strength = nn.Linear(hidden, 1) if spec.has_dense and args.copy_words else None
         self.smoothing = LabelSmoothing(words, args.label_smoothing, kl=True)
         self.constraints = Constraints(spec, args)
         self.scheduled_sampling_prob = 0.0  # the loop sets it for each epoch
@@ -602,21 +628,38 @@ class Captioner(nn.Module):
             self.classifier.bias.copy_(gain * (log_counts - log_counts.mean()))
 
     def start_from_model(self, checkpoint: Checkpoint) -> None:
-        """Words that the stored model lacks come last, and keep their fresh rows."""
+        """New words and styles come last, and start so that the model computes what the stored one did."""
+        old_spec = DataSpec.of(checkpoint.content)
+        fresh = self.state_dict()
         weights = dict(checkpoint.weights)
-        for key, fresh in self.state_dict().items():
-            has_word_rows = key.startswith(("embedding.", "classifier.", "gate."))
-            if has_word_rows and key in weights and weights[key].shape[1:] == fresh.shape[1:]:
-                weights[key] = torch.cat([weights[key], fresh[len(weights[key]) :]])
+        # To the stored model the new words were UNK, so they start as that.
+        new_words = len(self.spec.vocabulary) - len(old_spec.vocabulary)
+        for key in (key for key in weights if key.startswith(("embedding.", "classifier.", "gate."))):
+            rows = weights[key][[old_spec.vocabulary.unk] * new_words]
+            if key == "classifier.bias":
+                rows -= math.log(1 + new_words)
+            weights[key] = torch.cat([weights[key], rows])
+        if old_spec.styles:  # a new style starts amid the old ones, and a little apart from other new ones
+            table = weights["style.0.weight"]
+            new_styles = torch.randn(len(self.spec.styles) - len(table), table.size(1))
+            weights["style.0.weight"] = torch.cat([table, table.mean(0) + 0.5 * new_styles])
+        elif self.style:  # the LSTMs do not listen to the styles yet
+            weights |= {key: value for key, value in fresh.items() if key.startswith("style.")}
+            for key in (key for key in weights if key.endswith("from_fixed.weight")):
+                weights[key] = F.pad(weights[key], (0, self.args.input_encoding_size))
         checkpoints.load_weights(self, weights, checkpoint.path)
 
-    def encode(self, batch: Batch) -> Encoded:
+    def encode(self, batch: Batch, in_other_styles: bool = False) -> Encoded:
         """Each photo once, for all its styles, captions and samples."""
         dense = [self.read_dense(self.reader, batch.dense)] if self.reader else []
-        return self.read_photos(batch, dense)
+        style = [self.style(batch.style)] if self.style else []  # (I, E)
+        if self.style and in_other_styles:  # the mean of all but an item's own
+            styles = self.style(torch.arange(len(self.spec.styles), device=self.device))
+            style = [(styles.sum(0) - style[0]) / (len(styles) - 1)]
+        return self.read_photos(batch, dense, style)
 
     @compilable
-    def read_photos(self, batch: Batch, dense: list[tuple[Tensor, Tensor, Tensor]]) -> Encoded:
+    def read_photos(self, batch: Batch, dense: list[tuple[Tensor, Tensor, Tensor]], style: list[Tensor]) -> Encoded:
         fc_feats = batch.fc_feats
         att_feats = self.normalized(batch.att_feats)
         if self.standardize:
@@ -626,15 +669,18 @@ class Captioner(nn.Module):
         regions = self.drop(F.relu(self.cells(att_feats)))  # (P, R, H)
         sources = [(summary, regions, batch.att_mask), *dense]
 
-        style = [self.style(batch.style)] if self.style else []  # (I, E)
         branch_inputs = []
         for branch, (summary, values, real) in zip(self.branches, sources, strict=True):
             fixed = torch.cat([summary.index_select(0, batch.photo), *style], 1)
             branch_inputs.append(branch.read(fixed, values, real, self.args.fast_recurrence))
+        dense_words = None
+        if self.copy_strength:
+            bags = fc_feats.new_zeros(*batch.dense.shape[:2], len(self.spec.vocabulary))  # (P, 5, V)
+            dense_words = bags.scatter_(2, batch.dense, (batch.dense != END).to(bags.dtype)).mean(1)
         if not self.gate:
-            return Encoded(branch_inputs, None, None)
+            return Encoded(branch_inputs, None, None, dense_words)
         gate_logits = self.gate(fc_feats)
-        return Encoded(branch_inputs, gate_logits, gate_logits.sigmoid())
+        return Encoded(branch_inputs, gate_logits, gate_logits.sigmoid(), dense_words)
 
     def read_dense(self, reader: nn.LSTMCell, dense: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(P, 5, length) -> the last hidden states (P, 5H), all cell states (P, R, H), and which are real (P, R)."""
@@ -682,6 +728,8 @@ class Captioner(nn.Module):
         logits = self.classifier(outputs)
         if encoded.gate is not None:
             logits = logits * encoded.gate.index_select(0, photo)
+        if self.copy_strength and encoded.dense_words is not None:
+            logits = torch.addcmul(logits, self.copy_strength(outputs), encoded.dense_words.index_select(0, photo))
         return logits.float()
 
     def forward(self, encoded: Encoded, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -785,6 +833,40 @@ def training_loss(model: Captioner, batch: Batch) -> dict[str, Tensor]:
     encoded = model.encode(batch)
     losses = cross_entropy(model, encoded, batch)
     return losses
+
+
+def rehearsal_loss(model: Captioner, teacher: "Teacher", batch: Batch) -> Tensor:
+    """Learning without forgetting (Li and Hoiem 2016), summed over items.
+
+    The starting model captions each new photo in an old style. The loss is the mean KL divergence from it along that.
+    """
+    args = model.args
+    rngs = [keyed_rng(args.seed, "rehearsal", item.visit, item.number) for item in batch.items]
+    old_batch = batch.in_styles([rng.choice(teacher.styles) for rng in rngs])
+    uniform = np.stack([1 - rng.random(args.max_length) for rng in rngs])
+    with torch.no_grad():
+        encoded = teacher.model.encode(old_batch)
+        rows = old_batch.rows(np.arange(len(rngs)))
+        captions, _ = sample(teacher.model, encoded, rows, uniform)
+        targets = Targets(old_batch, [[caption] for caption in captions])
+        old_logits, _ = teacher.model(encoded, targets)  # (N, V)
+    logits, _ = model(model.encode(old_batch), targets)
+    divergences = F.kl_div(logits.log_softmax(1), old_logits.softmax(1), reduction="none").sum(1)  # (N,)
+    lengths = to_device(np.array(list(map(len, captions))), model.device)
+    return (divergences / lengths[targets.caption]).sum()
+
+
+class Teacher(NamedTuple):
+    model: Captioner  # as the run began
+    styles: list[int]  # those that no training caption has
+
+
+def make_teacher(model: Captioner, dataset: data.Dataset) -> Teacher | None:
+    old_styles = sorted(set(range(len(model.spec.styles))) - {item.style for item in dataset.items})
+    if not (old_styles and model.args.rehearsal_weight):
+        return None
+    shared = {id(part): part for part in (model.args, model.spec)}
+    return Teacher(copy.deepcopy(model, shared).requires_grad_(False).eval(), old_styles)
 
 
 def loss_counts(model: Captioner, examples: Sequence[Item]) -> dict[str, float]:
@@ -942,9 +1024,40 @@ def through_end(words: list[int]) -> list[int]:
     return words[: words.index(END) + 1] if END in words else words
 
 
+class Guide:
+    """Classifier-free guidance (Ho and Salimans 2022). Each row also runs in a blend of the other styles, and
+
+    logits = own + strength * (own - other).
+    """
+
+    def __init__(self, model: Captioner, batch: Batch, rows: Rows) -> None:
+        self.model = model
+        self.encoded = model.encode(batch, in_other_styles=True)
+        self.state = model.initial_state(rows)
+        strengths = [model.args.guidance * (style.casefold() != PLAIN_STYLE) for style in model.spec.styles]
+        self.strength = to_device(np.array(strengths, np.float32), model.device)[batch.style]  # (I,)
+
+    def guided(self, logits: Tensor, rows: Rows, history: Tensor) -> Tensor:
+        self.state, other_logits = self.model.next_logits(self.encoded, rows, history, self.state)
+        return logits + self.strength[rows.item, None] * (logits - other_logits)
+
+    def select(self, index: Tensor) -> None:
+        self.state = self.state.select(index)
+
+
+def make_guide(model: Captioner, batch: Batch, rows: Rows) -> Guide | None:
+    return Guide(model, batch, rows) if model.args.guidance and len(model.spec.styles) > 1 else None
+
+
 @torch.no_grad()
 def sample(
-    model: Captioner, encoded: Encoded, rows: Rows, uniform: np.ndarray, method: str = "sample", temperature: float = 1
+    model: Captioner,
+    encoded: Encoded,
+    rows: Rows,
+    uniform: np.ndarray,
+    method: str = "sample",
+    temperature: float = 1,
+    guide: Guide | None = None,
 ) -> tuple[list[list[int]], Tensor]:
     """Each row's words, through its end token, and their log-probability.
 
@@ -958,6 +1071,8 @@ def sample(
     for time_step in range(noise.size(1)):
         history = written[going, :time_step]
         state, logits = model.next_logits(encoded, rows, history, state)
+        if guide:
+            logits = guide.guided(logits, rows, history)
         logits = model.constrained(logits, history)
         log_probs = (logits / temperature).log_softmax(1)  # (B, V)
         words = logits.argmax(1)
@@ -976,6 +1091,8 @@ def sample(
                 going = going[kept]
                 rows = rows.select(kept)
                 state = state.select(kept)
+                if guide:
+                    guide.select(kept)
     return list(map(through_end, written.tolist())), log_prob
 
 
@@ -1019,6 +1136,7 @@ def beam_search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[l
     width = args.beam_size // groups
     rows = batch.rows(np.arange(items).repeat(args.beam_size))
     state = model.initial_state(rows)
+    guide = make_guide(model, batch, rows)
     going = torch.arange(items, device=device)  # (I,) those still being searched
     history = rows.item.new_zeros(len(rows.item), 0)  # (I * G * W, time)
     scores = torch.full((items, groups, width), -math.inf, device=device)  # with the diversity penalties
@@ -1029,12 +1147,16 @@ def beam_search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[l
     for length in range(1, args.max_length + 1):
         # Extend the hypotheses.
         state, logits = model.next_logits(encoded, rows, history, state)
+        if guide:
+            logits = guide.guided(logits, rows, history)
         log_probs = model.constrained(logits, history).log_softmax(1).unflatten(0, scores.shape)  # (I, G, W, V)
         scores, parents, words = best_extensions(scores[..., None] + log_probs, args.diversity_lambda)
         first_rows = torch.arange(0, scores.numel(), width, device=device).view(-1, groups, 1)
         parent_rows = (first_rows + parents).flatten()
         history = torch.cat([history[parent_rows], words.view(-1, 1)], 1)
         state = state.select(parent_rows)
+        if guide:
+            guide.select(parent_rows)
 
         # The best that has ended in a group may replace its winner.
         ended = (words == END) | (length == args.max_length)
@@ -1057,6 +1179,8 @@ def beam_search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[l
             history = history[kept_rows]
             rows = rows.select(kept_rows)
             state = state.select(kept_rows)
+            if guide:
+                guide.select(kept_rows)
 
     ranking = winner_scores.argsort(dim=1, descending=True, stable=True)
     ranked = winners.take_along_dim(ranking[:, :, None], 1).tolist()
@@ -1074,7 +1198,8 @@ def search(model: Captioner, encoded: Encoded, batch: Batch) -> list[list[list[s
             rngs = (keyed_rng(args.seed, "predict", item.number, item.style) for item in batch.items)
             uniform = np.stack([1 - rng.random(args.max_length) for rng in rngs])
         rows = batch.rows(np.arange(len(batch.items)))
-        samples, _ = sample(model, encoded, rows, uniform, args.sample_method, args.temperature)
+        guide = make_guide(model, batch, rows)
+        samples, _ = sample(model, encoded, rows, uniform, args.sample_method, args.temperature, guide)
         item_captions = [[caption] for caption in samples]
     bad_endings = model.spec.bad_endings if args.trim_bad_endings else []
     return [
@@ -1113,7 +1238,25 @@ def evaluate(
     if not write:
         return {"loss": loss, "n": len(dataset.items)}, []
     scores, details = scoring.score([texts.get(number, "") for number in range(len(dataset.records))], dataset.records)
+    if model.spec.judge:
+        asked = model.args.style[0] if model.args.style else None
+        judge.add_scores(model.spec.judge, scores, details, dataset.records, asked)
     return {"loss": loss} | scores, details
+
+
+def add_other_styles(
+    model: Captioner, dataset: data.Dataset, world: World, scores: dict[str, Any], details: list[dict[str, Any]]
+) -> None:
+    """For each style's references: the CIDEr of the captions in each other style, and whether the gap is chance."""
+    for style, asked in enumerate(model.spec.styles):
+        _, other_details = evaluate(model, dataset.in_style(style), world)
+        for name, style_scores in scores["by_style"].items():
+            if model.spec.find_style(name) == style:
+                continue
+            numbers = [number for number, record in enumerate(dataset.records) if record.style == name]
+            own, other = ([some[number]["caption"] for number in numbers] for some in (details, other_details))
+            style_records = [dataset.records[number] for number in numbers]
+            style_scores.setdefault("asked_for", {})[asked] = scoring.against(own, other, style_records)
 
 
 # Training ------------------------------------------------------------------------------------------------------------
@@ -1122,9 +1265,11 @@ CURVES = (  # the panels of curves.png
     ("train_loss", "loss", "train_*_loss"),
     ("CIDEr",),
     ("Bleu_4", "ROUGE_L"),
+    ("style_accuracy", "reference_style_accuracy"),
     ("sample_reward", "greedy_reward"),
     ("lr",),
 )
+HEADLINES = "loss", "Bleu_4", "ROUGE_L", "CIDEr", "style_accuracy", "bad_count_rate"  # the scores that the log shows
 
 
 @dataclass
@@ -1140,6 +1285,7 @@ class TrainState:
     tally: Tally  # means since the last record
     baseline: RewardBaseline
     plateau: Plateau
+    teacher: Teacher | None = field(default=None, metadata=NOT_SAVED)  # `run.start` is given its model to save
     step: int = 0  # updates made so far
 
 
@@ -1154,12 +1300,20 @@ def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dic
     model = state.model
     args = model.args
     examples = [item for batch in batches for item in batch.items]
-    terms = LossTerms(loss_counts(model, examples), world, loss_weights(model))
+    counts = loss_counts(model, examples)
+    weights = loss_weights(model)
+    if state.teacher:
+        counts["rehearsal"] = len(examples)
+        weights["rehearsal"] = args.rehearsal_weight
+    terms = LossTerms(counts, world, weights)
 
     model.zero_grad()
     for batch in batches:
         with devices.autocast(args.precision, world.device), devices.compiling(args.compile):
             losses = training_loss(model, batch)
+        if state.teacher:
+            with devices.autocast(args.precision, world.device):
+                losses["rehearsal"] = rehearsal_loss(model, state.teacher, batch)
         loss = terms.add(losses)  # the weighted sum of each term over its count in the whole update
         state.scaler.scale(loss).backward()
     gradients.all_reduce(model, world)
@@ -1300,7 +1454,7 @@ def validate(run: Run, state: TrainState, model: Captioner, valid: data.Dataset)
     writes = args.language_eval or reinforcing(args, epochs.done)
     scores, details = evaluate(model.eval(), valid, run.world, writes)
     run.record("valid", {"epoch": epochs.elapsed} | scores, logged=False)
-    headlines = {key: scores[key] for key in ("loss", "Bleu_4", "ROUGE_L", "CIDEr", "bad_count_rate") if key in scores}
+    headlines = {key: scores[key] for key in HEADLINES if key in scores}
     by_style = {style: style_scores["CIDEr"] for style, style_scores in scores.get("by_style", {}).items()}
     of_styles = f"  (CIDEr {describe(by_style)})" if 0 < len(by_style) <= 5 else ""
     log.info("valid %s%s", describe({"step": state.step, "epoch": epochs.elapsed} | headlines), of_styles)
@@ -1377,8 +1531,10 @@ def train(args: Namespace, world: World) -> None:
             tally=Tally("captions"),
             baseline=RewardBaseline(),
             plateau=plateau,
+            teacher=make_teacher(model, dataset),
         )
-        run.start(state, spec.metadata(), CURVES, validate_first=bool(args.init_from))
+        also_saved = {"starting_model": state.teacher.model} if state.teacher else {}
+        run.start(state, spec.metadata(), CURVES, validate_first=bool(args.init_from), **also_saved)
         if run.scored_anew:
             plateau.best = -math.inf
             plateau.epochs_without_gain = 0
@@ -1449,6 +1605,8 @@ def show_result(run: Run, model: Captioner, valid: data.Dataset) -> None:
 def build(checkpoint: Checkpoint, args: Namespace, device: torch.device) -> Captioner:
     """A stored model, with its own settings under those that the user gave."""
     settings = finalize_args(checkpoint_io.settings_under(checkpoint, args), device)
+    if settings.guidance and "guidance" in args.typed and len(checkpoint.content["styles"]) < 2:
+        raise InputError("--guidance sets a style off from the others, and this model has no two")
     return stored.build(checkpoint, lambda: Captioner(settings, DataSpec.of(checkpoint.content)), device)
 
 
@@ -1535,10 +1693,12 @@ def score_model(args: Namespace, world: World) -> Scored:
     command.check_stdin(*args.input or [])
     checkpoint = stored.read(args.model, __file__, "caption")
     model = build(checkpoint, args, world.device)
-    if args.style and not model.spec.styles:
-        raise InputError("--style: this model was trained without styles")
+    if (args.style or args.cross_styles) and not model.spec.styles:
+        raise InputError(f"--{'style' if args.style else 'cross_styles'}: this model was trained without styles")
     dataset = eval_set.evaluation_set(model.args, model.spec, checkpoint, world.device)
     scores, details = evaluate(model, dataset, world)
+    if args.cross_styles:
+        add_other_styles(model, dataset, world, scores, details)
     if args.predictions and world.is_main:
         predictions.write(args.predictions, details)
     means_over_items = [key for key in ("CIDEr", "ROUGE_L") if scores[key] is not None]
@@ -1564,7 +1724,8 @@ def run_test(args: Namespace, world: World) -> None:
 
 def run_predict(args: Namespace, world: World) -> None:
     command.check_stdin(*args.input or ["-"])
-    model = build(stored.read(args.model, __file__, "caption"), args, world.device)
+    checkpoint = stored.read(args.model, __file__, "caption")
+    model = build(checkpoint, args, world.device)
     asked = requests.requests_of(args.input or ["-"], model.args, model.spec)
     failed = Skipped()
     for_gallery = []
@@ -1582,7 +1743,7 @@ def run_predict(args: Namespace, world: World) -> None:
 
     command.write(args.output, world, predictions.as_lines(results(), args.output))
     if args.html and world.is_main:
-        command.write(args.html, world, gallery.page(for_gallery))
+        command.write(args.html, world, gallery.page(for_gallery, Path(checkpoint.path), checkpoint.content["step"]))
     if failed.counts.total() == len(asked):
         raise InputError(failed.lines()[0])
     failed.report()
@@ -1596,7 +1757,9 @@ def run_score(args: Namespace, world: World) -> None:
     command.check_stdin(*paths)
     style = args.style[0] if args.style else None
     pairs = predictions.paired(paths, args.reference, columns.Options.of(args), style, args.split, args.partial)
-    scores, details = scoring.score(*pairs)
+    scores, details = scoring.score(pairs.captions, pairs.records)
+    if len(judge.styles_of(pairs.training)) > 1:
+        judge.add_scores(judge.fit(pairs.training), scores, details, pairs.records)
     if args.predictions and world.is_main:
         predictions.write(args.predictions, details)
     command.write(args.output, world, [records.as_json(scores)])

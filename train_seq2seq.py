@@ -14,6 +14,7 @@ import contextlib
 import functools
 import itertools
 import math
+import statistics
 import sys
 import time
 from argparse import ArgumentTypeError, Namespace
@@ -23,6 +24,7 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -40,6 +42,7 @@ from common.cli.flags import (
     fraction,
     non_negative_int,
     optional,
+    positive_float,
     positive_int,
     signed_int,
     unset_if_negative,
@@ -64,11 +67,13 @@ from tasks.seq2seq import (
     data,
     export,
     inspection,
+    mixture,
     optimizer_spec,
     pictures,
     predict_io,
     problem,
     starting,
+    task_list,
 )
 from tasks.seq2seq.batch import Batch, Padded, Prompts, pad, unpad
 from tasks.seq2seq.encoding import (
@@ -87,10 +92,12 @@ from tasks.seq2seq.int2int import flags as int2int_flags
 from tasks.seq2seq.int2int import folder as int2int_folder
 from tasks.seq2seq.int2int import log_lines
 from tasks.seq2seq.int2int.checkpoint import is_int2int
-from tasks.seq2seq.metrics import TASK, VALID_LOSS, Selection, scored_inputs
+from tasks.seq2seq.metrics import MEANS_OVER_TASKS, VALID_LOSS, Selection, scored_inputs
+from tasks.seq2seq.mixture import Mixture
 from tasks.seq2seq.operations import BUILT_IN, OUTCOME_POWERS
 from tasks.seq2seq.optimizer_spec import OptimizerSpec
 from tasks.seq2seq.scoring import NOT_RUN, Hypothesis, Outcome, Scorer
+from tasks.seq2seq.task_list import TASK
 
 # Flags ---------------------------------------------------------------------------------------------------------------
 # A new flag needs no `role`. Giving it one (common/cli/roles.py) lets runs that differ in it share their cache.
@@ -115,17 +122,31 @@ def make_parser() -> flags.Parser:
     text = optional(str)
     real = flags.number(float, "a number", math.isfinite)
     exponent = flags.number(float, "a number from -10 to 10", lambda value: abs(value) <= 10)
+    answers = flags.number(int, "a count from 1 to 1,000,000", lambda value: 1 <= value <= 10**6)
+    width = flags.number(int, "a count from 1 to 10,000", lambda value: 1 <= value <= 10**4)
+    share = flags.number(float, "a share above 0, up to 1", lambda value: 0 < value <= 1)
+    of_one_use: dict[str, Any] = {"role": LAUNCH, "if_unread": True}
+    functions_in = task_list.or_by_task(user_code.paths_in)
     operands = "uniform", "log_uniform", "mixed"
     outcomes = "natural", *OUTCOME_POWERS
     # fmt: off
     flag = parser.group("models", "eval predict")
     flag("--model", role=LAUNCH, reads=True, help="checkpoint or run folder, ours or Int2Int's")
+    flag("--task", **of_one_use, reads=False, help="one of the model's --tasks, by its name [eval: all]")
     flag = parser.group("input and output", "eval predict convert")
     flag("--input", role=LAUNCH, reads=True,
          help="examples, or for predict inputs, as tokens or plain integers; - is standard input")
     flag("--output", role=LAUNCH, writes=True, default="-", help="file to write; - is standard output")
     flag = parser.group("prediction", "predict")
     flag("--output_tokens", role=LAUNCH, action=Switch, help="answer in tokens, not in plain integers")
+    flag("--samples", **of_one_use, type=optional(answers), help="draw so many answers, and give them as a JSON list")
+    flag("--temperature", **of_one_use, type=positive_float, default=1.0, help="temperature of --samples")
+    flag("--top_p", **of_one_use, type=share, default=1.0,
+         help="--samples draws among the likeliest tokens that together have this probability")
+    flag("--nbest", **of_one_use, type=optional(width), help="give a beam's best so many answers, as a JSON list")
+    flag = parser.group("predictions", "eval")
+    flag("--predictions", **of_one_use, writes=True,
+         help="also write each input, answer, prediction and verdict to this .csv, .tsv or .jsonl file")
     flag = parser.group("conversion", "convert")
     flag("--to", role=LAUNCH, type=str.lower, choices=predict_io.FORMS,
          help="form to write [by the ending of --output, else tokens]")
@@ -134,7 +155,10 @@ def make_parser() -> flags.Parser:
     flag("--operation", role=VALIDATION | ADJUSTABLE, reads=user_code.paths_in, default="data",
          help=f"problem to generate: {', '.join(BUILT_IN)}, or your own as my_ops.py:function; data for files alone")
     flag("--data_types", role=ADJUSTABLE, reads=False, type=text,
-         help="types of input and output, as IN:OUT, each of int, int[n], int[n][m], int[], range(n), range(a,b), any")
+         help="types of input and output, as IN:OUT, each of int, int[n], int[n][m], int[], range(n), range(a,b), any;"
+              " IN may be none")
+    flag("--low_digits_first", role=DATA | MODEL, action=Switch,
+         help="write each number from its lowest digit, the order in which carries go")
     flag("--base", role=DATA | ADJUSTABLE, type=positive_int, default=1000, help="base of the digits")
     flag("--input_layout", role=ADJUSTABLE, type=optional(str.lower), choices=LAYOUTS,
          help="plain inputs become V2 + 1 + 2, or + 1 + 2, or 1 2 [as in the training file]")
@@ -152,6 +176,12 @@ def make_parser() -> flags.Parser:
          help="do not generate or train on an input or output of so many tokens [no limit]")
     flag("--max_outcome", role=VALIDATION, type=positive_int, default=100,
          help="largest gcd, where gcds are drawn first")
+
+    flag = parser.group("several problems", with_model)
+    flag("--tasks", role=VALIDATION | ADJUSTABLE, reads=task_list.paths_in, type=text,
+         help="operations, my_ops.py:functions and training files between commas, each with an optional =weight")
+    flag("--task_types", role=DATA | ADJUSTABLE, reads=False, type=text,
+         help="--data_types for some of --tasks, as NAME=IN:OUT,NAME=IN:OUT [inferred; for a file, any:any]")
 
     flag = parser.group("tables", f"{with_model} convert")
     flag("--input_columns", role=DATA | VALIDATION, reads=False, nargs="+",
@@ -176,15 +206,21 @@ def make_parser() -> flags.Parser:
          help="distribution of operands after --switch_after [operand_distribution]")
     flag("--later_outcome_distribution", role=TRAINING, choices=outcomes,
          help="distribution of gcds after --switch_after [outcome_distribution]")
+    flag("--train_size", role=VALIDATION, type=optional(positive_int),
+         help="train on a fixed set of so many generated examples, and validate on other inputs")
+    flag("--train_share", role=VALIDATION, type=optional(share),
+         help="train on this share of a generated problem's inputs, and validate on the rest [0.9 if it is small]")
+    flag("--split_seed", role=VALIDATION, type=non_negative_int, default=0,
+         help="seed that chooses the inputs of --train_size and --train_share")
     flag("--num_workers", role=LAUNCH, type=optional(non_negative_int),
          help="processes that generate examples [CPU 0, GPU 4]")
     flag("--train_data", role=FREE, reads=True, type=text,
          help="file to train on: token lines, CSV or JSON lines; may be compressed")
     flag("--reload_size", role=TRAINING, type=unset_if_negative,
          help="use only the first so many examples of --train_data [all]")
-    flag("--batch_load", role=TRAINING, action=Switch, help="go through --train_data in order, not drawing at random")
+    flag("--batch_load", role=TRAINING, action=Switch, help="go through --train_data or --train_size in order")
     flag("--two_classes", role=TRAINING, action=Switch,
-         help="draw the first examples of --train_data more often than the rest")
+         help="draw the first examples of --train_data or --train_size more often than the rest")
     flag("--first_class_size", role=TRAINING, type=positive_int, default=1000000,
          help="how many examples --two_classes draws more often")
     flag("--first_class_prob", role=TRAINING, type=amount, default=0.25,
@@ -249,7 +285,7 @@ def make_parser() -> flags.Parser:
 
     flag = parser.group("limits and kept models", training)
     flag("--epoch_size", role=TRAINING, type=unset_if_negative, default=300000,
-         help="examples between evaluations; -1 is all of --train_data")
+         help="examples between evaluations; -1 is all of --train_data or --train_size")
     flag("--max_epoch", "--max_epochs", role=FREE, type=non_negative_int, default=100000,
          help="most epochs in the whole run")
     flag("--stopping_criterion", role=FREE, reads=False, type=text,
@@ -269,18 +305,22 @@ def make_parser() -> flags.Parser:
          help="as --eval_only, with the best model and the flags of this run folder")
 
     flag = parser.group("evaluation", scored)
-    flag("--eval_data", role=FREE, reads=data.paths_in, type=text,
+    flag("--eval_data", role=FREE, reads=task_list.or_by_task(data.paths_in), type=text,
          help="files between commas, named valid, test, test2, ...; never trained on [generated anew]")
     flag("--eval_size", "--eval_data_size", role=VALIDATION, type=unset_if_negative,
          help=f"examples of each evaluation set [all of a file; {data.GENERATED_EVAL_SIZE} generated]")
     flag("--stratified_size", role=VALIDATION, type=non_negative_int, default=0,
          help="examples of a further set that holds all gcds evenly")
-    flag("--checker", role=VALIDATION, reads=user_code.paths_in, type=text,
+    flag("--checker", role=VALIDATION, reads=functions_in, type=text,
          help="my_ops.py:function that also accepts other answers than the given one")
     flag("--n_eval_metrics", role=TRAINING, type=non_negative_int, default=0,
          help="further scores that --checker returns")
     flag("--n_error_metrics", role=TRAINING, type=non_negative_int, default=0,
          help="kinds of error that --checker returns")
+    flag("--check_perfect", role=VALIDATION, action=Switch,
+         help="ask --checker for its further scores on perfect examples too, in the place of 1 and 0")
+    flag("--classes", role=VALIDATION, reads=functions_in, type=text,
+         help="my_ops.py:function that gives the class of an input and its answer [by the answer]")
     flag("--max_class", role=VALIDATION, type=positive_int, default=101,
          help="answers are classed up to this, or modulo this")
     flag("--class_by_length", role=VALIDATION, action=Switch,
@@ -323,6 +363,7 @@ def make_parser() -> flags.Parser:
     parser.roles["init_from"] = LAUNCH  # Int2Int's users drop --reload_model once a run has begun
     for name in ("seed", "run_dir"):  # of generated examples; for verbose files and pictures
         parser.verbs_of[name].append("eval")
+    parser.verbs_of["seed"].append("predict")  # and of samples
     int2int_flags.add(parser)
     return parser
 
@@ -356,6 +397,7 @@ def finalize_args(args: Namespace, device: torch.device, stored_settings: dict[s
     if args.eval_data and "eval_size" in args.given and not data.is_chosen(args, "eval_size"):
         args.eval_size = None
     sides = [side for side in ("enc", "dec") if side in args.architecture]
+    has_fixed_set = args.train_data or args.train_size
     faults = [
         (not 2 <= args.base <= MOST_SYMBOLS, f"--base is from 2 to {MOST_SYMBOLS:,}"),
         (args.modulus < 1, "--modulus is from 1 up"),
@@ -363,7 +405,9 @@ def finalize_args(args: Namespace, device: torch.device, stored_settings: dict[s
         (args.lstm and len(sides) == 1, "--lstm needs --architecture encoder_decoder"),
         (args.lstm and args.n_enc_layers != args.n_dec_layers, "--lstm needs as many decoder as encoder layers"),
         (0 in (args.epoch_size, args.eval_size, args.reload_size), "sizes are from 1 up, or -1 for all"),
-        (args.epoch_size is None and not args.train_data, "--epoch_size -1 needs --train_data"),
+        (args.epoch_size is None and not has_fixed_set, "--epoch_size -1 needs --train_data or --train_size"),
+        (args.samples and args.nbest, "choose one of --samples and --nbest"),
+        (args.samples and args.typed & {"beam_size", "beam_eval"}, "choose one of --samples and beam search"),
         (args.export_data and args.train_data, "--export_data writes generated examples; leave out --train_data"),
         (args.two_classes and args.batch_load, "--two_classes draws at random, and --batch_load reads in order"),
         (args.first_class_prob > 1, "--first_class_prob is from 0 to 1"),
@@ -649,6 +693,7 @@ class Model(nn.Module):
         super().__init__()
         self.args = args
         self.encoding = encoding
+        self.inputs_answered = 0  # by `predict`, which keys its samples by an input's place among them all
 
     def encode(self, batch: Batch) -> Any:
         """Whatever the inputs alone decide."""
@@ -837,6 +882,7 @@ def make_model(args: Namespace, encoding: Encoding) -> Model:
 def training_loss(model: Model, batch: Batch) -> dict[str, Tensor]:
     """Each term's sum over a micro-batch. Every term is trained, logged and plotted; its count is in `loss_counts`."""
     logits = model(batch)  # (N, V)
+    batch.predicted = logits.detach().argmax(1)
     losses = {"token": F.cross_entropy(logits.float(), batch.gold, reduction="sum")}
     for stack, layer in model.halting_layers.items():
         losses[f"{stack}_ponder"] = model.args.act_ponder_coupling * layer.ponder
@@ -1009,6 +1055,38 @@ def search(model: Model, batch: Batch, encoded: Any, rows: Sequence[int], width:
     return [pools[row] for row in rows]
 
 
+def draw(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> Tensor:
+    """(B, V), (B,) in (0, 1] -> (B,) a token each, from the nucleus (Holtzman et al. 2020)."""
+    probs, tokens = (logits.double() / temperature).softmax(1).sort(dim=1, descending=True, stable=True)
+    cumulative = (probs * (probs.cumsum(1) - probs < top_p)).cumsum(1)
+    ranks = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:])
+    return tokens.gather(1, ranks.clamp(max=probs.size(1) - 1))[:, 0]
+
+
+def sample(model: Model, batch: Batch, rngs: Sequence[np.random.Generator]) -> list[list[int]]:
+    """An answer for each example, drawn by its own generator."""
+    args = model.args
+    device = model.device
+    answers: list[list[int]] = [[] for _ in batch.examples]
+    going = list(range(len(answers)))
+    steps = model.steps(batch, model.encode(batch), torch.tensor(going, device=device))
+    logits = next(steps)  # (B, V)
+    for length in itertools.count():
+        uniform = torch.tensor([1 - rngs[row].random() for row in going], dtype=torch.float64, device=device)
+        tokens = draw(logits, uniform, args.temperature, args.top_p)
+        kept = []
+        for index, (row, token) in enumerate(zip(going, tokens.tolist(), strict=True)):
+            if token != EOS and length < min(args.max_output_len, batch.room[row]):
+                answers[row].append(token)
+                kept.append(index)
+        if not kept:
+            break
+        kept_rows = torch.tensor(kept, device=device) if len(kept) < len(going) else None
+        logits = steps.send((torch.zeros_like(tokens)[:, None], tokens[:, None], kept_rows))
+        going = [going[index] for index in kept]
+    return answers
+
+
 # Evaluation ----------------------------------------------------------------------------------------------------------
 
 
@@ -1029,7 +1107,8 @@ def in_batches(
     ]
     model.eval()
     settings = Namespace(precision=precision)
-    results = map_batches(lambda batch: work(Batch(batch, args, model.device)), batches, world, settings)
+    placed = list(zip(batches, itertools.accumulate(map(len, batches), initial=0), strict=False))
+    results = map_batches(lambda part: work(Batch(part[0], args, model.device, part[1])), placed, world, settings)
     return list(itertools.chain.from_iterable(results))
 
 
@@ -1062,13 +1141,21 @@ def judge_all(model: Model, examples: list[Example], world: World) -> list[Outco
     return [next(outcomes) if it_fits else NOT_RUN for it_fits in fits]
 
 
+def make_scorers(sources: Mixture, first_format: int | None) -> dict[str, Scorer]:
+    return {name: Scorer(task.args, task.encoding, first_format) for name, task in sources.tasks.items()}
+
+
 def evaluate(
-    model: Model, sets: dict[str, list[Example]], scorer: Scorer, world: World, folder: Path, epoch: int
+    model: Model, sources: Mixture, scorers: dict[str, Scorer], world: World, folder: Path, step: int, epoch: int
 ) -> Scored:
-    """The scores of all sets, with verbose files and pictures in `folder`."""
+    """The scores of each task on each of its sets, with verbose files and pictures in `folder`."""
     args = model.args
-    log.info("Evaluating %s", ", ".join(f"{len(examples)} examples of {name}" for name, examples in sets.items()))
-    outcomes = {name: judge_all(model, examples, world) for name, examples in sets.items()}
+    sets = {}
+    for task, task_data in sources.tasks.items():
+        sets |= {(name, task): examples for name, examples in task_data.evaluation_sets(step).items()}
+    by_title = {name if task == TASK else f"{name}_{task}": examples for (name, task), examples in sets.items()}
+    log.info("Evaluating %s", ", ".join(f"{len(examples)} examples of {title}" for title, examples in by_title.items()))
+    outcomes = {key: judge_all(model, examples, world) for key, examples in sets.items()}
     inspects = world.is_main and (args.pca_plot or args.interactive or args.store_outputs)
     is_verbose = world.is_main and args.eval_verbose
     if inspects or is_verbose:
@@ -1076,27 +1163,44 @@ def evaluate(
 
     metrics: dict[str, float] = {}
     ratios = {}
-    for name, examples in sets.items():
-        verbose_file = folder / f"eval.{'beam.' if args.beam_eval else ''}{name}.{TASK}.{epoch}"
-        scores = scorer.score(name, examples, outcomes[name], verbose_file if is_verbose else None)
+    rows = []
+    for (name, task), examples in sets.items():
+        verbose_file = folder / f"eval.{'beam.' if args.beam_eval else ''}{name}.{task}.{epoch}"
+        scores = scorers[task].score(name, examples, outcomes[name, task], verbose_file if is_verbose else None)
         metrics |= scores.metrics
-        ratios[f"{name}_{TASK}_acc"] = [(100.0 * is_right, 1.0) for is_right in scores.right]
-    if inspects and (shown := [example for example in sets["valid"] if not problem.beyond_model(example, args)]):
+        ratios[f"{name}_{task}_acc"] = [(100.0 * is_right, 1.0) for is_right in scores.right]
+        rows += scores.rows
+    for key in MEANS_OVER_TASKS:
+        metrics[f"valid_{TASK}_{key}"] = statistics.fmean(metrics[f"valid_{task}_{key}"] for task in sources.tasks)
+    if args.predictions and world.is_main:
+        predict_io.write_predictions(args.predictions, rows)
+    first_set = next(iter(sets.values()))
+    if inspects and (shown := [example for example in first_set if not problem.beyond_model(example, args)]):
         with torch.inference_mode():
             inspection.look(model, Batch(shown[: args.batch_size_eval], args, world.device), args, folder, epoch)
-    return Scored(metrics | {"n": sum(map(len, sets.values()))}, data=sets, ratios=ratios)
+    return Scored(metrics | {"n": sum(map(len, sets.values()))}, data=by_title, ratios=ratios)
 
 
-def answer(model: Model, sources: Sequence[list[int]], world: World) -> list[list[int]]:
-    """The ids of the best hypothesis for each input."""
+def answer(model: Model, sources: Sequence[list[int]], world: World) -> list[list[list[int]]]:
+    """For each input, the ids of its answers: the best one, the `nbest`, or its `samples`."""
     args = model.args
-    width = args.beam_size if args.beam_eval or "beam_size" in args.given else 1
+    first_input = model.inputs_answered
+    model.inputs_answered += len(sources)
+    width = max(args.nbest or 1, args.beam_size if args.beam_eval or "beam_size" in args.given else 1)
 
-    def best_ids(batch: Batch) -> list[list[int]]:
+    def best(batch: Batch) -> list[list[list[int]]]:
         pools = search(model, batch, model.encode(batch), range(len(batch.examples)), width)
-        return [pool[0].ids for pool in pools]
+        return [[hypothesis.ids for hypothesis in pool[: args.nbest or 1]] for pool in pools]
 
-    return in_batches(best_ids, [Example(source, []) for source in sources], model, world)
+    def drawn(batch: Batch) -> list[list[int]]:
+        places = (divmod(batch.first + row, args.samples) for row in range(len(batch.examples)))
+        rngs = [keyed_rng(args.seed or 0, "sample", first_input + place, number) for place, number in places]
+        return sample(model, batch, rngs)
+
+    examples = [Example(source, []) for source in sources for _ in range(args.samples or 1)]
+    if args.samples:
+        return list(chunks(in_batches(drawn, examples, model, world), args.samples))
+    return in_batches(best, examples, model, world)
 
 
 # Training ------------------------------------------------------------------------------------------------------------
@@ -1104,10 +1208,11 @@ def answer(model: Model, sources: Sequence[list[int]], world: World) -> list[lis
 CURVES = (  # the panels of curves.png
     ("train_loss", "train_*_loss"),
     tuple(f"{name}_arithmetic_xe_loss" for name in ("valid", "test", "stratified")),
-    tuple(f"{name}_arithmetic_acc" for name in ("valid", "test", "stratified")),
+    ("train_acc", *(f"{name}_*_acc" for name in ("valid", "test", "stratified")), "valid_arithmetic_baseline"),
     ("lr",),
 )
 PICTURE_SECONDS = 120
+SHOWN_SAMPLES = 5
 
 
 @dataclass
@@ -1160,7 +1265,13 @@ def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dic
     for scheduler in state.schedulers:
         scheduler.step()
     state.step += 1
-    return terms.metrics() | {"grad_norm": grad_norm}
+    return terms.metrics() | training_accuracy(batches, model.args, world) | {"grad_norm": grad_norm}
+
+
+def training_accuracy(batches: Sequence[Batch], args: Namespace, world: World) -> dict[str, Tensor]:
+    """The percentage of the update's examples that were perfect before it."""
+    perfect = sum((batch.perfect() for batch in batches), torch.zeros((), device=world.device))
+    return {"train_acc": 100 * world.sum(perfect) / (args.batch_size * args.accumulate_gradients)}
 
 
 def limit_reached(args: Namespace, state: TrainState) -> str | None:
@@ -1213,14 +1324,16 @@ def self_check(run: Run, model: Model) -> None:
         run.check_decoding(forced, stepwise)
 
 
-def validate(run: Run, state: TrainState, model: Model, sources: data.Data, scorer: Scorer, epoch_ended: bool) -> None:
+def validate(
+    run: Run, state: TrainState, model: Model, sources: Mixture, scorers: dict[str, Scorer], epoch_ended: bool
+) -> None:
     """Score `model`, and keep its weights wherever they are the best. At the end of an epoch, count patience."""
     args = model.args
     selection = state.selection
     log_lines.log_memory(run.world.device)
     if epoch_ended:
         log_lines.log_epoch_end(state.epoch)
-    scores = evaluate(model, sources.evaluation_sets(state.step), scorer, run.world, run.folder, state.epoch).metrics
+    scores = evaluate(model, sources, scorers, run.world, run.folder, state.step, state.epoch).metrics
     log_lines.log_memory(run.world.device)
     run.record("valid", {"epoch": state.epoch} | scores, logged=False)
 
@@ -1251,10 +1364,13 @@ def validate(run: Run, state: TrainState, model: Model, sources: data.Data, scor
     state.epoch_began = state.step
 
 
-def prepare(run: Run, start: starting.Start) -> data.Data:
+def prepare(run: Run, start: starting.Start) -> Mixture:
     """The data, and the settings that follow from it. Refuses to resume another experiment."""
     args = run.args
-    sources = data.Data(args, stored_format=run.first_format if run.saved else None)
+    if run.saved:
+        sources = Mixture(args, stored_format=run.first_format, settled=run.saved.content.get("tasks"))
+    else:
+        sources = Mixture(args)
     if not args.export_data:
         limits.settle(args, run.saved, "max_output_len", lambda: sources.output_limit(run.world))
     if not (args.export_data or run.saved or start.whole):
@@ -1266,10 +1382,10 @@ def prepare(run: Run, start: starting.Start) -> data.Data:
             is_trial=args.max_steps is not None,
         )
     optimizer_spec.parse(args.optimizer)
-    for path in data.own_code(args).values():
+    for path in mixture.own_code(args):
         run.include(path)
-    run.check(run.world.on_main(lambda: data.digests(args)), scored=scored_inputs(args, run.saved))
-    if run.saved and run.saved.content["format_version"] == 1 and sources.has_long_examples:
+    run.check(run.world.on_main(lambda: mixture.digests(args)), scored=scored_inputs(args, run.saved))
+    if run.saved and run.saved.content["format_version"] == 1 and sources.first.has_long_examples:
         run.scored_anew = True  # its scores so far left those out
     sources.prepare(run.world)
     return sources
@@ -1288,12 +1404,13 @@ def train(args: Namespace, world: World) -> None:
         finalize_args(args, world.device, earlier.settings if earlier else None)
         selection = Selection(args)
         sources = prepare(run, start)
-        if args.export_data and sources.generator:
-            export.export(run, sources.generator)
+        if args.export_data and sources.first.generator:
+            export.export(run, sources.first.generator)
             return
-        scorer = Scorer(args, sources.encoding, run.first_format)
-        scorer.try_checker(sources.update(0, World(world.device))[0])
-        scorer.check_classes(selection.all_metrics, sources.files)
+        scorers = make_scorers(sources, run.first_format)
+        for name, task in sources.tasks.items():
+            scorers[name].try_functions(task.examples(0, [0])[0])
+            scorers[name].check_classes(selection.all_metrics, task.files)
         inspection.read_labels(args.pca_labels, args.encoding)
 
         seed_everything(args.seed)
@@ -1317,7 +1434,7 @@ def train(args: Namespace, world: World) -> None:
         is_scored_alike = True
         if start.reloaded and start.whole:
             is_scored_alike = starting.take_over(start.reloaded, run, state)
-        metadata = {"vocabulary": sources.encoding.tokens, "inherited": start.inherited, "n_inputs": sources.n_inputs}
+        metadata = sources.metadata() | {"inherited": start.inherited}
         resuming = bool(run.saved)
         del start, earlier  # their weights would stay in memory
         if world.is_main and not resuming:
@@ -1339,7 +1456,7 @@ def train(args: Namespace, world: World) -> None:
                 if run.needs_validation(epoch_ended or limit_reached(args, state)):
                     with run.validation(), state.tally.paused():
                         self_check(run, model)
-                        validate(run, state, model, sources, scorer, epoch_ended)
+                        validate(run, state, model, sources, scorers, epoch_ended)
                     if epoch_ended and state.epoch_began == state.step:  # unless a signal cut the validation short
                         run.save()
                         log.info("%s", state.last_line)
@@ -1375,19 +1492,22 @@ def train(args: Namespace, world: World) -> None:
                 show_result(run, model, sources)
 
 
-def show_result(run: Run, model: Model, sources: data.Data) -> None:
+def show_result(run: Run, model: Model, sources: Mixture) -> None:
     """Some answers by the last weights, and what to try next."""
-    samples = sources.samples()
-    answers = answer(model, [example.source for example in samples], World(model.device))
-    questions = [predict_io.as_question(example.source, model.encoding) for example in samples]
-    for question, ids, example in zip(questions, answers, samples, strict=True):
-        predicted = predict_io.as_text(ids, model.encoding)
-        expected = predict_io.as_text(example.target, model.encoding)
-        log.info(
-            "sample %s -> %s (%s)", question, predicted, "right" if predicted == expected else f"expected {expected}"
-        )
-    stdin = questions[0] if questions else None
-    log.info("next: %s", command.how_to_run(__file__, "predict", "--model", run.folder, stdin=stdin))
+    next_command = command.how_to_run(__file__, "eval", "--model", run.folder)
+    for name, task in list(sources.tasks.items())[:SHOWN_SAMPLES]:
+        samples = task.samples(max(1, SHOWN_SAMPLES // len(sources.tasks)))
+        answers = answer(model, [example.source for example in samples], World(model.device))
+        questions = [predict_io.as_question(example.source, task.encoding) for example in samples]
+        for question, (ids,), example in zip(questions, answers, samples, strict=True):
+            predicted = predict_io.as_text(ids, task.encoding)
+            expected = predict_io.as_text(example.target, task.encoding)
+            verdict = "right" if predicted == expected else f"expected {expected}"
+            log.info("sample %s%s -> %s (%s)", "" if name == TASK else f"of {name}: ", question, predicted, verdict)
+        if questions and task is sources.first:
+            choice = [] if name == TASK else ["--task", name]
+            next_command = command.how_to_run(__file__, "predict", "--model", run.folder, *choice, stdin=questions[0])
+    log.info("next: %s", next_command)
 
 
 # From a notebook -----------------------------------------------------------------------------------------------------
@@ -1404,7 +1524,8 @@ def for_prediction(path: str | Path | None, args: Namespace, device: torch.devic
     checkpoint_io.take_settings(args, checkpoint)
     if args.n_inputs is None:
         args.n_inputs = checkpoint.content.get("n_inputs")
-    encoding = problem.encoding_of(finalize_args(args, device))
+    args = task_list.the_one(finalize_args(args, device), checkpoint.content.get("tasks"), "predict")
+    encoding = problem.encoding_of(args)
     problem.mark_lost_layouts(args, encoding)
     return build(checkpoint, args, encoding, device)
 
@@ -1421,14 +1542,18 @@ def load(path: str | Path, device: str | torch.device = "cpu", **settings: Any) 
 
 
 def predict(model: Model, items: Iterable[Value | str]) -> list[Value | None]:
-    """For each input (integers, or a line as the command takes it): an integer or list, or None if malformed."""
+    """For each input (integers, or a line as the command takes it): an integer or list, or None if malformed.
+
+    With `samples` or `nbest`, each input has a list of those. Every call draws new samples.
+    """
     if isinstance(items, str):
         raise TypeError("predict takes a list of inputs, not one string")
-    sources = predict_io.encode_items(items, model.encoding, model.args)
-    answers = answer(model, sources, World(model.device))
-    if model.args.output_tokens:
-        return [predict_io.as_text(ids, model.encoding, tokens=True) for ids in answers]
-    return [model.encoding.answer(ids) for ids in answers]
+    args = model.args
+    results = []
+    for answers in answer(model, predict_io.encode_items(items, model.encoding, args), World(model.device)):
+        values = [predict_io.as_value(ids, model.encoding, args) for ids in answers]
+        results.append(values if args.samples or args.nbest else values[0])
+    return results
 
 
 # The other verbs -----------------------------------------------------------------------------------------------------
@@ -1438,8 +1563,10 @@ def run_prepare(args: Namespace, world: World) -> None:
     if path := args.reload_checkpoint or args.init_from:
         checkpoint_io.inherit_for_reload(args, checkpoint_io.read(path, make_parser(), __file__), whole=False)
     args.seed = args.seed or 0  # the cache does not depend on it
-    data.Data(finalize_args(args, world.device)).prepare(world)
-    log.info("%s", f"the data is ready in {args.cache_dir}" if args.train_data else "generated data needs no cache")
+    sources = Mixture(finalize_args(args, world.device))
+    sources.prepare(world)
+    is_cached = any(task.args.train_data or task.args.train_size for task in sources.tasks.values())
+    log.info("%s", f"the data is ready in {args.cache_dir}" if is_cached else "generated data needs no cache")
 
 
 def evaluate_stored(checkpoint: Checkpoint, args: Namespace, world: World, folder: Path, epoch: int) -> Scored:
@@ -1452,12 +1579,12 @@ def evaluate_stored(checkpoint: Checkpoint, args: Namespace, world: World, folde
         checkpoint_io.check_own_data(args, checkpoint)
         stored_format = first_format or 1  # like such a run, Int2Int drew its sets with no regard to a training file
     finalize_args(args, world.device, checkpoint.settings)
-    sources = data.Data(args, training=False, stored_format=stored_format)
-    scorer = Scorer(args, sources.encoding, first_format)
+    sources = Mixture(args, training=False, stored_format=stored_format, settled=checkpoint.content.get("tasks"))
+    scorers = make_scorers(sources, first_format)
     sources.prepare(world)
     limits.settle(args, None, "max_output_len", lambda: sources.output_limit(world))
     model = build(checkpoint, args, sources.encoding, world.device)
-    return evaluate(model, sources.evaluation_sets(checkpoint.content["step"]), scorer, world, folder, epoch)
+    return evaluate(model, sources, scorers, world, folder, checkpoint.content["step"], epoch)
 
 
 def score_model(args: Namespace, world: World) -> Scored:
@@ -1467,7 +1594,8 @@ def score_model(args: Namespace, world: World) -> Scored:
     checkpoint_io.take_settings(args, checkpoint)
     if args.input:
         command.check_stdin(args.input)
-        args.eval_data = args.input
+        args.task = task_list.the_one(args, None, "--input").task
+        args.eval_data = f"{args.task}={args.input}" if task_list.has_tasks(args) else args.input
         args.given = args.given | {"eval_data"}
         if "stratified_size" not in args.typed:
             args.stratified_size = 0
@@ -1507,13 +1635,15 @@ def run_eval_only(args: Namespace, world: World) -> None:
 
 
 def run_predict(args: Namespace, world: World) -> None:
+    predict_io.check_output(args)
     model = for_prediction(args.model, args, world.device)
+    args = model.args
 
     def output_lines() -> Iterable[str]:
-        for sources in predict_io.read_sources(args.input or "-", model.encoding, args):
-            answers = iter(answer(model, [ids for ids in sources if ids], world))
+        for sources in predict_io.read_sources(model.encoding, args):
+            results = iter(answer(model, [ids for ids in sources if ids], world))
             for ids in sources:  # a blank line stays blank
-                yield predict_io.as_result(next(answers), model.encoding, args) if ids else ""
+                yield predict_io.as_result(next(results), model.encoding, args) if ids else ""
 
     command.write(args.output, world, output_lines())
 

@@ -403,7 +403,7 @@ class Run:
 
     def _draw_curves(self) -> None:
         self._drawn_at = time.monotonic()
-        self.draw("curves.png", lambda path: records.draw_curves(self._header["curves"], path))
+        self.draw("curves.png", lambda path: records.draw_curves(self._header["curves"], path, self.args.log_axis))
 
     # After the loop -------------------------------------------------------------------------------------------------
 

@@ -36,6 +36,7 @@ def add_run_flags(
          help="if the run folder holds another experiment: auto refuses, force goes on, restart moves it aside")
     flag(*names("--compile"), role=LAUNCH, action=Switch,
          help="torch.compile what the script marks @compilable, in training; slow to start")
+    flag("--log_axis", role=LAUNCH, action=Switch, help="draw curves.png over a logarithmic axis of steps")
     flag("--tensorboard", role=LAUNCH, action=Switch, help="also log to <run folder>/tensorboard")
     flag("--wandb", role=LAUNCH, action=Switch, help="also log to Weights & Biases, as set up by its WANDB_* variables")
     flag("--wandb_watch", role=LAUNCH, action=Switch, help="as --wandb, with histograms of weights and gradients")

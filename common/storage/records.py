@@ -115,7 +115,7 @@ def plotted_keys(panel: Sequence[str], records: Sequence[dict[str, Any]]) -> lis
     return list(dict.fromkeys(key for pattern in panel for key in keys if fnmatch.fnmatchcase(key, pattern)))
 
 
-def draw_curves(panels: Sequence[Sequence[str]], path: Path) -> None:
+def draw_curves(panels: Sequence[Sequence[str]], path: Path, log_axis: bool = False) -> None:
     """From the metrics.jsonl beside `path`: one panel for each group of keys, against the step."""
     from matplotlib.figure import Figure  # slow to import, and only training needs it
 
@@ -129,6 +129,8 @@ def draw_curves(panels: Sequence[Sequence[str]], path: Path) -> None:
             steps, values = curve(records, key)
             axes.plot(steps, values, marker="." if len(steps) < 40 else "", label=key)
         axes.set_xlabel("step")
+        if log_axis:
+            axes.set_xscale("log", nonpositive="mask")
         axes.grid(alpha=0.3)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize="small", frameon=False, columnspacing=1)
     with files.atomic(path) as partial:

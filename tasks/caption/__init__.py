@@ -24,6 +24,7 @@ Training:
     text           words, their ids, and the way back to text
     spec           the vocabulary, styles and widths that a model is built on
     fitting        what the training captions decide
+    retrieval      the captions of the nearest training photos
     corpus         the data of a run
     eval_set       the data of `eval`
     data           records as items, and the order of training
@@ -37,6 +38,7 @@ Scores and results:
     ptb            the scorers' tokens
     ngrams         CIDEr-D and BLEU on ids
     scoring        the metrics
+    judge          the classifier behind style accuracy
     reward         the reward of reinforcement learning
     requests       what `predict` is asked to caption
     predictions    files of predictions

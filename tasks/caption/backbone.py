@@ -24,16 +24,47 @@ PIXELS = "pixels"  # no network: a cell is its 8 x 8 pixels and its place, the w
 PIXELS_PER_CELL = 8
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 BATCH_ON_GPU = 64
+POSITION_TABLES = "position_embedding", "position_embeddings"
 SUITABLE = "use one of transformers' own ResNet, ConvNeXt, ViT, DINOv2, CLIP or SigLIP models"
 
 
-def fetch(name: str, grid: int) -> dict[str, Any]:
+def fetch(name: str, grid: int, image_size: int | None = None) -> dict[str, Any]:
     """All that makes up a backbone, as plain values and tensors: what a checkpoint carries."""
     if name == PIXELS:
         return {"name": name, "grid": grid, "size": grid * PIXELS_PER_CELL, "key": f"{PIXELS}-{grid}"}
     stored = pretrained.fetch("--backbone", name, "caption", functools.partial(_read, grid=grid)) | {"name": name}
+    if image_size:
+        stored = _for_size(stored, image_size) | {"asked_size": image_size}
     _try_out(stored)
     return stored
+
+
+def _for_size(stored: dict[str, Any], size: int) -> dict[str, Any]:
+    """The same network for pictures of another size. A transformer's table of positions is resampled."""
+    if size == stored["size"]:
+        return stored
+    config = stored["config"]
+    weights = dict(stored["weights"])
+    tables = [key for key in weights if key.removesuffix(".weight").endswith(POSITION_TABLES)]
+    if tables and size % config["patch_size"]:
+        raise InputError(f"--image_size {size} is no multiple of the backbone's patches of {config['patch_size']}")
+    for key in tables:
+        weights[key] = _resampled(weights[key], size // config["patch_size"])
+    return stored | {
+        "size": size,
+        "key": cache.key_of([stored["key"], size]),
+        "config": config | {"image_size": size},
+        "weights": weights,
+    }
+
+
+def _resampled(table: Tensor, side: int) -> Tensor:
+    """(..., positions, width) with a square of `side` patches. A class token comes before them, and stays."""
+    old_side = math.isqrt(table.size(-2))
+    others, patches = table.split([table.size(-2) - old_side**2, old_side**2], -2)
+    square = patches.float().mT.reshape(1, -1, old_side, old_side)
+    square = F.interpolate(square, (side, side), mode="bilinear", align_corners=True)  # the edges stay edges
+    return torch.cat([others, square.flatten(2).mT.reshape(*table.shape[:-2], side**2, -1).to(table.dtype)], -2)
 
 
 def _try_out(stored: dict[str, Any]) -> None:
@@ -82,8 +113,9 @@ def shared(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | paths.hidden({key: stored[key] for key in ("name", "config") if key in stored})
 
 
-def is_named(stored: dict[str, Any], name: str, grid: int) -> bool:
-    return paths.hidden([stored["name"], stored["grid"]]) == paths.hidden([name, grid])
+def is_named(stored: dict[str, Any], name: str, grid: int, image_size: int | None) -> bool:
+    same_size = name == PIXELS or stored.get("asked_size") == image_size
+    return same_size and paths.hidden([stored["name"], stored["grid"]]) == paths.hidden([name, grid])
 
 
 def _halved(tensor: Tensor) -> Tensor:

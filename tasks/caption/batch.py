@@ -4,6 +4,7 @@ Shapes: P photos; I items (a photo in a style); R regions of the photo that has 
 A row is one caption of an item, being read or written.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -84,6 +85,12 @@ class Batch:
         self.dense = to_device(dense, device)  # (P, 5, longest)
         self.photo = to_device(self._photo, device)  # (I,)
         self.style = to_device(np.array([item.style for item in items]), device)  # (I,)
+
+    def in_styles(self, styles: Sequence[int]) -> "Batch":
+        """The same photos, with another style for each item."""
+        other = copy.copy(self)
+        other.style = to_device(np.array(styles), self.device)
+        return other
 
     def rows(self, item: np.ndarray) -> Rows:
         """A row for each of these items; one may be named several times."""

@@ -14,10 +14,10 @@ from common.data.held_out import HeldOut
 from common.data.skipped import Skipped
 from common.logs import log
 from common.storage.stored import Checkpoint
-from tasks.caption import backbone, fitting, splits
+from tasks.caption import backbone, fitting, judge, retrieval, splits
 from tasks.caption.data import Dataset, widths_of
 from tasks.caption.inputs import Inputs
-from tasks.caption.records import Record
+from tasks.caption.records import PLAIN_STYLE, Record
 from tasks.caption.sources import Sources
 from tasks.caption.spec import DataSpec
 from tasks.caption.text import UNK
@@ -89,7 +89,7 @@ class Corpus:
     def _fit(self, prepared_words: list[str] | None, saved: Checkpoint | None) -> None:
         args = self.args
         spec = DataSpec.of(saved.content) if saved else fitting.start(self.train, self.start, bool(prepared_words))
-        self.train = fitting.without_outliers(self.train, spec, args, saved, self.skipped)
+        self.train = fitting.without_outliers(self.train, spec, args, self.start, self.skipped)
         if saved:
             limits.settle(args, saved, "word_count_threshold", lambda: None)
         else:
@@ -110,9 +110,14 @@ class Corpus:
         carried = self.spec.backbone
         if args.input_att_dir:
             return None
-        if carried and backbone.is_named(carried, args.backbone, args.feature_grid):
+        if carried and backbone.is_named(carried, args.backbone, args.feature_grid, args.image_size):
             return carried
-        return backbone.fetch(args.backbone, args.feature_grid)
+        if self.spec.memory and not (self.start and self.start.resumed):
+            raise InputError(
+                "the starting model retrieves photos by its own features; leave out --backbone, --image_size and "
+                "--feature_grid"
+            )
+        return backbone.fetch(args.backbone, args.feature_grid, args.image_size)
 
     def prepare(self, network: dict[str, Any] | None, device: torch.device) -> tuple[DataSpec, Dataset, Dataset]:
         self.sources.fill(self.valid, network, device)  # first, since a fault here stops the run
@@ -122,6 +127,13 @@ class Corpus:
         self.skipped.report()
         widths = self.spec.widths or widths_of(self.sources.features, self.sources.key_of[self.train[0].image])
         spec = replace(self.spec, widths=widths, backbone=network)
+        if spec.neighbours:
+            spec.memory = spec.memory or self._memory(spec)
+            carried = len(spec.memory["captions"])
+            log.info("for retrieval, every .pth of this run carries %s training captions; share it as you would them",
+                     f"{carried:,}")  # fmt: skip
+        if not (self.start and self.start.resumed):
+            spec.judge = self._judge(spec)
         train = Dataset(self.train, self.sources, spec, self.args, training=True)
         valid = Dataset(self.valid, self.sources, spec, self.args)
         log.info("train: %s", train.describe(spec.vocabulary))
@@ -129,6 +141,21 @@ class Corpus:
         if styles := spec.styles:
             log.info("%d styles: %s%s", len(styles), ", ".join(styles[:10]), ", ..." * (len(styles) > 10))
         return spec, train, valid
+
+    def _memory(self, spec: DataSpec) -> dict[str, Any]:
+        """The plain captions, if there are any, since those say most about what a photo shows."""
+        plain = [record for record in self.train if str(record.style).casefold() == PLAIN_STYLE]
+        captions: dict[str, list[list[int]]] = {}
+        for record in plain or self.train:
+            ids = [spec.vocabulary.encode(words) for words in record.words or () if words]
+            captions.setdefault(self.sources.key_of[record.image], []).extend(ids)
+        return retrieval.memorise(captions, self.sources.features, spec.dense_length)
+
+    def _judge(self, spec: DataSpec) -> judge.Judge | None:
+        """It must know all the model's styles: from these captions, or as the starting model's did."""
+        if len(spec.styles) > 1 and len(judge.styles_of(self.train)) == len(spec.styles):
+            return judge.fit_once(self.train, self.args)
+        return spec.judge if spec.judge and len(spec.judge["styles"]) == len(spec.styles) else None
 
 
 def _content(record: Record) -> list[Any]:

@@ -1,5 +1,6 @@
 """Records as a model takes them, and the order of training."""
 
+import copy
 import math
 from argparse import Namespace
 from collections import Counter
@@ -45,13 +46,14 @@ class Dataset:
         self.args = args
         self.words = [sentences_of(record, args.rm_punc, spec.any_script) for record in records]
         self.items: list[Item] = []
-        for number, record in enumerate(records):
+        photos = [(sources.key_of[record.image], record) for record in records]
+        if photos and (widths := widths_of(self.features, photos[0][0])) != spec.widths:
+            raise InputError(f"these features have the widths {widths}, but the model takes {spec.widths}")
+        texts = spec.texts_for(photos, self.features, args)
+        for number, (key, record) in enumerate(photos):
             if (style := spec.find_style(args.style[0] if args.style else record.style)) is not None:
                 captions = [self._target(spec, words, training) for words in self.words[number]]
-                dense = spec.dense_ids(record.dense, args)
-                self.items.append(Item(number, sources.key_of[record.image], style, dense, captions))
-        if self.items and (widths := widths_of(self.features, self.items[0].photo)) != spec.widths:
-            raise InputError(f"these features have the widths {widths}, but the model takes {spec.widths}")
+                self.items.append(Item(number, key, style, texts[number], captions))
 
     def _target(self, spec: DataSpec, words: list[str], training: bool) -> list[int]:
         ids = spec.vocabulary.encode(words)
@@ -60,6 +62,12 @@ class Dataset:
             return [*ids[:limit], END]
         # An end token where a caption was cut would teach the model to stop in the middle of a sentence.
         return ids[:limit] if training and len(ids) > limit else [*ids, END]
+
+    def in_style(self, style: int) -> "Dataset":
+        """The same records, all asked for in one style."""
+        other = copy.copy(self)
+        other.items = [item._replace(style=style) for item in self.items]
+        return other
 
     def describe(self, vocabulary: Vocabulary) -> str:
         sentences = [words for captions in self.words for words in captions]

@@ -73,7 +73,8 @@ class FeatureStore:
                     bar.update(done - bar.n)
                     if bar.disable and time.monotonic() - logged > LOG_SECONDS:
                         logged = time.monotonic()
-                        log.info("extracted %s of %s photos", f"{done:,}", f"{lacking:,}")
+                        minutes_left = (logged - began) / 60 * (lacking - done) / max(1, done)
+                        log.info("extracted %s of %s photos; %.0f min left", f"{done:,}", f"{lacking:,}", minutes_left)
                 if any(left):  # another process has them
                     time.sleep(cache.WAIT_SECONDS)
         log.info("extraction took %.1f min", (time.monotonic() - began) / 60)

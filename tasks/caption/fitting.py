@@ -16,7 +16,7 @@ from common.storage.stored import Checkpoint
 from tasks.caption import ptb
 from tasks.caption.batch import DENSE_CAPTIONS
 from tasks.caption.data import passes_per_epoch, sentences_of
-from tasks.caption.records import Record
+from tasks.caption.records import PLAIN_STYLE, Record
 from tasks.caption.spec import DataSpec
 from tasks.caption.text import Vocabulary, end_of_words, words_of
 
@@ -39,12 +39,13 @@ def start(records: Sequence[Record], initial: Checkpoint | None, prepared: bool)
 
 
 def without_outliers(
-    records: Sequence[Record], spec: DataSpec, args: Namespace, saved: Checkpoint | None, skipped: Skipped
+    records: Sequence[Record], spec: DataSpec, args: Namespace, start: Checkpoint | None, skipped: Skipped
 ) -> list[Record]:
     """Settle `max_length`. Captions far longer than the rest are left out, unless a given limit admits them."""
     lengths = Counter(len(words) for record in records for words in sentences_of(record, args.rm_punc, spec.any_script))
     usual = min(LONGEST, limits.length_limit(lengths))
-    limits.settle(args, saved, "max_length", lambda: usual)
+    of_start = start.settings["max_length"] if start else 0  # its own styles' captions must still fit
+    limits.settle(args, start if start and start.resumed else None, "max_length", lambda: max(usual, of_start))
     if spec.first_format == 1:
         return list(records)
     limit = max(usual, args.max_length)
@@ -61,13 +62,15 @@ def without_outliers(
 def learn(
     records: Sequence[Record], spec: DataSpec, args: Namespace, prepared_words: list[str] | None, is_new: bool
 ) -> DataSpec:
-    """The spec for these training records. A starting model keeps its parts, and gains the words that it lacks."""
+    """The spec for these training records. A starting model keeps its parts, and may gain words and styles."""
     dense = {record.image: record.dense[:DENSE_CAPTIONS] for record in records if args.use_dense_captions}
     styles = sorted({record.style for record in records if record.style and args.use_styles})
     if is_new:
-        spec = replace(spec, styles=styles, has_dense=any(dense.values()))
+        neighbours = _neighbours(args, has_dense=any(dense.values()))
+        spec = replace(spec, styles=styles, has_dense=any(dense.values()) or neighbours > 0, neighbours=neighbours)
     else:
         _check_fit(records, spec, args)
+        spec = _with_styles(spec, styles)
     captions = [words for record in records for words in record.words or ()]
     dense_captions = [words_of(text, args.rm_punc, spec.any_script) for texts in dense.values() for text in texts]
     if prepared_words and is_new:
@@ -83,18 +86,37 @@ def learn(
         bad_endings=sorted(set(spec.bad_endings) - endings),
         doubled_words=sorted(doubled.union(spec.doubled_words)),
         dense_length=limits.length_limit(Counter(map(len, dense_captions)), at_least=spec.dense_length),
-        needs_dense=spec.has_dense and all(dense.values()),
+        needs_dense=spec.has_dense and not spec.neighbours and all(dense.values()),
     )
 
 
+def _neighbours(args: Namespace, has_dense: bool) -> int:
+    if args.retrieve_photos and has_dense:
+        log.info("the text branch reads the data's dense captions, so --retrieve_photos has no effect")
+    return args.retrieve_photos if args.use_dense_captions and not has_dense else 0
+
+
+def _with_styles(spec: DataSpec, styles: Sequence[str]) -> DataSpec:
+    """New styles come last. What a model without styles wrote becomes its plain style."""
+    if styles and not spec.styles:
+        spec = replace(spec, styles=[PLAIN_STYLE])
+    if new_styles := [style for style in styles if spec.find_style(style) is None]:
+        log.info("the starting model gains the style(s) %s", ", ".join(new_styles))
+    return replace(spec, styles=[*spec.styles, *new_styles])
+
+
 def _check_fit(records: Sequence[Record], spec: DataSpec, args: Namespace) -> None:
-    """A model that is gone on from cannot gain or lose a part."""
-    for flag, in_model, in_data in (
-        ("use_styles", bool(spec.styles), any(record.style for record in records)),
-        ("use_dense_captions", spec.has_dense, any(record.dense for record in records)),
+    """A model that is gone on from cannot lose a part, or gain a text branch."""
+    gains_branch = args.use_dense_captions and not spec.has_dense and any(record.dense for record in records)
+    changes_retrieval = "retrieve_photos" in args.given and args.retrieve_photos != spec.neighbours
+    for is_changed, setting in (
+        (spec.styles and not args.use_styles, "use_styles true"),
+        (spec.has_dense and not args.use_dense_captions, "use_dense_captions true"),
+        (gains_branch, "use_dense_captions false"),
+        (changes_retrieval, f"retrieve_photos {spec.neighbours}"),
     ):
-        if in_model != (wanted := getattr(args, flag)) and (in_data or not wanted):
-            raise InputError(f"the starting model was trained as with --{flag} {str(in_model).lower()}; give that")
+        if is_changed:
+            raise InputError(f"the starting model was trained as with --{setting}; give that")
 
 
 def _vocabulary(counts: Counter[str], args: Namespace, known: Sequence[str]) -> Vocabulary:

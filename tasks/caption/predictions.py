@@ -24,6 +24,12 @@ class Prediction(NamedTuple):
     caption: str | None  # None if captioning failed
 
 
+class Paired(NamedTuple):
+    captions: list[str]
+    records: list[Record]  # one for each caption
+    training: list[Record]  # the references' training records, of other photos
+
+
 def separator_of(path: str) -> str | None:
     """None unless the name is that of a table."""
     name = Path(path.lower())
@@ -113,8 +119,8 @@ def paired(
     style: str | None = None,
     split: str | None = None,
     partial: bool = False,
-) -> tuple[list[str], list[Record]]:
-    """Each predicted caption, with its record. `style` and `split` are those of the references to score against."""
+) -> Paired:
+    """`style` and `split` are those of the references to score against."""
     skipped = Skipped()
     origin = ", ".join(paths)
     reader = layouts.Reader(options, skipped)
@@ -161,7 +167,9 @@ def paired(
             "or give --partial to score those alone"
         )
     skipped.report()
-    return [prediction.caption or "" for prediction, _ in pairs.values()], answered
+    scored_photos = {record.image for record in answered}
+    training = [record for record in splits.chosen(everything, "train") if record.image not in scored_photos]
+    return Paired([prediction.caption or "" for prediction, _ in pairs.values()], answered, training)
 
 
 def _record_of(prediction: Prediction, index: _Index) -> Record | None:

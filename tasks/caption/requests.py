@@ -132,10 +132,11 @@ def items_of(
     for keys in chunks(pixels, backbone.batch_size) if backbone else ():
         assert backbone
         features |= dict(zip(keys, zip(*backbone.features([pixels[key] for key in keys]), strict=True), strict=True))
+    readable = [(number, request) for number, request in requests if not request.error]
+    texts = spec.texts_for([(str(number), request.record) for number, request in readable], features, args)
     items = [
-        Item(number, str(number), spec.style_id(style, ""), spec.dense_ids(request.record.dense, args), [])
-        for number, request in requests
+        Item(number, str(number), spec.style_id(style, ""), dense, [])
+        for (number, request), dense in zip(readable, texts, strict=True)
         for style in request.styles
-        if not request.error
     ]
     return items, features

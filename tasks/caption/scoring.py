@@ -1,11 +1,12 @@
 """BLEU, ROUGE-L and CIDEr-D as pycocoevalcap 1.2 computes them, under its keys."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from common.compare.bootstrap import p_value
 from common.evaluation import Metric
 from tasks.caption import ngrams, ptb
 from tasks.caption.records import Record
@@ -14,6 +15,7 @@ from tasks.caption.text import FUNCTION_WORDS
 KEYS = "Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr"
 CIDER = Metric("CIDEr", higher_is_better=True)
 BETA = 1.2
+ENDING_WORDS = 3
 Words = Sequence[str]
 
 
@@ -63,9 +65,11 @@ def of_words(candidates: Sequence[Words], references: Sequence[Sequence[Words]])
     if np.allclose(ngram_matches.table["idf"], 0, atol=1e-12):
         corpus[-1] = None
     written = [word for candidate in candidates for word in candidate]
+    endings = Counter(tuple(candidate[-ENDING_WORDS:]) for candidate in candidates)
     habits = {
         "bad_count_rate": sum(bool(candidate) and candidate[-1] in FUNCTION_WORDS for candidate in candidates)
         / len(candidates),
+        "commonest_ending_share": max(endings.values()) / len(candidates),
         "distinct_words": len(set(written)) / max(1, len(written)),
         "mean_length": len(written) / len(candidates),
         "items": len(candidates),
@@ -84,15 +88,22 @@ def score(
     places = defaultdict(list)
     for index, record in enumerate(records):
         places[record.style].append(index)
-    by_style = {
-        style: of_words([candidates[index] for index in places[style]], [references[index] for index in places[style]])[
-            0
-        ]
-        for style in sorted(filter(None, places))
-    }
+    by_style = {}
+    for style in sorted(filter(None, places)):
+        style_references = [references[index] for index in places[style]]
+        by_style[style], _ = of_words([candidates[index] for index in places[style]], style_references)
     undefined = {"CIDEr": None} if overall["CIDEr"] is None else {}
     details = [
         record.identity() | {"caption": caption} | dict(zip(KEYS, item_scores, strict=True)) | undefined
         for record, caption, item_scores in zip(records, captions, items.tolist(), strict=True)
     ]
     return overall | {"by_style": by_style}, details
+
+
+def against(own: Sequence[str], other: Sequence[str], records: Sequence[Record]) -> dict[str, float | None]:
+    """The CIDEr of the `other` captions, and the p of a paired bootstrap for its difference from that of the `own`."""
+    (_, own_details), (scores, other_details) = (score(captions, records) for captions in (own, other))
+    if scores["CIDEr"] is None:
+        return {"CIDEr": None, "p": None}
+    ratios = (np.array([(detail["CIDEr"], 1) for detail in details]) for details in (own_details, other_details))
+    return {"CIDEr": scores["CIDEr"], "p": p_value(*ratios)}

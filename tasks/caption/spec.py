@@ -1,5 +1,6 @@
 """The vocabulary, styles and widths that a model is built on."""
 
+import functools
 import unicodedata
 from argparse import Namespace
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from common.cli.errors import InputError
 from common.data.skipped import Skipped
 from common.storage.checkpoints import FORMAT_VERSION
 from tasks.caption import backbone
-from tasks.caption.batch import DENSE_CAPTIONS
+from tasks.caption.batch import DENSE_CAPTIONS, Features
+from tasks.caption.judge import Judge
 from tasks.caption.records import PLAIN_STYLE, Record
+from tasks.caption.retrieval import Retriever, Texts
 from tasks.caption.text import FUNCTION_WORDS, Vocabulary, text_of, words_of
 
 
@@ -29,12 +32,16 @@ class DataSpec:
     doubled_words: list[str] = field(default_factory=list)  # some training caption has them twice running
     dense_length: int = 16  # the most words of a dense caption that are read
     needs_dense: bool = False  # every training photo had dense captions
+    neighbours: int = 0  # the training photos whose captions stand in for dense captions
+    memory: dict[str, Any] | None = None  # those photos and captions; see retrieval.py
+    judge: Judge | None = None  # of style accuracy
     first_format: int = FORMAT_VERSION  # of its run
 
     def metadata(self) -> dict[str, Any]:
         """For every .pth."""
         shared = self.backbone and backbone.shared(self.backbone)
-        return vars(self) | {"vocabulary": self.vocabulary.words, "backbone": shared}
+        values = {part.name: getattr(self, part.name) for part in fields(self)}
+        return values | {"vocabulary": self.vocabulary.words, "backbone": shared}
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> "DataSpec":
@@ -58,7 +65,18 @@ class DataSpec:
             raise InputError(f"{place}: {problem}; the model knows {', '.join(self.styles)}")
         return style
 
-    def dense_ids(self, texts: Sequence[str], args: Namespace) -> tuple[tuple[int, ...], ...]:
+    @functools.cached_property
+    def retriever(self) -> Retriever | None:
+        return Retriever(self.memory, self.neighbours) if self.memory else None
+
+    def texts_for(self, photos: Sequence[tuple[str, Record]], features: Features, args: Namespace) -> list[Texts]:
+        """What the text branch reads, for each record with the key of its photo's features."""
+        if self.retriever and args.use_dense_captions:
+            retrieved = self.retriever([key for key, _ in photos], features)
+            return [retrieved[key] for key, _ in photos]
+        return [self.dense_ids(record.dense, args) for _, record in photos]
+
+    def dense_ids(self, texts: Sequence[str], args: Namespace) -> Texts:
         if not self.has_dense or not args.use_dense_captions:
             return ()
         sentences = (words_of(text, args.rm_punc, self.any_script) for text in texts[:DENSE_CAPTIONS])
@@ -67,6 +85,10 @@ class DataSpec:
     def check_dense(self, records: Sequence[Record], args: Namespace, skipped: Skipped) -> None:
         """Count the photos that lack dense captions. If all do, and none did in training, they were forgotten."""
         if not self.has_dense or not args.use_dense_captions:
+            return
+        if self.neighbours:
+            for name in dict.fromkeys(record.image for record in records if record.dense):
+                skipped.note("photo(s) have dense captions, in whose place this model reads retrieved ones", name)
             return
         if self.needs_dense and records and not any(record.dense for record in records):
             raise InputError(

@@ -21,8 +21,11 @@ class Batch:
     decoder_only     `target` is <eos> x <sep> y, and `gold` is x <sep> y <eos>.
     """
 
-    def __init__(self, examples: Sequence[Example], args: Namespace, device: torch.device) -> None:
+    def __init__(self, examples: Sequence[Example], args: Namespace, device: torch.device, first: int = 0) -> None:
+        """`first` is the place of its first example among all that are being scored or answered."""
         self.examples = examples
+        self.first = first
+        self.predicted: Tensor | None = None  # (N,) the likeliest tokens, which the loss leaves here
         self.room = [problem.room_for_answer(len(source), args) for source, _ in examples]  # for output tokens
         if args.architecture == "decoder_only":
             golds = [[*source, SEP, *target, EOS] for source, target in examples]
@@ -40,6 +43,11 @@ class Batch:
         self.gold = to_device(np.array([index for gold in golds for index in gold]), device)  # (N,)
         self.answer = to_device(np.array(answer), device)  # (N,)
         self._example_of = to_device(np.repeat(np.arange(len(golds)), list(map(len, golds))), device)
+
+    def perfect(self) -> Tensor:
+        """How many examples have their whole answer in `predicted`."""
+        wrong_tokens = self.sum_by_example(((self.predicted != self.gold) & self.answer).float())
+        return (wrong_tokens == 0).sum()
 
     def sum_by_example(self, values: Tensor) -> Tensor:
         """(N, ...) -> (B, ...)."""

@@ -11,12 +11,11 @@ from typing import Any
 from common.cli import config, flags
 from common.cli.errors import InputError
 from common.cli.roles import Role
-from common.data import cache
 from common.data.lines import read_lines
 from common.logs import log
 from common.storage import paths, stored
 from common.storage.stored import Checkpoint
-from tasks.seq2seq import data, metrics, optimizer_spec
+from tasks.seq2seq import data, metrics, optimizer_spec, task_list
 from tasks.seq2seq.encoding import Encoding
 from tasks.seq2seq.int2int import checkpoint as int2int
 
@@ -26,6 +25,7 @@ OF_A_RUN_THAT_GOES_ON = "optimizer", "seed", "max_len", "max_output_len", "eval_
 # If the user changes one of the first flags, the model's values of the second were for something else.
 OUTDATED_BY = {
     ("operation", "data_types"): ("operation", "data_types", "input_layout", "output_layout"),
+    ("tasks",): ("task_types",),
     ("eval_data",): ("eval_size",),
     ("minint", "maxint", "dim1", "dim2"): ("max_len",),
 }
@@ -100,7 +100,7 @@ def inherit_for_reload(args: Namespace, checkpoint: Checkpoint, whole: bool) -> 
 
     A launch line that names its problem keeps its defaults; one that does not takes more from the model.
     """
-    names_problem = args.given & {"operation", "data_types", "train_data"}
+    names_problem = args.given & {"operation", "data_types", "train_data", "tasks"}
     if whole and not names_problem:
         wanted = [*config.settings_of(args, Role.RESTORED)]
         wanted.remove("cache_dir")
@@ -128,6 +128,13 @@ def _has_tokens(args: Namespace) -> bool:
 
 def check_own_data(args: Namespace, checkpoint: Checkpoint) -> None:
     """For a model that is scored on its run's own sets: refuse if the files that give them are gone or changed."""
+    for task_args in task_list.settings_of_tasks(args).values():
+        _check_own_files(task_args, checkpoint)
+    if "encoding" not in args.given:
+        args.encoding = checkpoint.settings.get("encoding", "utf-8")
+
+
+def _check_own_files(args: Namespace, checkpoint: Checkpoint) -> None:
     names = list(data.eval_files(args).values())
     generates = not names or args.stratified_size
     avoided_train_data = args.train_data and "train_data" not in args.given and (first_format(checkpoint) or 0) > 1
@@ -142,7 +149,5 @@ def check_own_data(args: Namespace, checkpoint: Checkpoint) -> None:
     if first_format(checkpoint):
         digests = data.eval_digests(args)
         if needs_train_data:
-            digests["train_data"] = cache.digest(args.train_data, Path(args.cache_dir))
+            digests |= data.digests_of({"train_data": args.train_data}, args)
         stored.check_own_validation(checkpoint, args, (), digests)
-    if "encoding" not in args.given:
-        args.encoding = checkpoint.settings.get("encoding", "utf-8")

@@ -29,7 +29,9 @@ class Columns:
     taken by position. If `named_here`, the user's must be in this one.
     """
 
-    def __init__(self, header: list[str], args: Namespace, named_here: bool, keep_ids: bool = False) -> None:
+    def __init__(
+        self, header: list[str], args: Namespace, named_here: bool, keep_ids: bool = False, has_input: bool = True
+    ) -> None:
         self.header = header
         self._names = [name.casefold() for name in header]
         inputs = self._places(args, "input_columns", named_here)
@@ -41,10 +43,10 @@ class Columns:
         output_names = [*OUTPUT_NAMES, args.operation] if args.operation in BUILT_IN else OUTPUT_NAMES
         guessed = {} if outputs else {place: name for place, name in free.items() if _stem(name) in output_names}
         rest = [place for place in free if place not in guessed]
-        self.inputs = inputs or rest
-        self.outputs = outputs or list(guessed) or (rest if inputs else [])
+        self.inputs = inputs or (rest if has_input else [])
+        self.outputs = outputs or list(guessed) or (rest if inputs or not has_input else [])
         self.unused = [place for place in range(len(header)) if place not in self.inputs + self.outputs]
-        if not self.inputs:
+        if has_input and not self.inputs:
             raise InputError(f"has no column for the input; {ADVICE}")
         self._index_in_doubt = not inputs and not keep_ids and "index" in free.values()
         self._output_in_doubt = len(set(map(_stem, guessed.values()))) > 1
@@ -68,7 +70,7 @@ class Columns:
         row = integers.whole_lists(row)
         if len(row) == 1 and len(numbers := row[0].strip("[]()").replace(", ", " ").split()) == len(self.header):
             return numbers
-        if len(row) <= max(self.inputs) or len(row) > len(self.header):
+        if len(row) <= max(self.inputs, default=0) or len(row) > len(self.header):
             raise InputError(f"has {len(row)} field(s) under {len(self.header)} names")
         return [*row, *[""] * (len(self.header) - len(row))]
 
@@ -116,6 +118,8 @@ def split_row(cells: list[list[int]], encoding: Encoding) -> tuple[list[int], li
     source = encoding.source
     target = encoding.target
     row = [number for cell in cells for number in cell]
+    if source.kind == "none":
+        return [], row
     if target.size:
         outputs = target.size
     elif source.size:

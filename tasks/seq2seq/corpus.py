@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.batches import chunks, keyed_rng
+from common.batches import chunks
 from common.cli.errors import InputError
 from common.data import cache
 from common.data.held_out import HeldOut
@@ -36,6 +36,7 @@ class Corpus:
         inputs = {
             "file": cache.digest(file.path, Path(args.cache_dir)),
             "types": [repr(file.encoding.source), repr(file.encoding.target)],
+            "task": args.task,
             "most": self._most,
             "first_class": args.two_classes and args.first_class_size,
             "held_out": {name: cache.key_of(sorted(fingerprints)) for name, fingerprints in held_out.items()},
@@ -116,15 +117,3 @@ class Corpus:
         start, middle, end = self._bounds[2 * index : 2 * index + 3].tolist()
         ids = self._ids[start:end].tolist()
         return Example(ids[: middle - start], ids[middle - start :])
-
-    def indices(self, step: int, count: int) -> list[int]:
-        """The examples of one update, over all processes."""
-        args = self.args
-        if args.batch_load:
-            return [place % self.size for place in range(step * count, (step + 1) * count)]
-        rng = keyed_rng(args.seed, "draw", step)
-        if not args.two_classes:
-            return rng.integers(self.size, size=count).tolist()
-        first = rng.random(count) < args.first_class_prob
-        edge = self.first_class_size
-        return rng.integers(np.where(first, 0, edge), np.where(first, edge, self.size)).tolist()

@@ -1,32 +1,33 @@
-"""What a run trains and is evaluated on: generated examples or files."""
+"""What one task is trained and evaluated on: generated examples or files."""
 
 import itertools
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Generator as Stream
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch.utils.data import DataLoader, Dataset
 
 from common.batches import shard
-from common.cli import signals, user_code
+from common.cli import config, user_code
 from common.cli.errors import InputError
+from common.cli.roles import Role
 from common.data import cache, limits
 from common.distributed import World
 from common.logs import log
 from common.storage import checkpoints
-from tasks.seq2seq import problem
+from tasks.seq2seq import finite, problem, task_list
 from tasks.seq2seq.corpus import Corpus
 from tasks.seq2seq.encoding import Encoding, Example
 from tasks.seq2seq.problem import Generator
 from tasks.seq2seq.reading import ExampleFile
 
 GENERATED_EVAL_SIZE = 10_000  # where `eval_size` asks for everything
+CODE_FLAGS = "operation", "checker", "classes"
+SHAPE_DRAWS = "data_types", "operand_distribution", "outcome_distribution", "outcome_max_prime", "task"
 USUAL_OUTPUT_LEN = 512  # Int2Int's
-GPU_WORKERS = 4
+USUAL_SHARE = 0.9  # of a small problem's inputs, for training
+FEWEST_TO_SPLIT = 100  # inputs; a problem with fewer is a table to be learned whole
+SIZING_DRAWS = 1000, 10_000  # the fewest and the most draws that tell whether a problem is small
 REPEATED_SHARE = 0.01  # of a generated set's inputs; above it, the problem has so few that training meets them too
 
 
@@ -52,21 +53,24 @@ def set_names(args: Namespace) -> list[str]:
 
 
 def own_code(args: Namespace) -> dict[str, Path]:
-    named = {flag: user_code.file_of(getattr(args, flag)) for flag in ("operation", "checker") if flag in args.given}
+    named = {flag: user_code.file_of(getattr(args, flag)) for flag in CODE_FLAGS if flag in args.given}
     for flag, path in named.items():
         if path and not path.is_file():
             raise InputError(f"--{flag} {getattr(args, flag)}: there is no Python file {path}")
     return {flag: path for flag, path in named.items() if path}
 
 
+def digests_of(paths: Mapping[str, str | Path | None], args: Namespace) -> dict[str, str | None]:
+    of_task = f" of {args.task}" if task_list.has_tasks(args) else ""
+    return {f"{name}{of_task}": cache.digest(path, Path(args.cache_dir)) for name, path in paths.items() if path}
+
+
 def eval_digests(args: Namespace) -> dict[str, str | None]:
-    cache_dir = Path(args.cache_dir)
-    return {f"eval_data ({name})": cache.digest(path, cache_dir) for name, path in eval_files(args).items()}
+    return digests_of({f"eval_data ({name})": path for name, path in eval_files(args).items()}, args)
 
 
 def digests(args: Namespace) -> dict[str, str | None]:
-    paths = {"train_data": args.train_data} | own_code(args)
-    return {name: cache.digest(path, Path(args.cache_dir)) for name, path in paths.items() if path} | eval_digests(args)
+    return digests_of({"train_data": args.train_data} | own_code(args), args) | eval_digests(args)
 
 
 def settle_layout(args: Namespace, encoding: Encoding, file: ExampleFile | None) -> None:
@@ -119,6 +123,7 @@ class Data:
         self._held_out: dict[str, set[int]] = {}
         self.files = {name: self._read(name, file) for name, file in opened.items()}
         self._corpus: Corpus | None = None
+        self._fixed_set: finite.FixedSet | None = None
         self._told_of_repeats = False
         if self.generator:
             self._check_generator(self.generator, generating)
@@ -175,11 +180,41 @@ class Data:
             wanted = (example for example in generator.pilot() if not problem.over_max_len(example, args))
             positions = Counter(problem.positions_needed(example, args) for example in wanted)
             problem.check_positions(positions, args, f"--operation {args.operation}")
+            if not (self.files or args.train_share or args.train_size or args.export_data):
+                self._split_if_small(generator)
+        if (args.train_share or 1) < 1:
+            generator.share = finite.Share(args.train_share, args.split_seed)
         generator.check_draws(generating)
 
-    def prepare(self, world: World) -> None:
-        """Cache the training file, if that has not been done."""
+    def _split_if_small(self, generator: Generator) -> None:
+        """If draws repeat, training would meet the validation inputs, and the score would be of memory."""
+        fewest, most = SIZING_DRAWS
+        draws = min(max(self.args.eval_size or most, fewest), most)
+        if FEWEST_TO_SPLIT <= (different := generator.different_inputs(draws)) < draws:
+            self.args.train_share = USUAL_SHARE
+            log.info(
+                "%s is small: %d draws have %d different inputs. So training keeps to %.0f%% of its inputs, and "
+                "validation to the rest; --train_share 1 trains on all",
+                *(self.args.operation, draws, different, 100 * USUAL_SHARE),
+            )
+
+    def _prepare_fixed_set(self, generator: Generator, world: World) -> None:
         args = self.args
+        if self._training and args.two_classes and args.first_class_size >= args.train_size:
+            raise InputError(f"--two_classes needs a --first_class_size below --train_size {args.train_size}")
+        of_problem = config.settings_of(args, Role.SCORED) | {name: getattr(args, name) for name in SHAPE_DRAWS}
+        code = [digest for name, digest in digests(args).items() if name.startswith("operation")]
+        inputs = [of_problem, code, [sorted(fingerprints) for fingerprints in self._held_out.values()]]
+        with world.main_first():
+            self._fixed_set = finite.FixedSet(args, generator.fixed, inputs)
+        if not self.files:  # fail now, if it leaves nothing to validate on
+            self._generate("valid", 0, problem.OVERLAP_PILOT)
+
+    def prepare(self, world: World) -> None:
+        """Cache the training file or the fixed set, if that has not been done."""
+        args = self.args
+        if args.train_size and self.generator and not self._fixed_set:
+            self._prepare_fixed_set(self.generator, world)
         if self._corpus or not self._train_file:
             return
         with world.main_first():
@@ -222,7 +257,7 @@ class Data:
 
     @property
     def updates_per_epoch(self) -> int:
-        examples = self._corpus.size if self._corpus and self.args.epoch_size is None else self.args.epoch_size
+        examples = self.args.epoch_size or (self._corpus.size if self._corpus else self.args.train_size)
         return -(-examples // (self.args.batch_size * self.args.accumulate_gradients))
 
     def evaluation_sets(self, step: int) -> dict[str, list[Example]]:
@@ -237,16 +272,17 @@ class Data:
 
     def _generate(self, name: str, step: int, count: int) -> list[Example]:
         assert self.generator
-        trained_on = self._corpus.holds if self._corpus and self._avoids_file else None
-        return self.generator.evaluation(name, step, count, trained_on)
+        trained_on = (self._corpus if self._avoids_file else None) or self._fixed_set or self.generator.share
+        return self.generator.evaluation(name, step, count, trained_on.holds if trained_on else None)
 
     def _tell_of_repeats(self, examples: list[Example]) -> None:
         distinct = len({example.fingerprint() for example in examples})
-        if distinct < (1 - REPEATED_SHARE) * len(examples) and not (self.args.train_data or self._told_of_repeats):
+        is_split = self.args.train_data or self.args.train_size or (self.args.train_share or 1) < 1
+        if distinct < (1 - REPEATED_SHARE) * len(examples) and not (is_split or self._told_of_repeats):
             self._told_of_repeats = True
             log.warning(
                 "valid has only %d different inputs in %d, so training draws them too: its score is the share of the "
-                "whole problem that is learned. To measure unseen inputs, give them as --eval_data",
+                "whole problem that is learned. To measure unseen inputs, give a --train_share",
                 distinct,
                 len(examples),
             )
@@ -259,47 +295,13 @@ class Data:
     def update(self, step: int, world: World) -> list[Example]:
         """One process's shard of the update that follows `step`."""
         count = self.args.batch_size * self.args.accumulate_gradients
-        if self._corpus:
-            indices = shard(self._corpus.indices(step, count), world.rank, world.size)
-            return [self._corpus.example(index) for index in indices]
+        return self.examples(step, shard(range(count), world.rank, world.size))
+
+    def examples(self, step: int, slots: Sequence[int]) -> list[Example]:
+        """Those at these places within that update."""
+        count = self.args.batch_size * self.args.accumulate_gradients
+        if fixed := self._corpus or self._fixed_set:
+            indices = finite.indices(self.args, fixed.size, fixed.first_class_size, step, count)
+            return [fixed.example(indices[slot]) for slot in slots]
         assert self.generator
-        return self.generator.training(shard(range(step * count, (step + 1) * count), world.rank, world.size))
-
-    def updates(self, first_step: int, world: World) -> Stream[list[Example], None, None]:
-        """`update` for each step in turn, generated ahead by workers if there are any. Close it to end them."""
-        workers = self.args.num_workers
-        if workers is None:  # on a CPU they would take their time from the model
-            workers = 0 if world.device.type == "cpu" else min(GPU_WORKERS, os.cpu_count() or 1)
-        if self._corpus or not workers or not hasattr(os, "fork"):
-            yield from (self.update(step, world) for step in itertools.count(first_step))
-            return
-        loader = DataLoader(
-            _Updates(self, world),
-            batch_size=None,
-            sampler=itertools.count(first_step),
-            num_workers=min(workers, os.cpu_count() or 1),
-            collate_fn=_unchanged,
-            worker_init_fn=signals.ignore,
-            multiprocessing_context="fork",
-            generator=torch.Generator(),  # else it takes its seed from the stream of the first update's dropout
-        )
-        for result in loader:
-            if isinstance(result, Exception):
-                raise result
-            yield result
-
-
-class _Updates(Dataset):
-    def __init__(self, data: Data, world: World) -> None:
-        self.data = data
-        self.world = world
-
-    def __getitem__(self, step: int) -> list[Example] | Exception:
-        try:
-            return self.data.update(step, self.world)
-        except ValueError as error:  # the loader would wrap its message in a traceback
-            return error
-
-
-def _unchanged(result: Any) -> Any:
-    return result
+        return self.generator.training(step * count + slot for slot in slots)

@@ -7,7 +7,7 @@ for each dimension and then its integers, row by row. A symbol is one bare token
 import hashlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from common.cli.errors import InputError
 
 SPECIALS = "<eos>", "<pad>", "<sep>", "(", ")", *(f"<SPECIAL_{index}>" for index in range(10))
 EOS, PAD, SEP = 0, 1, 2
+NO_INPUT = len(SPECIALS) - 1  # the whole input of a problem that has none
 LAYOUTS = "sized", "signed", "bare", "other"  # V2 + 1 + 2,  + 1 + 2,  1 2,  + 1 <sep> + 2
 LOST = "lost"  # the layout of a model of Int2Int's whose training file is gone
 OPEN_DIMENSION = 100  # the longest that `int[]` may be
@@ -34,8 +35,12 @@ class Example(NamedTuple):
         return len(self.source) + len(self.target) + 2
 
     def fingerprint(self) -> int:
-        """Of the input alone: one that was trained on with another answer is no test either."""
-        digest = hashlib.blake2b(str(self.source).encode(), digest_size=8).digest()
+        """Of the input alone: one that was trained on with another answer is no test either.
+
+        Where there is no input, it is of the answer.
+        """
+        has_no_input = len(self.source) <= 2 and self.source[-1:] == [NO_INPUT]  # a task's token may come first
+        digest = hashlib.blake2b(str(self.target if has_no_input else self.source).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "big", signed=True)
 
 
@@ -43,7 +48,7 @@ class Example(NamedTuple):
 class Shape:
     """One side of `data_types`. `any` takes whatever signs, digits, V1 and V2 can spell."""
 
-    kind: str  # int, range or any
+    kind: str  # int, range, any or none
     layout: str
     dims: tuple[int | None, ...] = ()  # None is open
     longest: int = 0  # the largest V<n>
@@ -52,6 +57,8 @@ class Shape:
     @property
     def size(self) -> int | None:
         """How many numbers a value holds, if that is fixed."""
+        if self.kind == "none":
+            return 0
         return None if self.kind == "any" or None in self.dims else math.prod(size or 0 for size in self.dims)
 
     def __str__(self) -> str:
@@ -60,21 +67,23 @@ class Shape:
         return self.kind + "".join(f"[{size or ''}]" for size in self.dims)
 
     def tokens(self, base: int) -> set[str]:
-        if self.kind == "range":
+        if self.kind in ("range", "none"):
             return set(map(str, self.symbols))
         return {"+", "-", *map(str, range(base)), *(f"V{size}" for size in range(1, self.longest + 1))}
 
 
 ANY = Shape("any", "signed", longest=2)
+NONE = Shape("none", "bare")
 
 
 def parse_types(text: str) -> tuple[Shape, Shape]:
     sides = re.sub(r"""[\s"']""", "", text).lower().split(":")
     shapes = [shape for shape in map(_parse_shape, sides) if shape]
-    if len(sides) != 2 or len(shapes) != 2:
+    if len(sides) != 2 or len(shapes) != 2 or shapes[1] == NONE:
         raise InputError(
             f"--data_types {text}: expected IN:OUT, each of int, int[n], int[n][m], int[], range(n), range(a,b) or any"
-            f" (at most {MOST_DIMENSIONS} dimensions of {LONGEST_SEQUENCE}, or {MOST_SYMBOLS:,} symbols)"
+            f" (at most {MOST_DIMENSIONS} dimensions of {LONGEST_SEQUENCE}, or {MOST_SYMBOLS:,} symbols); "
+            "IN may be none"
         )
     return shapes[0], shapes[1]
 
@@ -87,7 +96,7 @@ def _parse_shape(text: str) -> Shape | None:
         dims = tuple(int(size) if size else None for size in re.findall(r"\[(\d*)\]", text))
         longest = max((size or OPEN_DIMENSION for size in dims), default=0)
         return Shape("int", "sized" if dims else "signed", dims, longest) if longest <= LONGEST_SEQUENCE else None
-    return ANY if text == "any" else None
+    return {"any": ANY, "none": NONE}.get(text)
 
 
 def spell(number: int) -> str:
@@ -124,12 +133,25 @@ def layout_of(words: Sequence[str]) -> str:
 class Encoding:
     """The vocabulary of a problem. As in Int2Int, its symbols follow the specials, sorted as strings."""
 
-    def __init__(self, base: int, source: Shape, target: Shape, fixed_vocabulary: bool = False) -> None:
+    def __init__(
+        self,
+        base: int,
+        source: Shape,
+        target: Shape,
+        fixed_vocabulary: bool = False,
+        low_digits_first: bool = False,
+        tasks: Mapping[str, Sequence[Shape]] | None = None,
+        task: str | None = None,
+    ) -> None:
+        """A problem that is one `task` of several has the symbols of all their types, and then a token for each."""
         self.base = base
         self.source = source
         self.target = target
-        symbols = ANY.tokens(base) if fixed_vocabulary else source.tokens(base) | target.tokens(base)
-        self.tokens = [*SPECIALS, *sorted(symbols)]
+        self._digit_step = 1 if low_digits_first else -1  # from the lowest digit to the order in which they stand
+        shapes = {source, target, *(shape for types in (tasks or {}).values() for shape in types)}
+        symbols = ANY.tokens(base) if fixed_vocabulary else set().union(*(shape.tokens(base) for shape in shapes))
+        self.tokens = [*SPECIALS, *sorted(symbols), *(f"<task {name}>" for name in sorted(tasks or ()))]
+        self._task_ids = [self.tokens.index(f"<task {task}>")] if tasks and task else []
         self._ids = {token: index for index, token in enumerate(self.tokens) if index not in (EOS, PAD)}
         self._digit_ids = [self._ids[str(digit)] for digit in range(base)] if "+" in symbols else []
         self._digits = {index: digit for digit, index in enumerate(self._digit_ids)}
@@ -141,10 +163,17 @@ class Encoding:
 
     def lay_out(self, source: str | None, target: str | None) -> None:
         """Encode plain integers as the token files of this problem do, where the types leave that open."""
-        if source and self.source.kind != "range":
+        if source and self.source.kind not in ("range", "none"):
             self.source = replace(self.source, layout=source)
         if target and (self.target.kind == "any" or (target == "signed" and self.target.dims and self.target.size)):
             self.target = replace(self.target, layout=target)
+
+    def with_task(self, source: list[int]) -> list[int]:
+        """An input as the model reads it: after its task's token, if there are tasks."""
+        return self._task_ids + source
+
+    def without_task(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[1:] if self._task_ids and list(ids[:1]) == self._task_ids else ids
 
     def words(self, ids: Sequence[int]) -> list[str]:
         return [self.tokens[index] for index in ids]
@@ -160,6 +189,10 @@ class Encoding:
 
     def encode(self, value: Value, shape: Shape) -> list[int]:
         """A flat list also stands for an array of fixed shape, and a list of one number for that number."""
+        if shape.kind == "none":
+            if value != []:
+                raise InputError("this problem has no input; where one must stand, write []")
+            return [NO_INPUT]
         dims = dims_of(value)
         numbers = value if len(dims) == 1 else flatten(value)
         if dims != shape.dims:
@@ -183,8 +216,8 @@ class Encoding:
             while rest or not digits:
                 rest, digit = divmod(rest, self.base)
                 digits.append(self._digit_ids[digit])
-            digits.append(minus if number < 0 else plus)
-            ids += reversed(digits)
+            ids.append(minus if number < 0 else plus)
+            ids += digits[:: self._digit_step]
         return ids
 
     def in_layout(self, ids: list[int], shape: Shape) -> list[int]:
@@ -226,6 +259,9 @@ class Encoding:
 
     def read(self, ids: Sequence[int], shape: Shape) -> Value | None:
         """The numbers at the start of tokens in any layout, nested as their V tokens say. None if there are none."""
+        if shape.kind == "none":
+            return []
+        ids = self.without_task(ids)
         marks = next((place for place, index in enumerate(ids) if index not in self._sizes), len(ids))
         dims = [self._sizes[index] for index in ids[:marks]]
         numbers = self._signed(ids[marks:]) or self._bare(ids[marks:])
@@ -238,11 +274,12 @@ class Encoding:
         place = 0
         while place + 1 < len(ids) and ids[place] in self._signs and ids[place + 1] in self._digits:
             sign = self._signs[ids[place]]
-            number = 0
-            place = place + 1
+            start = place = place + 1
             while place < len(ids) and ids[place] in self._digits:
-                number = number * self.base + self._digits[ids[place]]
                 place = place + 1
+            number = 0
+            for index in ids[start:place][:: -self._digit_step]:
+                number = number * self.base + self._digits[index]
             numbers.append(sign * number)
         return numbers
 

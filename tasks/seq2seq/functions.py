@@ -15,7 +15,8 @@ def load(args: Namespace, flag: str) -> Callable[..., Any]:
     """Run the file, but only at the user's word: never because a stored model names it."""
     name = getattr(args, flag)
     if flag not in args.given:
-        raise InputError(f"the model names the code {name}, which is run only if you give it as --{flag}")
+        way_on = "give the run's --tasks again" if args.task and flag == "operation" else f"give it as --{flag}"
+        raise InputError(f"the model names the code {name}, which is run only if you {way_on}")
     return user_code.guarded(user_code.load(name, flag), Path(name.rpartition(":")[0]))
 
 

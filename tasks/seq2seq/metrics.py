@@ -7,17 +7,18 @@ from argparse import Namespace
 from common.cli.errors import InputError
 from common.evaluation import Metric
 from common.storage.stored import Checkpoint
-from tasks.seq2seq import data
+from tasks.seq2seq import classes, data, mixture, task_list
+from tasks.seq2seq.task_list import TASK
 
-TASK = "arithmetic"
 ACCURACIES = "acc", "acc_d1", "acc_d2", "acc_d3"
+MEANS_OVER_TASKS = "xe_loss", "acc"
 VALID_LOSS = f"valid_{TASK}_xe_loss"
 
 
 def scored_inputs(args: Namespace, saved: Checkpoint | None) -> list[str]:
     """For `Run.check`: the evaluation files of this launch and of the stored run."""
     stored_files = [name for name in saved.content["data"] if name.startswith("eval_data")] if saved else []
-    return [*stored_files, *(f"eval_data ({name})" for name in data.eval_files(args))]
+    return [*stored_files, *mixture.eval_digests(args)]
 
 
 def metric_of(key: str) -> Metric:
@@ -34,14 +35,20 @@ def checker_names(args: Namespace) -> list[str]:
 
 def keys_of(args: Namespace) -> list[str]:
     """The keys that an evaluation will give, but for those of classes."""
+    tasks = task_list.settings_of_tasks(args)
+    keys = [key for name, task_args in tasks.items() for key in _keys_of_task(name, task_args)]
+    return keys if TASK in tasks else [*keys, *(f"valid_{TASK}_{name}" for name in MEANS_OVER_TASKS)]
+
+
+def _keys_of_task(task: str, args: Namespace) -> list[str]:
     names = ["xe_loss", "perfect", "correct", "well_formed", *ACCURACIES, *checker_names(args)]
     if args.beam_eval:
         names += [f"beam_{name}" for name in ACCURACIES]
     if args.architecture == "decoder_only":
         names.append("sequence_xe_loss")
-    keys = [f"{set_name}_{TASK}_{name}" for set_name in data.set_names(args) for name in names]
+    keys = [f"{set_name}_{task}_{name}" for set_name in data.set_names(args) for name in names]
     if args.stratified_size:
-        keys.append(f"stratified_{TASK}_classes_learned")
+        keys.append(f"stratified_{task}_classes_learned")
     return keys
 
 
@@ -49,7 +56,7 @@ def parse_metric(text: str, args: Namespace, flag: str) -> Metric:
     """A key. Int2Int's underscore before it, for lower is better, is needed only for a checker's own scores."""
     key = text.strip().removeprefix("_")
     known = keys_of(args)
-    without_class = re.sub(r"(?<=_acc)_(\d+-)?-?\d+$", "", key)
+    without_class = re.sub(rf"(?<=_acc)_({classes.SPELT})$", "", key)
     if key not in known and without_class not in known:
         with_task = key.replace(f"_{TASK}", "").replace("_", f"_{TASK}_", 1)
         (nearest,) = difflib.get_close_matches(with_task, known, n=1, cutoff=0)

@@ -9,11 +9,13 @@ from fractions import Fraction
 import numpy as np
 
 from common.cli.errors import InputError
+from tasks.seq2seq import number_theory
 from tasks.seq2seq.encoding import Value
 
 Operation = Callable[["Sampler", Namespace], tuple[Value, Value] | None]
 OUTCOME_POWERS = {"log_uniform": 1.0, "inverse_sqrt": 0.5, "uniform": 0.0}  # a gcd of k has weight k^-power
 COPRIME_TRIES = 1000
+HUNDREDTH_PRIME = 541
 
 
 class Sampler(random.Random):
@@ -149,6 +151,23 @@ def matrix_rank(rng: Sampler, args: Namespace) -> tuple[Value, Value] | None:
     return (matrix.tolist(), rank) if np.linalg.matrix_rank(scaled) == rank else None
 
 
+def mobius_of_residues(rng: Sampler, args: Namespace) -> tuple[Value, Value]:
+    """From n modulo the first 100 primes (Lowry-Duda 2025, arXiv 2502.10335)."""
+    (n,) = rng.operands(1)
+    return (n % number_theory.primes_up_to(HUNDREDTH_PRIME)).tolist(), number_theory.mobius(n)
+
+
+def squarefree_of_residues(rng: Sampler, args: Namespace) -> tuple[Value, Value]:
+    residues, mobius = mobius_of_residues(rng, args)
+    return residues, abs(mobius)
+
+
+def long_collatz_step(rng: Sampler, args: Namespace) -> tuple[Value, Value] | None:
+    """From an odd number, up and down to the next odd one (Charton and Narayanan 2025, arXiv 2511.10811)."""
+    (n,) = rng.operands(1)
+    return (n, number_theory.collatz_loops(n)[0]) if n % 2 else None
+
+
 # Each name's function and `data_types`.
 BUILT_IN: dict[str, tuple[Operation | None, str]] = {
     "gcd": (gcd, "int[2]:int"),
@@ -161,5 +180,8 @@ BUILT_IN: dict[str, tuple[Operation | None, str]] = {
     "fraction_simplify": (fraction_simplify, "int[2]:int[2]"),
     "fraction_round": (fraction_round, "int[2]:int"),
     "matrix_rank": (matrix_rank, "int[][]:range(1,101)"),
+    "mobius_of_residues": (mobius_of_residues, "int[100]:range(-1,2)"),
+    "squarefree_of_residues": (squarefree_of_residues, "int[100]:range(2)"),
+    "long_collatz_step": (long_collatz_step, "int:int"),
     "elliptic": (None, "any:int"),
 }

@@ -11,11 +11,13 @@ import numpy as np
 
 from common.storage import files
 from common.storage.records import read_records
+from tasks.seq2seq import classes
 
 GREY = "#999999"
 MOST_LABELLED = 300
 MOST_IN_LEGEND = 60
 MOST_CLASS_TICKS = 50
+MOST_PANELS = 12
 
 
 class Point(NamedTuple):
@@ -77,25 +79,28 @@ def draw_classes(path: Path) -> None:
     """From the metrics.jsonl beside `path`: for each evaluation set, the accuracy of each class at each validation."""
     records = [record for record in read_records(path.with_name("metrics.jsonl")) if record["kind"] == "valid"]
     keys = dict.fromkeys(key for record in records for key in record)
-    matches = [match for key in keys if (match := re.fullmatch(r"(\w+?)_arithmetic_acc_((?:(\d+)-)?(-?\d+))", key))]
-    if sets := list(dict.fromkeys(match[1] for match in matches)):
-        figure = _figure(figsize=(1 + 5 * len(sets), 8))
-        for axes, name in zip(figure.subplots(1, len(sets), squeeze=False)[0], sets, strict=True):
-            rows = sorted(
-                (match for match in matches if match[1] == name), key=lambda match: (int(match[3] or 0), int(match[4]))
-            )
-            mesh = _draw_set(axes, name, rows, records)
+    panels: dict[str, list[str]] = {}  # a set and a task -> its classes
+    for key in keys:
+        if (match := re.fullmatch(rf"(\w+?)_acc_({classes.SPELT})", key)) and not match[1].endswith("_beam"):
+            panels.setdefault(match[1], []).append(match[2])
+    if panels := dict(list(panels.items())[:MOST_PANELS]):
+        figure = _figure(figsize=(1 + 5 * len(panels), 8))
+        for axes, (name, labels) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+            mesh = _draw_set(axes, name, sorted(labels, key=classes.order), records)
         figure.colorbar(mesh, ax=figure.axes, label="accuracy, % (white: no example)", shrink=0.6)
         with files.atomic(path) as partial:
             figure.savefig(partial, format="png", dpi=110)
 
 
-def _draw_set(axes: Any, name: str, rows: Sequence[re.Match], records: Sequence[dict[str, Any]]) -> Any:
-    table = np.array([[record.get(row[0], np.nan) for record in records] for row in rows], float)
+def _draw_set(axes: Any, name: str, labels: Sequence[str], records: Sequence[dict[str, Any]]) -> Any:
+    table = np.array([[record.get(f"{name}_acc_{label}", np.nan) for record in records] for label in labels], float)
     steps = [record["step"] for record in records]
     edges = [max(0, 2 * steps[0] - steps[1]) if len(steps) > 1 else 0, *steps]
-    mesh = axes.pcolormesh(edges, np.arange(len(rows) + 1) - 0.5, table, vmin=0, vmax=100)
-    ticks = range(0, len(rows), -(-len(rows) // (2 * MOST_CLASS_TICKS + 1)))
-    axes.set_yticks(ticks, [rows[tick][2] for tick in ticks], fontsize=9 if len(ticks) <= MOST_CLASS_TICKS else 5)
-    axes.set(title=name, xlabel="step", ylabel="class", ylim=(len(rows) - 0.5, -0.5))
+    mesh = axes.pcolormesh(edges, np.arange(len(labels) + 1) - 0.5, table, vmin=0, vmax=100)
+    ticks = range(0, len(labels), -(-len(labels) // (2 * MOST_CLASS_TICKS + 1)))
+    counts = [records[-1].get(f"{name}_count_{label}", 0) for label in labels]
+    texts = [f"{labels[tick].removeprefix('is_')} ({counts[tick]:,})" for tick in ticks]
+    axes.set_yticks(ticks, texts, fontsize=9 if len(ticks) <= MOST_CLASS_TICKS else 5)
+    axes.set(title=name.removesuffix("_arithmetic"), xlabel="step", ylim=(len(labels) - 0.5, -0.5))
+    axes.set_ylabel("class (its examples in the last validation)")
     return mesh

@@ -14,7 +14,7 @@ from common.cli import user_code
 from common.cli.errors import InputError
 from common.data import limits
 from common.logs import log
-from tasks.seq2seq import functions, operations
+from tasks.seq2seq import finite, functions, number_theory, operations, task_list
 from tasks.seq2seq.encoding import (
     LONGEST_SEQUENCE,
     LOST,
@@ -41,7 +41,11 @@ def encoding_of(args: Namespace) -> Encoding:
         source, target = parse_types(args.data_types or ("any:any" if args.operation == "data" else "any:range(2)"))
     if args.operation == "matrix_rank":
         source = replace(source, dims=(args.dim1, args.dim2))
-    encoding = Encoding(args.base, source, target, args.fixed_vocabulary)
+    tasks = task_list.named_values(args.task_types) if args.task_types else {}
+    types_of_tasks = {name: parse_types(text) for name, text in tasks.items()}
+    encoding = Encoding(
+        args.base, source, target, args.fixed_vocabulary, args.low_digits_first, types_of_tasks, args.task
+    )
     encoding.lay_out(args.input_layout, args.output_layout)
     return encoding
 
@@ -110,7 +114,16 @@ def check_flags(args: Namespace) -> None:
     drawn_first = {args.outcome_distribution, args.later_outcome_distribution} - {"natural", None}
     by_outcome = drawn_first or args.stratified_size
     later = args.later_operand_distribution or args.later_outcome_distribution
+    is_limited = args.train_size or (args.train_share or 1) < 1
+    of_residues = args.operation in ("mobius_of_residues", "squarefree_of_residues")
     for wrong, message in [
+        (is_limited and args.train_data, "--train_size and --train_share are for generated data; see --reload_size"),
+        (args.train_size and (args.train_share or 1) < 1, "choose one of --train_size and --train_share"),
+        (args.train_size and args.switch_after, "--train_size draws its examples once, so nothing can switch"),
+        ((args.train_size or 0) > finite.MOST_EXAMPLES, f"--train_size is at most {finite.MOST_EXAMPLES:,}"),
+        (is_limited and args.export_data, "--export_data writes the whole stream; leave out --train_size and its kin"),
+        (of_residues and args.maxint > number_theory.MOBIUS_LIMIT, f"{args.operation} takes a --maxint up to 1e18"),
+        ((of_residues or args.operation == "long_collatz_step") and args.minint < 1, "--minint must be 1 or more"),
         (args.minint > args.maxint, f"--minint {args.minint} is above --maxint {args.maxint}"),
         (by_outcome and args.operation != "gcd", "--outcome_distribution and --stratified_size are for gcd"),
         (by_outcome and args.minint < 1, "drawing gcds first needs a --minint of 1 or more"),
@@ -142,6 +155,7 @@ class Generator:
             raise InputError(f"--operation {args.operation} generates no examples: give {missing_flag}; {hint}")
         self._operation = operation
         self.held_out: Container[int] = ()  # fingerprints of the inputs that training must not draw
+        self.share: finite.Share | None = None  # the inputs that it may draw, if not all
         self.redraws_unfit = False  # for validation too, as in a run of format 1; else they count as wrong
         self._natural = Sampler(args=args)
         first = args.operand_distribution, args.outcome_distribution
@@ -163,6 +177,11 @@ class Generator:
     def pilot(self) -> list[Example]:
         """The first draws, as the problem gives them."""
         return list(map(self._encode, self._pilot))
+
+    def different_inputs(self, draws: int) -> int:
+        """How many there are among so many draws for validation."""
+        self._natural.seed(0)
+        return len({self._draw(self._natural, over_max_len).fingerprint() for _ in range(draws)})
 
     def check_draws(self, training: bool) -> None:
         """Report what is redrawn, and meet now what would fail later."""
@@ -190,13 +209,21 @@ class Generator:
         switch = self.args.switch_after or math.inf
         return [self.draw(self._keyed(self._stages[int(place >= switch)], "train", 0, place)) for place in places]
 
+    def fixed(self, place: int) -> Example:
+        """Of the stream from which a fixed training set is taken, which is the same whatever the run's seed."""
+        return self.draw(self._keyed(self._stages[0], "fixed", 0, place, self.args.split_seed))
+
     def draw(self, rng: Sampler) -> Example:
         """An example to train on."""
         for _ in range(TRIES):
             example = self._draw(rng, misfit)
-            if not self.held_out or example.fingerprint() not in self.held_out:
+            if not (self.held_out or self.share):
                 return example
-        raise InputError(f"--operation {self.args.operation}: {TRIES:,} inputs in a row were in --eval_data")
+            fingerprint = example.fingerprint()
+            if fingerprint not in self.held_out and (not self.share or fingerprint in self.share):
+                return example
+        held_out = "were outside --train_share" if self.share else "were in --eval_data"
+        raise InputError(f"--operation {self.args.operation}: {TRIES:,} inputs in a row {held_out}")
 
     def evaluation(
         self, name: str, step: int, count: int, trained_on: Callable[[Sequence[Example]], list[bool]] | None = None
@@ -219,6 +246,12 @@ class Generator:
                 return list(examples.values())
             if not attempt and count >= OVERLAP_PILOT and len(places) > count * (1 - FEWEST_LEFT / OVERLAP_PILOT):
                 break
+        if not self.args.train_data:
+            flag = "--train_size" if self.args.train_size else "--train_share"
+            if name != "stratified" or len(places) == count:
+                raise InputError(f"{flag} leaves too few inputs of {self.args.operation} for the {name} set; lower it")
+            log.warning("%s leaves no input for %d of the %d stratified examples", flag, len(places), count)
+            return [examples[place] for place in sorted(examples.keys() - {*places})]
         raise InputError(
             f"{self.args.train_data}: holds about every input that --operation {self.args.operation} generates for "
             f"the {name} set, so none is left to evaluate on. Move some examples to a file for --eval_data"
@@ -233,8 +266,9 @@ class Generator:
                 return example
         raise InputError(f"--operation {self.args.operation}: {TRIES:,} examples in a row had {reason}")
 
-    def _keyed(self, rng: Sampler, purpose: str, step: int, place: int) -> Sampler:
-        rng.seed(((self.args.seed << 32 | zlib.crc32(purpose.encode())) << 64 | step) << 64 | place)
+    def _keyed(self, rng: Sampler, purpose: str, step: int, place: int, seed: int | None = None) -> Sampler:
+        seed = self.args.seed if seed is None else seed
+        rng.seed(((seed << 32 | zlib.crc32(purpose.encode())) << 64 | step) << 64 | place)
         return rng
 
     def _values(self, rng: Sampler) -> tuple[Value, Value]:
@@ -246,7 +280,7 @@ class Generator:
             try:
                 if not isinstance(values, tuple | list) or len(values) != 2:
                     raise InputError("it must return a pair: the input, and the answer")
-                return functions.as_value(values[0]), functions.as_value(values[1])
+                return functions.as_value([] if values[0] is None else values[0]), functions.as_value(values[1])
             except InputError as error:
                 raise InputError(f"{self.args.operation}: {error}") from error
         raise InputError(f"--operation {self.args.operation}: gave no example in {TRIES:,} draws")
@@ -254,13 +288,16 @@ class Generator:
     def _encode(self, values: tuple[Value, Value]) -> Example:
         encoding = self.encoding
         try:
-            return Example(encoding.encode(values[0], encoding.source), encoding.encode(values[1], encoding.target))
+            source = encoding.with_task(encoding.encode(values[0], encoding.source))
+            return Example(source, encoding.encode(values[1], encoding.target))
         except InputError as error:
             raise InputError(f"{self.args.operation}: {error}; see --data_types") from error
 
 
-def _type_of(values: Iterable[Value]) -> str:
+def _type_of(values: Sequence[Value]) -> str:
     """The narrowest `int[..]` that holds them all."""
+    if all(value == [] for value in values):
+        return "none"
     shapes = set(map(dims_of, values))
     if len({len(dims) for dims in shapes}) > 1:
         raise InputError("an operation must always give numbers, or always arrays of the same number of dimensions")

@@ -189,7 +189,9 @@ class ExampleFile:
     def _is_foreign(self, side: int) -> bool:
         """Whether the file's inputs (0) or outputs (1) are in another layout than the model's."""
         shape = (self.encoding.source, self.encoding.target)[side]
-        return shape.kind != "range" and all(layout_of(sides[side]) != shape.layout for sides in self._token_head)
+        return shape.kind not in ("range", "none") and all(
+            layout_of(sides[side]) != shape.layout for sides in self._token_head
+        )
 
     def _token_line(self, line: str, foreign: list[bool]) -> Example:
         encoding = self.encoding
@@ -203,20 +205,25 @@ class ExampleFile:
             target = encoding.in_layout(target, encoding.target)
         if encoding.target.kind != "any" and encoding.answer(target) is None:
             raise InputError(f"the output {sides[1][:40]!r} is no {encoding.target}; see --data_types")
-        return Example(source, target)
+        return Example(encoding.with_task(source), target)
 
     # Plain integers
 
     def _encode(self, source: Value, target: Value) -> Example:
         encoding = self.encoding
-        return Example(encode_input(source, encoding, self.n_inputs), encoding.encode(target, encoding.target))
+        source_ids = encoding.with_task(encode_input(source, encoding, self.n_inputs))
+        return Example(source_ids, encoding.encode(target, encoding.target))
 
     def _json_line(self, line: str) -> Example:
         record = integers.parse_json(line)
+        has_input = self.encoding.source.kind != "none"
         if isinstance(record, dict):
             self._check_split(record.values())
-            return self._encode(integers.in_field(record, "input"), integers.in_field(record, "output"))
+            source = integers.in_field(record, "input") if has_input or "input" in map(str.lower, record) else []
+            return self._encode(source, integers.in_field(record, "output"))
         items = integers.in_json(record if isinstance(record, list) else [record])
+        if not has_input and not (len(items) == 2 and items[0] == []):
+            return self._encode([], items)
         is_list = [isinstance(item, list) for item in items]
         if not any(is_list):
             source, target = columns.split_row([[item] for item in items], self.encoding)
@@ -231,7 +238,9 @@ class ExampleFile:
         raise InputError("expected [input, output]")
 
     def _open_table(self, args: Namespace, named_here: bool, first_format: int) -> None:
-        table = _table(self._lines, self.path, self.skipped, fewest_names=2)
+        has_input = self.encoding.source.kind != "none"
+        fewest_names = 2 if has_input else 1
+        table = _table(self._lines, self.path, self.skipped, fewest_names)
         header = table.header
         rows = iter(table)
         first = next(rows, None)
@@ -262,7 +271,8 @@ class ExampleFile:
             if first_format == 1 and header and header[0] and len(integers.whole_lists(first_row)) != len(header):
                 header = None  # one that did not fit the rows was passed over
             if header:
-                self.columns = Columns(header, args, named_here, keep_ids=first_format == 1 or len(header) == 2)
+                keep_ids = first_format == 1 or len(header) == fewest_names
+                self.columns = Columns(header, args, named_here, keep_ids, has_input)
                 self.columns.settle_outputs(self.columns.cells(first_row), self.encoding)
                 log.info("%s: its columns are taken as %s", self.path, self.columns.describe(with_output=True))
             self._settle_n_inputs(self._row(first_row)[0])

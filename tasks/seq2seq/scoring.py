@@ -1,22 +1,24 @@
 """Int2Int's scores of an evaluation set, with its log lines and verbose files."""
 
+import itertools
 import math
 import re
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from common.cli import user_code
 from common.cli.errors import InputError
 from common.evaluation import Metric
 from common.logs import log
 from common.storage import files
-from tasks.seq2seq import functions
-from tasks.seq2seq.encoding import Encoding, Example, Value, flatten, spell
+from tasks.seq2seq import classes, functions
+from tasks.seq2seq.encoding import Encoding, Example, Value, flatten
 from tasks.seq2seq.int2int.folder import vacated
-from tasks.seq2seq.metrics import TASK, checker_names
+from tasks.seq2seq.metrics import checker_names
+from tasks.seq2seq.task_list import TASK
 
 DETERMINANT_TOLERANCES = 10**6, 10**4  # of acc_d1 and acc_d2
 LEARNED_SHARE = 0.9
@@ -41,20 +43,18 @@ NOT_RUN = Outcome(math.nan, math.nan, False, [])  # of an example that the model
 class SetScores(NamedTuple):
     metrics: dict[str, float]
     right: list[bool]  # for each example
+    rows: list[dict[str, Any]]  # for --predictions
 
 
 def _mean_loss(losses: list[float]) -> float:
     return math.fsum(losses) / len(losses) if losses else math.nan
 
 
-def _classes_learned(seen: Counter, solved: Counter) -> int:
-    """How many gcds are learned, whatever the size of their operands."""
-    seen_by_gcd: Counter[int] = Counter()
-    solved_by_gcd: Counter[int] = Counter()
-    for size, gcd in seen:
-        seen_by_gcd[gcd] += seen[size, gcd]
-        solved_by_gcd[gcd] += solved[size, gcd]
-    return sum(solved_by_gcd[gcd] >= LEARNED_SHARE * count for gcd, count in seen_by_gcd.items())
+def _classes_learned(examples: Sequence[Example], right: Sequence[bool]) -> int:
+    """How many gcds are learned, whatever the classes are."""
+    seen = Counter(tuple(example.target) for example in examples)
+    solved = Counter(tuple(example.target) for example in itertools.compress(examples, right))
+    return sum(solved[gcd] >= LEARNED_SHARE * count for gcd, count in seen.items())
 
 
 class Scorer:
@@ -62,6 +62,8 @@ class Scorer:
         """The records of a run of format 1 have `well_formed` as `correct`, and go on so."""
         self.args = args
         self.encoding = encoding
+        self.task = args.task or TASK
+        self._classes = classes.Classes(args, encoding)
         self._checker = None
         self._correct_is = "well_formed" if first_format == 1 else "acc"
         if args.checker and "checker" not in args.given:
@@ -77,18 +79,21 @@ class Scorer:
             raise InputError("--n_eval_metrics and --n_error_metrics count the scores of a --checker")
         else:
             args.n_eval_metrics = args.n_error_metrics = 0
+        if args.check_perfect and not (args.task or checker_names(args)) and "check_perfect" in args.given:
+            raise InputError("--check_perfect is for a checker's own scores; see --n_eval_metrics")
 
     def check_classes(self, metrics: Sequence[Metric], files: dict[str, list[Example]]) -> None:
         """Refuse to choose models by a class that an evaluation file does not have."""
         for name, examples in files.items():
             for metric in metrics:
-                match = re.fullmatch(rf"{name}_{TASK}_(?:beam_)?acc_([-\d]+)", metric.name)
-                labels = (self._class_of(example, self.encoding.answer(example.target)) for example in examples)
-                if match and match[1] not in map(_spell_class, labels):
+                match = re.fullmatch(rf"{name}_{self.task}_(?:beam_)?acc_({classes.SPELT})", metric.name)
+                labels = (self._classes.of(example, self.encoding.answer(example.target)) for example in examples)
+                if match and match[1] not in map(classes.spelt, labels):
                     raise InputError(f"{metric.name}: the {name} set has no example of class {match[1]}")
 
-    def try_checker(self, example: Example) -> None:
-        """So that a fault in it shows before any training."""
+    def try_functions(self, example: Example) -> None:
+        """So that a fault in the checker or the classes shows before any training."""
+        self._classes.of(example, self.encoding.answer(example.target))
         self._check(example, self.encoding.answer(example.target))
 
     def score(
@@ -96,36 +101,47 @@ class Scorer:
     ) -> SetScores:
         """Of one evaluation set. An example passes a test if any of its hypotheses does."""
         passes: Counter[str] = Counter()
-        seen: Counter[tuple[int, int]] = Counter()  # by class
-        solved: Counter[tuple[int, int]] = Counter()
+        seen: Counter[str] = Counter()  # by class
+        solved: Counter[str] = Counter()
         pairs: Counter[tuple[int, int]] = Counter()
         right = []
         report: list[str] = []
-        for index, (example, outcome) in enumerate(zip(examples, outcomes, strict=True)):
-            answer = self.encoding.answer(example.target)
+        rows = []
+        answers = [self.encoding.answer(example.target) for example in examples]
+        for index, (example, answer, outcome) in enumerate(zip(examples, answers, outcomes, strict=True)):
             tests = [self._test(example, answer, hypothesis.ids) for hypothesis in outcome.hypotheses]
             if outcome.perfect:
                 passed = {key: float("error" not in key) for key in self._test_names}
+                if self.args.check_perfect:
+                    passed |= zip(checker_names(self.args), self._check(example, answer)[1:], strict=True)
             else:
                 passed = {key: max((test.get(key, 0) for test in tests), default=0) for key in self._test_names}
             passes.update(passed, perfect=outcome.perfect)
             right.append(bool(passed["acc"]))
-            label = self._class_of(example, answer)
+            label = classes.spelt(self._classes.of(example, answer))
             seen[label] += 1
             solved[label] += right[-1]
             if self.args.export_pred and isinstance(answer, int):
                 predicted = self.encoding.answer(outcome.hypotheses[0].ids) if outcome.hypotheses else None
                 pairs[self._pair(answer, predicted, right[-1])] += 1
+            marks = [bool(test["acc"]) for test in tests]
             if verbose_file:
-                report += self._describe(index, example, outcome, [bool(test["acc"]) for test in tests])
+                report += self._describe(index, example, outcome, marks)
+            if self.args.predictions:
+                rows.append(self._row(name, example, outcome, marks, label))
+        if self._classes.function and len(seen) > classes.MOST_CLASSES:
+            raise InputError(f"{self.args.classes}: gives more than the limit of {classes.MOST_CLASSES:,} classes")
         if verbose_file:
             self._write(report, verbose_file)
-        self._log(name, seen, solved, pairs)
+        baseline = self._baseline(examples, answers)
+        self._log(name, seen, solved, pairs, baseline)
         scores = self._summary(outcomes, passes, seen, solved)
         if name == "stratified":
-            scores["classes_learned"] = _classes_learned(seen, solved)
+            scores["classes_learned"] = _classes_learned(examples, right)
         scores |= {"n": len(examples), "too_long": sum(outcome is NOT_RUN for outcome in outcomes)}
-        return SetScores({f"{name}_{TASK}_{key}": value for key, value in scores.items()}, right)
+        scores["baseline"] = baseline
+        scores |= {f"count_{label}": seen[label] for label in sorted(seen, key=classes.order)}
+        return SetScores({f"{name}_{self.task}_{key}": value for key, value in scores.items()}, right, rows)
 
     def _summary(
         self, outcomes: Sequence[Outcome], passes: Counter, seen: Counter, solved: Counter
@@ -133,7 +149,7 @@ class Scorer:
         """Losses and percentages, in the order of Int2Int's log."""
         passes["correct"] = passes[self._correct_is]
         scores = {key: 100 * passes[key] / len(outcomes) for key in ["acc", "perfect", "correct", *self._test_names]}
-        scores |= {f"acc_{_spell_class(label)}": 100 * solved[label] / seen[label] for label in sorted(seen)}
+        scores |= {f"acc_{label}": 100 * solved[label] / seen[label] for label in sorted(seen, key=classes.order)}
         if self.args.beam_eval:  # the two releases name them differently
             scores = {re.sub(r"^acc(?!_e)", "beam_acc", key): value for key, value in scores.items()} | scores
         ran = [outcome for outcome in outcomes if outcome is not NOT_RUN]
@@ -184,18 +200,34 @@ class Scorer:
         form = "(right, [{} eval scores], [{} error scores])".format(*wanted) if any(wanted) else "true or false"
         raise InputError(f"{self.args.checker}: must return {form}; see --n_eval_metrics and --n_error_metrics")
 
-    def _class_of(self, example: Example, answer: Value | None) -> tuple[int, int]:
-        """(power of ten of the larger operand, or 0; class)."""
-        args = self.args
-        first = 0 if answer is None else flatten(answer)[0]
-        if args.operation in ("gcd", "modular_add", "modular_mul"):
-            operands = self.encoding.read(example.source, self.encoding.source) if args.class_by_length else None
-            return len(spell(max(map(abs, flatten(operands or 0))))) - 1, min(first, args.max_class)
-        if args.export_pred and isinstance(answer, int):
-            return 0, min(answer, args.max_class)
-        if args.operation.startswith("fraction_") and args.operation != "fraction_compare":
-            return 0, 0
-        return 0, first % args.max_class
+    def _baseline(self, examples: Sequence[Example], answers: Sequence[Value]) -> float:
+        """The accuracy of always giving the set's commonest answer."""
+        ((commonest, count),) = Counter(tuple(example.target) for example in examples).most_common(1)
+        if self._checker:
+            pairs = zip(examples, answers, strict=True)
+            count = sum(bool(self._test(example, answer, list(commonest))["acc"]) for example, answer in pairs)
+        return 100 * count / len(examples)
+
+    def _row(self, name: str, example: Example, outcome: Outcome, marks: list[bool], label: str) -> dict[str, Any]:
+        """For `--predictions`. Of a beam it has the best right hypothesis, or else the best."""
+        if outcome.perfect:
+            prediction, verdict = self._plain(example.target), "right"
+        elif outcome is NOT_RUN:
+            prediction, verdict = None, "too long"
+        else:
+            ids = outcome.hypotheses[marks.index(True) if any(marks) else 0].ids
+            prediction = self._plain(ids)
+            verdict = "right" if any(marks) else "malformed" if isinstance(prediction, str) else "wrong"
+        source = self.encoding.read(example.source, self.encoding.source)
+        if self.encoding.source.layout == "other" or source is None:  # integers would lose its separators
+            source = " ".join(self.encoding.words(self.encoding.without_task(example.source)))
+        row = {"set": name} if self.task == TASK else {"set": name, "task": self.task}
+        row |= {"input": source, "answer": self._plain(example.target)}
+        return row | {"prediction": prediction, "verdict": verdict, "class": label}
+
+    def _plain(self, ids: list[int]) -> Value | str:
+        value = self.encoding.answer(ids)
+        return " ".join(["?", *self.encoding.words(ids)]) if value is None else value
 
     def _describe(self, index: int, example: Example, outcome: Outcome, marks: list[bool]) -> Iterator[str]:
         source, target = map(self.encoding.words, example)
@@ -215,13 +247,16 @@ class Scorer:
         if self.args.eval_verbose_print:
             log.info("%s", "\n".join(report))
 
-    def _log(self, name: str, seen: Counter, solved: Counter, pairs: Counter) -> None:
+    def _log(self, name: str, seen: Counter, solved: Counter, pairs: Counter, baseline: float) -> None:
         right = solved.total()
         total = seen.total()
+        if self.task != TASK:
+            log.info("The %s set of %s:", name, self.task)
         log.info("%d/%d (%s%%) equations were evaluated correctly.", right, total, 100 * right / total)
-        for label in sorted(label for label in seen if solved[label] or self.args.beam_eval):
-            share = 100 * solved[label] / seen[label]
-            log.info("%s: %d / %d (%.2f%%)", _spell_class(label), solved[label], seen[label], share)
+        log.info("Always giving the commonest answer would score %.2f%%.", baseline)
+        lists_unsolved = self.args.beam_eval or self._classes.function
+        for label in sorted((label for label in seen if solved[label] or lists_unsolved), key=classes.order):
+            log.info("%s: %d / %d (%.2f%%)", label, solved[label], seen[label], 100 * solved[label] / seen[label])
         if self.args.export_pred:
             top = self.args.max_class
             log.info(
@@ -232,7 +267,3 @@ class Scorer:
             if count >= FEWEST_LISTED_PAIRS:
                 of_class = sum(times for pair, times in pairs.items() if pair[0] == true)
                 log.info("%d-%d: %d (%f%%)", true, given, count, 100 * count / of_class)
-
-
-def _spell_class(label: tuple[int, int]) -> str:
-    return f"{label[0]}-{label[1]}" if label[0] else spell(label[1])

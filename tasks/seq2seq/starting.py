@@ -14,7 +14,7 @@ from common.run import Run
 from common.storage import migration, paths
 from common.storage.state import Saver, family_of
 from common.storage.stored import Checkpoint
-from tasks.seq2seq import checkpoint_io, data, optimizer_spec
+from tasks.seq2seq import checkpoint_io, data, mixture, optimizer_spec
 from tasks.seq2seq.int2int import checkpoint as int2int
 from tasks.seq2seq.int2int import folder as int2int_folder
 
@@ -53,6 +53,8 @@ def _resume_settings(args: Namespace, saved: Checkpoint) -> list[str]:
     config.inherit(args, saved.settings, inherited)
     if args.seed is None:
         args.seed = saved.settings["seed"]
+    if args.train_share is None:  # which a run settles once
+        args.train_share = saved.settings.get("train_share")
     args.optimizer = optimizer_spec.keep_warmup(args.optimizer, saved.settings["optimizer"])
     if checkpoint_io.first_format(saved) == 1:
         _keep_old_defaults(args, saved.settings)
@@ -162,4 +164,4 @@ def _scored_alike(checkpoint: Checkpoint, args: Namespace) -> bool:
     if "int2int" in checkpoint.content:
         return not checkpoint_io.differ(args, checkpoint, ["eval_data"])
     digests = {name: digest for name, digest in checkpoint.content["data"].items() if name.startswith("eval_data")}
-    return digests == data.eval_digests(args)
+    return digests == mixture.eval_digests(args)

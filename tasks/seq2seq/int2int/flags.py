@@ -19,6 +19,7 @@ from common.cli.flags import Parser, Switch, optional, signed_int, unset_if_nega
 from common.cli.roles import LAUNCH
 from common.distributed import World
 from common.logs import log
+from tasks.seq2seq import task_list
 from tasks.seq2seq.encoding import parse_types
 from tasks.seq2seq.operations import BUILT_IN
 
@@ -54,7 +55,6 @@ def add(parser: Parser) -> None:
     flag("--exp_id", role=LAUNCH, reads=False, help="name of the run's folder [the cluster's job id, or a random one]")
     flag("--debug", role=LAUNCH, action=Switch, help="as --exp_name debug with --debug_slurm")
     flag("--env_name", role=LAUNCH, choices=["arithmetic"], help="Int2Int's only environment")
-    flag("--tasks", role=LAUNCH, choices=["arithmetic"], help="Int2Int's only task")
     flag = parser.group("Int2Int's hardware")
     flag("--cpu", role=LAUNCH, action=Switch, help="as --device cpu")
     flag("--local_gpu", role=LAUNCH, type=unset_if_negative, help="as --device cuda:N")
@@ -107,6 +107,8 @@ def check_idle(args: Namespace, parser: Parser, stored: Mapping[str, Any]) -> No
     looped = (args.enc_loop_idx, args.dec_loop_idx) != (-1, -1)
     has_gate = args.gated or args.enc_gated or args.dec_gated
     has_cross_attention = args.architecture == "encoder_decoder" and not args.lstm
+    has_tasks = task_list.has_tasks(args)
+    has_fixed_set = args.train_data or args.train_size or has_tasks
     needs = {  # flags: those of which one must be on, and whether it is
         "GRU bidirectional": ("lstm", args.lstm),
         "gated": ("enc_loop_idx dec_loop_idx", looped),
@@ -117,7 +119,8 @@ def check_idle(args: Namespace, parser: Parser, stored: Mapping[str, Any]) -> No
         "gate_bias": ("biased_gates", args.biased_gates),
         "act_bias": ("act_biased", args.act_biased),
         "beam_size": ("beam_eval", args.beam_eval or args.verb == "predict"),
-        "two_classes": ("train_data", args.train_data),
+        "two_classes": ("train_data train_size", has_fixed_set),
+        "temperature top_p": ("samples", args.samples),
     }
     changed = {name for name in args.given if getattr(args, name, None) != parser.get_default(name)}
     for names, (others, is_on) in needs.items():
@@ -129,19 +132,25 @@ def check_idle(args: Namespace, parser: Parser, stored: Mapping[str, Any]) -> No
                 raise InputError(f"{message}; give both, or neither")
             log.warning("%s", message)
     built_in_types = BUILT_IN.get(args.operation, (None, None))[1]
-    if built_in_types and "data_types" in changed and parse_types(args.data_types) != parse_types(built_in_types):
+    if (
+        built_in_types
+        and not has_tasks
+        and "data_types" in changed
+        and parse_types(args.data_types) != parse_types(built_in_types)
+    ):
         message = f"--data_types has no effect: {args.operation} has the types {built_in_types}"
         if args.data_types != stored.get("data_types"):
             raise InputError(f"{message}. Leave it out, or give --operation data")
         log.warning("%s", message)
     distributions = "operand_distribution outcome_distribution outcome_max_prime switch_after"
-    classed = args.operation in ("gcd", "modular_add", "modular_mul")
+    classed = has_tasks or args.operation in ("gcd", "modular_add", "modular_mul")
     pictured = args.pca_plot or args.interactive
     rules = [
         (args.lstm, "compile", "only transformers are compiled"),
         (not has_cross_attention, "max_src_len", "this model has no cross-attention"),
         (not classed, "class_by_length", "it is for gcd and the modular operations"),
-        (not args.train_data, "reload_size batch_load", "there is no --train_data"),
+        (not (args.train_data or has_tasks), "reload_size", "there is no --train_data"),
+        (not has_fixed_set, "batch_load", "there is no --train_data"),
         (args.train_data, distributions, "the examples come from --train_data"),
         (args.pca_initial, "pca_layer", "it needs --pca_initial 0"),
         (not pictured, "pca_id pca_labels pca_legend pca_layer", "it needs --pca_plot"),

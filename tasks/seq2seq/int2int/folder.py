@@ -16,6 +16,7 @@ from common.cli.errors import Interrupted
 from common.distributed import World
 from common.logs import log
 from common.storage import files, paths
+from tasks.seq2seq import task_list
 from tasks.seq2seq.encoding import EOS, PAD, SEP, Encoding
 
 TAKEN_OVER = "int2int-checkpoint.pth"
@@ -45,7 +46,8 @@ def write_params(args: Namespace, encoding: Encoding, folder: Path, world: World
     params |= {name: -1 for name in UNSET_NUMBERS if params[name] is None}
     params |= {"dump_path": str(folder), "env_base_seed": args.seed, "reload_model": args.init_from or ""}
     params |= {"exp_name": args.exp_name or folder.absolute().parent.name, "exp_id": args.exp_id or folder.name}
-    params |= {"env_name": "arithmetic", "tasks": ["arithmetic"], "command": shlex.join(["python", *sys.argv])}
+    params["tasks"] = list(task_list.settings_of_tasks(args))
+    params |= {"env_name": "arithmetic", "command": shlex.join(["python", *sys.argv])}
     params |= {"n_words": len(encoding), "eos_index": EOS, "pad_index": PAD, "sep_index": SEP, "world_size": world.size}
     with files.atomic(folder / "params.pkl") as partial:
         partial.write_bytes(pickle.dumps(Namespace(**params)))

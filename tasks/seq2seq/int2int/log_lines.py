@@ -15,7 +15,7 @@ from common import logs
 from common.distributed import World
 from common.logs import log
 
-OUR_OWN_KEYS = "_n", "_too_long", "_well_formed"
+OUR_OWN_KEY = re.compile(r"(^n|_n|_too_long|_well_formed|_baseline|_count_(is_\w+|[-\d]+))$")
 
 
 class LogFormat(logging.Formatter):
@@ -68,8 +68,12 @@ def log_progress(batches: int, report: Mapping[str, float], words_per_example: f
 
 def scores_line(scores: Mapping[str, float]) -> str:
     """Int2Int's keys with its values. It reads as JSON and as a Python literal, neither of which has a NaN."""
-    line = {key: value for key, value in scores.items() if key != "n" and not key.endswith(OUR_OWN_KEYS)}
-    line |= {key: scores[key.removesuffix("correct") + "acc"] for key in line if key.endswith("_correct")}
+    line = {key: value for key, value in scores.items() if not OUR_OWN_KEY.search(key)}
+    line |= {
+        key: scores[key.removesuffix("correct") + "acc"]
+        for key in line
+        if key.endswith("_correct") and "_is_" not in key
+    }
     return "__log__:" + re.sub(r"NaN|Infinity", "1e999", json.dumps(line))
 
 
