@@ -91,7 +91,7 @@ from tasks.caption.batch import (
 from tasks.caption.constraints import Constraints
 from tasks.caption.records import PLAIN_STYLE
 from tasks.caption.recurrent import for_many_steps
-from tasks.caption.reward import Reward
+from tasks.caption.reward import Endings, Reward
 from tasks.caption.spec import DataSpec
 from tasks.caption.text import END
 
@@ -241,6 +241,10 @@ def make_parser() -> flags.Parser:
     flag("--norm_att_feat", role=MODEL, action=Switch, help="scale each region's features to length 1")
     flag("--use_bn", role=MODEL, action=Switch,
          help="centre and scale each feature by its mean and spread in the training photos")
+    flag("--feature_length", role=MODEL, type=positive_float, default=3.0,
+         help="the length to which --use_bn scales a vector of features")
+    flag("--photo_shortcut", role=MODEL, action=Switch,
+         help="the classifier of words also reads the whole photo's features, past the LSTMs")
     flag("--frequency_bias", role=TRAINING, action=Switch, help="start each word's output bias at its log frequency")
     flag("--drop_prob_lm", role=TRAINING, type=fraction, default=0.5, help="dropout, in cross-entropy training")
     flag("--fast_recurrence", role=FREE, action=Switch, default=True,
@@ -277,6 +281,8 @@ def make_parser() -> flags.Parser:
          help="temperature of the policy; below 1 it stays near the greedy caption")
     flag("--cider_reward_weight", role=TRAINING, type=amount, default=1.0, help="weight of CIDEr-D in the reward")
     flag("--bleu_reward_weight", role=TRAINING, type=amount, default=0.0, help="weight of BLEU-4 in the reward")
+    flag("--ending_penalty", role=TRAINING, type=amount, default=0.0,
+         help="a sample's reward loses this times the share of the style's other samples that end as it does")
     flag("--ppo", role=TRAINING, action=Switch, help="PPO instead of SCST")
     flag("--ppo_iters", role=TRAINING, type=positive_int, default=4, help="PPO's steps on each batch of samples")
     flag("--ppo_clip_param", role=TRAINING, type=positive_float, default=0.2,
@@ -407,7 +413,7 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
     ]:
         if is_wrong:
             raise InputError(message)
-    reinforcing = named("rl_", "baseline", "adaptive_", "train_sample_n", "cider_", "bleu_")
+    reinforcing = named("rl_", "baseline", "adaptive_", "train_sample_n", "cider_", "bleu_", "ending_")
     other_schedule = args.noamopt or args.reduce_on_plateau
     flags.warn_of_idle(args, [
         (args.self_critical_after is None, reinforcing, "there is no --self_critical_after"),
@@ -419,6 +425,7 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
         (args.noamopt, "learning_rate", "--noamopt_factor sets the rate"),
         (not args.noamopt, named("noamopt_"), "there is no --noamopt"),
         (not args.reduce_on_plateau, named("reduce_on_plateau_"), "there is no --reduce_on_plateau"),
+        (not args.use_bn, "feature_length", "there is no --use_bn"),
         (not args.word_gate, "gate_loss_weight", "there is no word gate"),
         (not args.use_dense_captions and training, "retrieve_photos copy_words", "there is no text branch"),
         (args.input_att_dir, "backbone image_size feature_grid images", "the features are given"),
@@ -473,6 +480,7 @@ class Encoded(NamedTuple):
     branches: list[BranchInputs]
     gate_logits: Tensor | None  # (P, V)
     gate: Tensor | None  # their sigmoid
+    shortcut: Tensor | None  # (P, H) what the whole photo adds to the classifier's input
     dense_words: Tensor | None  # (P, V) the share of a photo's dense captions that have each word
 
 
@@ -552,11 +560,11 @@ class Standardize(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
 
-    def fit(self, sample: Tensor) -> None:
+    def fit(self, sample: Tensor, length: float) -> None:
         variance = sample.var(0, correction=0)
         self.mean.copy_(sample.mean(0))
-        # To a length of about 3, since with hundreds of inputs of size 1 a few updates would saturate the attention.
-        self.scale.copy_(3 * (len(variance) * (variance + 0.01 * variance.mean() + 1e-12)).rsqrt())
+        # With hundreds of inputs of size 1, a few updates would saturate the attention.
+        self.scale.copy_(length * (len(variance) * (variance + 0.01 * variance.mean() + 1e-12)).rsqrt())
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(-self.mean * self.scale, x, self.scale)
@@ -586,6 +594,7 @@ class Captioner(nn.Module):
         self.textual = Branch(args, DENSE_CAPTIONS * hidden + style_width) if spec.has_dense else None
         self.classifier = nn.Linear(hidden, words)
         self.gate = nn.Linear(fc_width, words) if args.word_gate else None
+        self.shortcut = nn.Linear(fc_width, hidden, bias=False) if args.photo_shortcut else None
         self.copy_strength = nn.Linear(hidden, 1) if spec.has_dense and args.copy_words else None
         self.smoothing = LabelSmoothing(words, args.label_smoothing, kl=True)
         self.constraints = Constraints(spec, args)
@@ -619,8 +628,8 @@ class Captioner(nn.Module):
         """The initial weights that the training set decides."""
         if self.standardize:
             fc_feats, att_feats = dataset.sample_features()
-            self.standardize[0].fit(fc_feats)
-            self.standardize[1].fit(self.normalized(att_feats))
+            self.standardize[0].fit(fc_feats, self.args.feature_length)
+            self.standardize[1].fit(self.normalized(att_feats), self.args.feature_length)
         if self.args.frequency_bias:  # else the LSTMs saturate, to stand in for a bias that moves too slowly
             words = torch.tensor([word for item in dataset.items for caption in item.captions for word in caption])
             log_counts = (words.bincount(minlength=len(self.spec.vocabulary)) + 1).log()
@@ -673,14 +682,15 @@ class Captioner(nn.Module):
         for branch, (summary, values, real) in zip(self.branches, sources, strict=True):
             fixed = torch.cat([summary.index_select(0, batch.photo), *style], 1)
             branch_inputs.append(branch.read(fixed, values, real, self.args.fast_recurrence))
+        shortcut = self.drop(self.shortcut(fc_feats)) if self.shortcut else None
         dense_words = None
         if self.copy_strength:
             bags = fc_feats.new_zeros(*batch.dense.shape[:2], len(self.spec.vocabulary))  # (P, 5, V)
             dense_words = bags.scatter_(2, batch.dense, (batch.dense != END).to(bags.dtype)).mean(1)
         if not self.gate:
-            return Encoded(branch_inputs, None, None, dense_words)
+            return Encoded(branch_inputs, None, None, shortcut, dense_words)
         gate_logits = self.gate(fc_feats)
-        return Encoded(branch_inputs, gate_logits, gate_logits.sigmoid(), dense_words)
+        return Encoded(branch_inputs, gate_logits, gate_logits.sigmoid(), shortcut, dense_words)
 
     def read_dense(self, reader: nn.LSTMCell, dense: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(P, 5, length) -> the last hidden states (P, 5H), all cell states (P, R, H), and which are real (P, R)."""
@@ -725,6 +735,8 @@ class Captioner(nn.Module):
     @compilable
     def logits(self, encoded: Encoded, outputs: Tensor, photo: Tensor) -> Tensor:
         """(N, H), and the photo of each (N,) -> (N, V)"""
+        if encoded.shortcut is not None:
+            outputs = outputs + encoded.shortcut.index_select(0, photo)
         logits = self.classifier(outputs)
         if encoded.gate is not None:
             logits = logits * encoded.gate.index_select(0, photo)
@@ -1380,9 +1392,10 @@ def reinforce_step(state: TrainState, rollouts: Sequence[Rollout], world: World)
     captions = totals.pop("captions")
     metrics: dict[str, Any] = {name: total / captions for name, total in totals.items()}
     state.baseline.observe(metrics["sample_reward"], metrics["greedy_reward"])
+    endings = Endings([(rollout.batch.items, rollout.samples) for rollout in rollouts], world)
     advantages = []
     for rollout in rollouts:
-        sampled = rollout.rewards[:, :-1]
+        sampled = rollout.rewards[:, :-1] - args.ending_penalty * endings.shares(rollout.batch.items, rollout.samples)
         advantage = sampled - state.baseline.of(sampled, rollout.rewards[:, -1:], args)
         advantages.append(to_device(advantage.ravel().astype(np.float32), world.device))
 

@@ -82,13 +82,14 @@ def write_json(name, value):
     return Path(name)
 
 
-def backbone_folder(kind):
+def backbone_folder(kind, size=32):
     import transformers
 
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     settings = {
         "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},
-        "siglip": {"vision_config": shape | {"image_size": 32, "patch_size": 8}, "text_config": shape},
+        "vit": shape | {"image_size": size, "patch_size": 8},
+        "siglip": {"vision_config": shape | {"image_size": size, "patch_size": 8}, "text_config": shape},
         "siglip2": {"vision_config": shape | {"patch_size": 8}, "text_config": shape},
         "blip": {"vision_config": shape | {"image_size": 32, "patch_size": 8}, "text_config": shape},
         "vit_mae": shape | {"image_size": 32, "patch_size": 8},
@@ -96,5 +97,5 @@ def backbone_folder(kind):
     transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings[kind])).save_pretrained(
         "tower"
     )
-    helpers.write("tower/preprocessor_config.json", ['{"size": {"height": 32, "width": 32}}'])
+    helpers.write("tower/preprocessor_config.json", [json.dumps({"size": {"height": size, "width": size}})])
     return "tower"

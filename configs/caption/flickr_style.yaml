@@ -1,11 +1,14 @@
 # Flickr8k with FlickrStyle's humorous and romantic captions, one model for three styles, on two CPU cores.
 # Give --data_dir, or --images and --captions. Results: docs/caption.md.
 rm_punc: true
+image_size: 160 # half the time of the backbone's own 224
 
 input_encoding_size: 256
 rnn_size: 256
 att_hid_size: 128
 use_bn: true
+feature_length: 6
+photo_shortcut: true
 frequency_bias: true
 word_gate: false
 drop_prob_lm: 0.3

@@ -3,7 +3,7 @@
 # The classes are k-l: k steps up, then l down. Results: docs/seq2seq.md.
 operation: long_collatz_step
 maxint: 1e12
-base: 24
+base: 8
 low_digits_first: true
 seed: 1
 
@@ -13,10 +13,10 @@ n_enc_layers: 2
 n_dec_layers: 2
 n_enc_heads: 4
 n_dec_heads: 4
-n_positions: 48
+n_positions: 32
 
-optimizer: muon,lr=0.004,weight_decay=0.05,warmup_updates=50,decay_start=1500,decay_end=3000
+optimizer: muon,lr=0.004,weight_decay=0.05,warmup_updates=50,decay_start=2500,decay_end=5500
 batch_size: 128
 epoch_size: 64000
 eval_size: 2000
-max_output_len: 47
+max_output_len: 31

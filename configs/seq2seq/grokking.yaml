@@ -1,4 +1,4 @@
-# Grokking (Power et al. 2022, arXiv 2201.02177): a + b modulo 53, from 40% of the table.
+# Grokking (Power et al. 2022, arXiv 2201.02177): a + b modulo 53, from 30% of the table.
 #   python train_seq2seq.py --config grokking
 # In curves.png, validation accuracy rises long after training accuracy. Results: docs/seq2seq.md.
 operation: modular_add
@@ -7,7 +7,7 @@ minint: 0
 maxint: 52
 base: 53
 input_layout: bare
-train_size: 1124
+train_size: 843
 seed: 1
 
 architecture: encoder_only
@@ -16,10 +16,10 @@ n_enc_layers: 1
 n_enc_heads: 4
 n_positions: 3
 
-optimizer: adam_warmup,lr=0.003,beta2=0.98,weight_decay=1,warmup_updates=10
+optimizer: adam_warmup,lr=0.003,beta2=0.98,weight_decay=0.8,warmup_updates=10
 batch_size: 256
 epoch_size: 25600
-max_epoch: 60
+max_epoch: 70
 eval_size: 500
 report_loss_every: 20
 log_axis: true

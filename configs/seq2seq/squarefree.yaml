@@ -16,8 +16,8 @@ n_enc_heads: 2
 n_dec_heads: 4
 n_positions: 101
 
-optimizer: muon,lr=0.005,weight_decay=0.05,warmup_updates=20,decay_start=300,decay_end=1000
+optimizer: muon,lr=0.005,weight_decay=0.05,warmup_updates=20,decay_start=150,decay_end=500
 batch_size: 256
 epoch_size: 128000
-eval_size: 10000
+eval_size: 5000
 max_output_len: 2

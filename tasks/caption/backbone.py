@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 PIXELS = "pixels"  # no network: a cell is its 8 x 8 pixels and its place, the whole the colours of its quarters
 PIXELS_PER_CELL = 8
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-BATCH_ON_GPU = 64
+BATCH_SIZES = {"cpu": 4, "cuda": 64}
 POSITION_TABLES = "position_embedding", "position_embeddings"
 SUITABLE = "use one of transformers' own ResNet, ConvNeXt, ViT, DINOv2, CLIP or SigLIP models"
 
@@ -126,8 +126,7 @@ class Backbone:
     def __init__(self, stored: dict[str, Any], device: torch.device) -> None:
         self.stored = stored
         self.device = device
-        # One at a time, a photo's features never depend on which others were extracted with it.
-        self.batch_size = 1 if device.type == "cpu" else BATCH_ON_GPU
+        self.batch_size = BATCH_SIZES[device.type]
 
     @functools.cached_property
     def network(self) -> nn.Module:

@@ -1,15 +1,20 @@
 """The reward of a caption: CIDEr-D and BLEU-4 on ids, end token included, with frequencies from the training set."""
 
 from argparse import Namespace
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from common.data import cache
+from common.distributed import World
 from common.logs import log
 from tasks.caption import ngrams
+from tasks.caption.batch import Item
+from tasks.caption.scoring import ENDING_WORDS
 from tasks.caption.text import END, UNK, Vocabulary
+
+Samples = Sequence[Sequence[Sequence[int]]]  # for each item, the ids of each sample
 
 
 def reference_ids(references: Iterable[Sequence[Sequence[str]]], vocabulary: Vocabulary) -> list[list[list[int]]]:
@@ -49,3 +54,31 @@ class Reward:
         if self.bleu_weight:
             rewards += self.bleu_weight * ngrams.bleu(matches.bleu_statistics())[:, -1]
         return rewards
+
+
+class Endings:
+    """The last words of all samples of an update. CIDEr alone rewards one stock ending on every caption."""
+
+    def __init__(self, rollouts: Iterable[tuple[Sequence[Item], Samples]], world: World) -> None:
+        """Of this process's items, each with its samples. Collective."""
+        own = [
+            (item.style, _ending(caption))
+            for items, samples in rollouts
+            for item, captions in zip(items, samples, strict=True)
+            for caption in captions
+        ]
+        self.counts = Counter(ending for endings in world.gather(own) for ending in endings)
+        self.by_style = Counter(style for style, _ in self.counts.elements())
+
+    def shares(self, items: Sequence[Item], samples: Samples) -> np.ndarray:
+        """(I, samples): the share of the other items' samples in that style which end in the same way."""
+        shares = []
+        for item, captions in zip(items, samples, strict=True):
+            endings = list(map(_ending, captions))
+            others = max(1, self.by_style[item.style] - len(endings))
+            shares.append([(self.counts[item.style, ending] - endings.count(ending)) / others for ending in endings])
+        return np.array(shares)
+
+
+def _ending(caption: Sequence[int]) -> tuple[int, ...]:
+    return tuple([word for word in caption if word != END][-ENDING_WORDS:])

@@ -10,7 +10,7 @@ from common.cli import config
 
 BUNDLED = sorted(ROOT.glob("configs/*/*.yaml"))
 # What a config leaves to the user, and cannot be checked without.
-NEEDED = {"sl": ["--metadata_path", "metadata.json"]}
+NEEDED = {"sl": ["--metadata_path", "metadata.json"], "caption": ["--init_from", "parent"]}
 
 
 def test_every_script_has_a_demo_and_no_config_is_overlooked():

@@ -48,7 +48,7 @@ def plain_logits(model, item, features, words):
             steps.append((*first, *torch.lstm_cell(x[None], language_state, weight, own, branch.language.bias)))
         mean = [sum(parts) / len(parts) for parts in zip(*steps, strict=True)]
         attention_state, language_state = mean[:2], mean[2:]
-        logits = model.classifier(sum(step[2][0] for step in steps))
+        logits = model.classifier(sum(step[2][0] for step in steps) + (model.shortcut(whole) if model.shortcut else 0))
         found.append(logits * model.gate(whole).sigmoid() if model.gate else logits)
     return torch.stack(found)
 
@@ -69,7 +69,8 @@ def plain_log_prob(model, item, features, words):
 @pytest.mark.parametrize("whole_model", [True, False], ids=["3M", "UpDown"])
 @pytest.mark.parametrize("fast", [True, False])
 def test_loss_and_gradients_equal_the_plain_ones(whole_model, fast):
-    model = random_model() if whole_model else random_model("--word_gate false", styles=(), dense=False)
+    simple = "--word_gate false --photo_shortcut"
+    model = random_model() if whole_model else random_model(simple, styles=(), dense=False)
     model.args.fast_recurrence = fast
     items, features = random_items(whole_model)
     batch = batch_of(items, features)

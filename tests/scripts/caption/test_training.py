@@ -125,7 +125,7 @@ def test_stopping_after_every_update_changes_nothing(flags):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "flags"),
-    [(2, "--ppo --ppo_iters 2"), (3, "--baseline mean --batch_size 5"), (2, f"{NOISY} --self_critical_after 2")],
+    [(2, "--ppo --ppo_iters 2"), (3, "--baseline mean --batch_size 5 --ending_penalty 1"), (2, f"{NOISY} --self_critical_after 2")],
 )
 def test_processes_stay_in_step_and_make_the_updates_of_one(processes, flags):
     old = "        run.finish()\n"
@@ -175,7 +175,9 @@ def test_starting_from_a_model_keeps_it_until_something_is_better():
 
 def test_a_starting_model_without_styles_does_not_drop_them_in_silence():
     train(DEMO, "--max_steps 1 --use_styles false")
-    assert call(DEMO, "--init_from run --run_dir tuned --use_styles true").refused("--use_styles false")
+    train(DEMO, "--init_from run --run_dir tuned --use_styles true --max_steps 1")
+    assert stored("tuned")["styles"] == list(demo.TEMPLATES)
+    assert call(DEMO, "--init_from tuned --run_dir again --use_styles false").refused("--use_styles true")
 
 
 def test_changed_captions_or_photos_are_refused():

@@ -111,7 +111,8 @@ def test_classes_and_pairs():
     write("valid", [f"{a},{b},{gcd}" for a, b, gcd in [(7, 3, 1), (104, 3, 1), (600, 300, 300), (14, 21, 7)] * 10])
     train("--epoch_size 400")
     evaluate = "eval --model run --input valid"
-    assert [key[21:] for key in call(evaluate, "--class_by_length true").json][8:-3] == ["1", "1-7", "2-1", "2-101"]
+    accuracies = [key[21:] for key in call(evaluate, "--class_by_length true").json if f"{ACCURACY}_" in key]
+    assert accuracies[3:] == ["1", "1-7", "2-1", "2-101"]
     result = call(evaluate, "--max_class 500 --export_pred true --beam_search true --beam_size 2")
     assert result.json[f"{ACCURACY}_300"] == 0 and result.json["valid_arithmetic_beam_acc_1"] == 100
     assert re.search(r"- valid predicted pairs\n.* - 1-1: 20 \(100.000000%\)\n", result.err)
