@@ -1150,7 +1150,7 @@ def evaluate(
 ) -> Scored:
     """The scores of each task on each of its sets, with verbose files and pictures in `folder`."""
     args = model.args
-    sets = {}
+    sets: dict[tuple[str, str], list[Example]] = {}  # by their name and task
     for task, task_data in sources.tasks.items():
         sets |= {(name, task): examples for name, examples in task_data.evaluation_sets(step).items()}
     by_title = {name if task == TASK else f"{name}_{task}": examples for (name, task), examples in sets.items()}

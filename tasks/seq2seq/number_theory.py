@@ -10,7 +10,7 @@ MOBIUS_LIMIT = 10**18
 
 @functools.cache
 def primes_up_to(limit: int) -> np.ndarray:
-    import sympy  # which comes with torch, and is slow to import
+    import sympy  # slow to import
 
     return np.fromiter(sympy.sieve.primerange(limit + 1), np.int64)
 

@@ -211,8 +211,8 @@ def test_a_file_of_a_problem_without_input_holds_answers_alone(lines):
 
 def test_the_loop_in_the_docs_proposes_larger_sets():
     (code,) = re.findall(r"```python\n(# boost.py.*?)```", (ROOT / "docs/seq2seq.md").read_text(), re.DOTALL)
-    shorter = code.replace("range(4):  # generations", "range(2):")
-    found = runpy.run_path(write("boost.py", [shorter]))
+    shorter = code.replace("range(4):", "range(2):")
+    found = runpy.run_path(str(write("boost.py", [shorter])))
     assert shorter != code and all(found["completed"](list(numbers)) == numbers for numbers in found["pool"])
     assert sum(map(len, found["pool"])) > sum(map(len, found["first_pool"]))
 

@@ -146,9 +146,9 @@ def test_a_users_operation_and_checker_run_only_at_their_word():
 def test_the_problem_in_the_docs_runs():
     page = (ROOT / "docs/seq2seq.md").read_text()
     write("my_ops.py", [re.search(r"```python\n(# my_ops.py.*?)```", page, re.DOTALL)[1]])
-    for line in re.findall(r"^python train_seq2seq.py (--config demo --operation my_ops.*)$", page, re.MULTILINE):
+    for line in re.findall(r"^python train_seq2seq.py (--config demo .*my_ops.*)$", page, re.MULTILINE):
         assert logged(call(line, "--max_epoch 1 --epoch_size 64 --eval_size 9 --max_output_len 4").err)
-    assert len(list(Path("runs").glob("*/best.pth"))) == 2
+    assert len(list(Path("runs").glob("*/best.pth"))) == 3
 
 
 def test_pictures_and_stored_outputs():

@@ -196,9 +196,10 @@ def test_an_interrupted_extraction_keeps_its_work_and_new_photos_cost_only_their
 
     def fill(count, most=99):
         def counted(batch):
-            if len(done) == most:
-                raise KeyboardInterrupt
-            done.append(batch)
+            for photo in batch:
+                if len(done) == most:
+                    raise KeyboardInterrupt
+                done.append(photo)
             return features(batch)
 
         photos("photos", count)
