@@ -259,6 +259,8 @@ def make_parser() -> flags.Parser:
          help="share of each target spread over the other words")
     flag("--rehearsal_weight", role=TRAINING, type=amount, default=0.0,
          help="with --init_from, weight of the loss that keeps those of its styles that the new captions lack")
+    flag("--freeze_photo_layers", role=TRAINING, action=Switch,
+         help="with --init_from, the layers that read the photo's features do not learn")
     flag("--scheduled_sampling_start", role=TRAINING, type=unset_if_negative,
          help="epoch from which the model's own words are fed back [never]")
     flag("--scheduled_sampling_increase_every", role=TRAINING, type=positive_int, default=5,
@@ -305,6 +307,8 @@ def make_parser() -> flags.Parser:
     flag("--grad_clip", "--grad_clip_value", role=TRAINING, type=amount, default=0.1,
          help="limit of each element of the gradient; 0 is none")
     flag("--learning_rate", role=TRAINING, type=amount, default=4e-4, help="rate of cross-entropy training")
+    flag("--style_lr_factor", role=TRAINING, type=amount, default=1.0,
+         help="factor on the rate of the styles' embeddings, which can move without harm to any other style")
     flag("--learning_rate_decay_start", role=TRAINING, type=unset_if_negative,
          help="epoch from which the rate falls in steps [never]")
     flag("--learning_rate_decay_every", role=TRAINING, type=positive_int, default=3,
@@ -394,6 +398,7 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
 
     named = functools.partial(flags.starting_with, args)
     prepared_files = sorted(args.typed.intersection(named("input_label", "perss_", "metadata_")))
+    fine_tuning = args.rehearsal_weight or args.freeze_photo_layers
     tempered = "temperature" in args.typed and args.temperature != 1
     for is_wrong, message in [
         (args.noamopt and args.reduce_on_plateau, "choose one of --noamopt and --reduce_on_plateau"),
@@ -403,7 +408,7 @@ def finalize_args(args: Namespace, device: torch.device) -> Namespace:
         (sampling and not training and args.beam_size > 1, "choose one of --sample_method and --beam_size"),
         (args.verb in ("eval", "score") and len(args.style or []) > 1, f"{args.verb} takes one --style"),
         (args.cross_styles and args.style, "choose one of --cross_styles and --style"),
-        (training and args.rehearsal_weight and not args.init_from, "name the model to go on from as --init_from"),
+        (training and fine_tuning and not args.init_from, "name the model to go on from as --init_from"),
         (args.input_json and args.captions, "choose one of --captions and --input_json"),
         (args.input and args.typed & {"captions", "val_captions", "input_json"}, "--input names all that is scored"),
         (prepared_files and not args.input_json, f"--{''.join(prepared_files[:1])} needs --input_json"),
@@ -862,7 +867,8 @@ def rehearsal_loss(model: Captioner, teacher: "Teacher", batch: Batch) -> Tensor
         captions, _ = sample(teacher.model, encoded, rows, uniform)
         targets = Targets(old_batch, [[caption] for caption in captions])
         old_logits, _ = teacher.model(encoded, targets)  # (N, V)
-    logits, _ = model(model.encode(old_batch), targets)
+    logits, _ = model.eval()(model.encode(old_batch), targets)  # without dropout, as the teacher
+    model.train()
     divergences = F.kl_div(logits.log_softmax(1), old_logits.softmax(1), reduction="none").sum(1)  # (N,)
     lengths = to_device(np.array(list(map(len, captions))), model.device)
     return (divergences / lengths[targets.caption]).sum()
@@ -979,7 +985,10 @@ def learning_rate(args: Namespace, epoch: int, update: int, plateau: Plateau) ->
 
 def make_optimizers(model: Captioner, args: Namespace) -> list[Optimizer]:
     """They hold frozen parameters too, which have no gradient and so stay as they are until they thaw."""
-    params = list(model.parameters())
+    faster = [model.style[0].weight] if model.style and args.style_lr_factor != 1 else []
+    style_groups = [{"params": [table], "lr_factor": args.style_lr_factor} for table in faster]
+    params = [param for param in model.parameters() if param not in set(faster)]
+    groups: list[dict[str, Any]] = [{"params": params}, *style_groups]
     options: dict[str, Any] = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
     adam: dict[str, Any] = options | {
         "betas": (args.optim_alpha, args.optim_beta),
@@ -993,15 +1002,15 @@ def make_optimizers(model: Captioner, args: Namespace) -> list[Optimizer]:
         hidden_matrices = [param for layer in layers for param in layer.parameters() if param.ndim == 2]
         for_muon = set(hidden_matrices)
         rest = [param for param in params if param not in for_muon]
-        return [torch.optim.AdamW(rest, **adam), Muon(hidden_matrices, **options)]
+        return [torch.optim.AdamW([{"params": rest}, *style_groups], **adam), Muon(hidden_matrices, **options)]
     if args.optim in ("adam", "adamw"):
-        return [torch.optim.Adam(params, decoupled_weight_decay=args.optim == "adamw", **adam)]
+        return [torch.optim.Adam(groups, decoupled_weight_decay=args.optim == "adamw", **adam)]
     if args.optim == "rmsprop":
-        return [torch.optim.RMSprop(params, alpha=args.optim_alpha, eps=args.optim_epsilon, **options)]
+        return [torch.optim.RMSprop(groups, alpha=args.optim_alpha, eps=args.optim_epsilon, **options)]
     if args.optim == "adagrad":
-        return [torch.optim.Adagrad(params, **options)]
+        return [torch.optim.Adagrad(groups, **options)]
     momentum = 0.0 if args.optim == "sgd" else args.optim_alpha
-    return [torch.optim.SGD(params, momentum=momentum, nesterov=args.optim == "sgdmom" and momentum > 0, **options)]
+    return [torch.optim.SGD(groups, momentum=momentum, nesterov=args.optim == "sgdmom" and momentum > 0, **options)]
 
 
 def make_schedulers(
@@ -1529,6 +1538,9 @@ def train(args: Namespace, world: World) -> None:
             model.start_from_data(dataset)
         elif not start.resumed:
             model.start_from_model(start)
+        if args.freeze_photo_layers:
+            for layer in filter(None, (model.whole, model.cells, model.shortcut)):
+                layer.requires_grad_(False)
         del start  # its weights would stay in memory
         model.to(world.device)
         epochs = Epochs(dataset.plan)

@@ -15,8 +15,8 @@ n_enc_heads: 4
 n_dec_heads: 4
 n_positions: 32
 
-optimizer: muon,lr=0.004,weight_decay=0.05,warmup_updates=50,decay_start=2500,decay_end=5500
+optimizer: muon,lr=0.004,weight_decay=0.05,warmup_updates=50,decay_start=2000,decay_end=7500
 batch_size: 128
 epoch_size: 64000
-eval_size: 2000
+eval_size: 1000
 max_output_len: 31

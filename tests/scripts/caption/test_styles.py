@@ -163,7 +163,7 @@ def test_copied_words_are_those_that_the_text_branch_reads():
 
 
 def test_a_new_style_is_learned_and_the_old_ones_stay_without_their_data(parent, scenes):
-    flags = "--config finetune --learning_rate 0.01 --drop_prob_lm 0 --init_from", parent
+    flags = "--config finetune --learning_rate 0.004 --drop_prob_lm 0 --init_from", parent
     data = captions_of(scenes, "new.jsonl", ["romantic"], most=60)
     assert "gains the style(s) romantic" in train(*flags, *data, "--run_dir kept").err
     train(*flags, *data, "--run_dir forgot --rehearsal_weight 0")

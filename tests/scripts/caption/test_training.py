@@ -125,7 +125,11 @@ def test_stopping_after_every_update_changes_nothing(flags):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "flags"),
-    [(2, "--ppo --ppo_iters 2"), (3, "--baseline mean --batch_size 5 --ending_penalty 1"), (2, f"{NOISY} --self_critical_after 2")],
+    [
+        (2, "--ppo --ppo_iters 2"),
+        (3, "--baseline mean --batch_size 5 --ending_penalty 1"),
+        (2, f"{NOISY} --self_critical_after 2"),
+    ],
 )
 def test_processes_stay_in_step_and_make_the_updates_of_one(processes, flags):
     old = "        run.finish()\n"
