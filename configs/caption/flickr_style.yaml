@@ -25,9 +25,11 @@ learning_rate_decay_every: 1
 learning_rate_decay_rate: 0.5
 
 self_critical_after: 4
-max_epochs: 5
+max_epochs: 6
 baseline: mean
 train_sample_n: 4
 rl_temperature: 0.25 # at 1, an epoch only sharpens the samples, and the styles grow alike
 rl_learning_rate: 0.0001
+ending_penalty: 1
+guidance: 0.6
 losses_log_every: 50

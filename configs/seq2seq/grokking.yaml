@@ -1,4 +1,4 @@
-# Grokking (Power et al. 2022, arXiv 2201.02177): a + b modulo 53, from 30% of the table.
+# Grokking (Power et al. 2022, arXiv 2201.02177): a + b modulo 53, from 35% of the table.
 #   python train_seq2seq.py --config grokking
 # In curves.png, validation accuracy rises long after training accuracy. Results: docs/seq2seq.md.
 operation: modular_add
@@ -7,7 +7,7 @@ minint: 0
 maxint: 52
 base: 53
 input_layout: bare
-train_size: 843
+train_size: 983
 seed: 1
 
 architecture: encoder_only

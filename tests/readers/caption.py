@@ -13,7 +13,7 @@ def captions(path):
 
 def predicted(path):
     references = [str(helpers.write("references.csv", [TABLE]))]
-    found, records = predictions.paired([path], references, Options(), split="all")
+    found, records, _ = predictions.paired([path], references, Options(), split="all")
     return found, [each.image for each in records]
 
 

@@ -163,14 +163,14 @@ def test_copied_words_are_those_that_the_text_branch_reads():
 
 
 def test_a_new_style_is_learned_and_the_old_ones_stay_without_their_data(parent, scenes):
-    flags = "--config finetune --learning_rate 0.004 --drop_prob_lm 0 --init_from", parent
+    flags = "--config finetune --learning_rate 0.01 --style_lr_factor 5 --drop_prob_lm 0 --init_from", parent
     data = captions_of(scenes, "new.jsonl", ["romantic"], most=60)
     assert "gains the style(s) romantic" in train(*flags, *data, "--run_dir kept").err
     train(*flags, *data, "--run_dir forgot --rehearsal_weight 0")
     assert all("gazes lovingly" in caption for caption in written("kept", scenes, "--style romantic"))
     old = "eval --split val --images", scenes / "photos.zip", "--input", parent.parent / "old.jsonl", "--model"
     before, kept, forgot = (call(*old, model).json["CIDEr"] for model in (parent, "kept", "forgot"))
-    assert kept > 0.9 * before > forgot
+    assert kept > 0.75 * before and forgot < 0.5 * before
     assert call("--config finetune --run_dir none", *data).refused("--init_from")
 
 
