@@ -1265,13 +1265,16 @@ def train_step(state: TrainState, batches: Sequence[Batch], world: World) -> dic
     for scheduler in state.schedulers:
         scheduler.step()
     state.step += 1
-    return terms.metrics() | training_accuracy(batches, model.args, world) | {"grad_norm": grad_norm}
+    return terms.metrics() | training_accuracy(batches, world) | {"grad_norm": grad_norm}
 
 
-def training_accuracy(batches: Sequence[Batch], args: Namespace, world: World) -> dict[str, Tensor]:
-    """The percentage of the update's examples that were perfect before it."""
-    perfect = sum((batch.perfect() for batch in batches), torch.zeros((), device=world.device))
-    return {"train_acc": 100 * world.sum(perfect) / (args.batch_size * args.accumulate_gradients)}
+def training_accuracy(batches: Sequence[Batch], world: World) -> dict[str, tuple[Tensor, Tensor]]:
+    """The percentage of the update's examples that were perfect, as (sum, count). It needs `batch.predicted`."""
+    judged = [batch for batch in batches if batch.predicted is not None]
+    zero = torch.zeros((), device=world.device)
+    sums = sum((batch.perfect() for batch in judged), zero), zero + sum(len(batch.examples) for batch in judged)
+    perfect, examples = world.sum(torch.stack(sums))
+    return {"train_acc": (100 * perfect, examples)}
 
 
 def limit_reached(args: Namespace, state: TrainState) -> str | None:
