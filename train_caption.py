@@ -867,7 +867,8 @@ def rehearsal_loss(model: Captioner, teacher: "Teacher", batch: Batch) -> Tensor
         captions, _ = sample(teacher.model, encoded, rows, uniform)
         targets = Targets(old_batch, [[caption] for caption in captions])
         old_logits, _ = teacher.model(encoded, targets)  # (N, V)
-    logits, _ = model.eval()(model.encode(old_batch), targets)  # without dropout, as the teacher
+    model.eval()  # without dropout, as the teacher
+    logits, _ = model(model.encode(old_batch), targets)
     model.train()
     divergences = F.kl_div(logits.log_softmax(1), old_logits.softmax(1), reduction="none").sum(1)  # (N,)
     lengths = to_device(np.array(list(map(len, captions))), model.device)
@@ -1401,10 +1402,14 @@ def reinforce_step(state: TrainState, rollouts: Sequence[Rollout], world: World)
     captions = totals.pop("captions")
     metrics: dict[str, Any] = {name: total / captions for name, total in totals.items()}
     state.baseline.observe(metrics["sample_reward"], metrics["greedy_reward"])
-    endings = Endings([(rollout.batch.items, rollout.samples) for rollout in rollouts], world)
+    endings = None
+    if args.ending_penalty:
+        endings = Endings([(rollout.batch.items, rollout.samples) for rollout in rollouts], world)
     advantages = []
     for rollout in rollouts:
-        sampled = rollout.rewards[:, :-1] - args.ending_penalty * endings.shares(rollout.batch.items, rollout.samples)
+        sampled = rollout.rewards[:, :-1]
+        if endings:
+            sampled = sampled - args.ending_penalty * endings.shares(rollout.batch.items, rollout.samples)
         advantage = sampled - state.baseline.of(sampled, rollout.rewards[:, -1:], args)
         advantages.append(to_device(advantage.ravel().astype(np.float32), world.device))
 

@@ -185,6 +185,8 @@ class Data:
         if (args.train_share or 1) < 1:
             generator.share = finite.Share(args.train_share, args.split_seed)
         generator.check_draws(generating)
+        if generating and generator.share:
+            self._check_unseen_inputs()
 
     def _split_if_small(self, generator: Generator) -> None:
         """If draws repeat, training would meet the validation inputs, and the score would be of memory."""
@@ -207,8 +209,14 @@ class Data:
         inputs = [of_problem, code, [sorted(fingerprints) for fingerprints in self._held_out.values()]]
         with world.main_first():
             self._fixed_set = finite.FixedSet(args, generator.fixed, inputs)
-        if not self.files:  # fail now, if it leaves nothing to validate on
+        self._check_unseen_inputs()
+
+    def _check_unseen_inputs(self) -> None:
+        """Fail now, if training leaves nothing for a generated evaluation set."""
+        if not self.files:
             self._generate("valid", 0, problem.OVERLAP_PILOT)
+        if self.args.stratified_size:
+            self._generate("stratified", 0, min(self.args.stratified_size, self.args.max_outcome))
 
     def prepare(self, world: World) -> None:
         """Cache the training file or the fixed set, if that has not been done."""
@@ -230,10 +238,8 @@ class Data:
                 f"{args.train_data}: has {corpus.size} examples to train on; --two_classes needs some both within and "
                 f"after the first --first_class_size {args.first_class_size}"
             )
-        if self._avoids_file and not self.files:  # fail now, if the file leaves nothing to validate on
-            self._generate("valid", 0, problem.OVERLAP_PILOT)
-        if self._avoids_file and args.stratified_size:
-            self._generate("stratified", 0, min(args.stratified_size, args.max_outcome))
+        if self._avoids_file:
+            self._check_unseen_inputs()
 
     def output_limit(self, world: World) -> int:
         """A `max_output_len` with room for the answers of this data."""

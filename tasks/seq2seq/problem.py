@@ -248,10 +248,8 @@ class Generator:
                 break
         if not self.args.train_data:
             flag = "--train_size" if self.args.train_size else "--train_share"
-            if name != "stratified" or len(places) == count:
-                raise InputError(f"{flag} leaves too few inputs of {self.args.operation} for the {name} set; lower it")
-            log.warning("%s leaves no input for %d of the %d stratified examples", flag, len(places), count)
-            return [examples[place] for place in sorted(examples.keys() - {*places})]
+            way_on = "lower it" if self.args.train_size else "lower it, or train on all by --train_share 1"
+            raise InputError(f"{flag} leaves too few inputs of {self.args.operation} for the {name} set; {way_on}")
         raise InputError(
             f"{self.args.train_data}: holds about every input that --operation {self.args.operation} generates for "
             f"the {name} set, so none is left to evaluate on. Move some examples to a file for --eval_data"

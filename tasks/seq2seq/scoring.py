@@ -217,7 +217,12 @@ class Scorer:
         else:
             ids = outcome.hypotheses[marks.index(True) if any(marks) else 0].ids
             prediction = self._plain(ids)
-            verdict = "right" if any(marks) else "malformed" if isinstance(prediction, str) else "wrong"
+            if any(marks):
+                verdict = "right"
+            elif isinstance(prediction, str):
+                verdict = "malformed"
+            else:
+                verdict = "wrong"
         source = self.encoding.read(example.source, self.encoding.source)
         if self.encoding.source.layout == "other" or source is None:  # integers would lose its separators
             source = " ".join(self.encoding.words(self.encoding.without_task(example.source)))

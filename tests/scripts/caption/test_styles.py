@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import train_caption
 from common.distributed import World
-from tasks.caption import backbone, demo, judge, retrieval, scoring
+from tasks.caption import backbone, demo, feature_store, judge, retrieval, scoring
 from tasks.caption.batch import Item, Targets
 from tasks.caption.records import Record
 from tasks.caption.reward import Endings
@@ -236,3 +236,9 @@ def test_a_sample_pays_for_an_ending_that_other_items_of_its_style_have():
     samples = [[[9, 1, 2, 3, 0], [1, 2, 3]], [[1, 2, 3, 0], [4, 0]], [[5, 0], [5, 0]], [[1, 2, 3, 0], [4, 0]]]
     endings = Endings([(items[:1], samples[:1]), (items[1:], samples[1:])], World(CPU))
     assert endings.shares(items, samples).tolist() == [[0.25, 0.25], [0.5, 0], [0, 0], [0, 0]]
+
+
+def test_the_log_tells_how_long_extraction_will_take(monkeypatch):
+    monkeypatch.setattr(feature_store, "LOG_SECONDS", -1)
+    monkeypatch.setattr(feature_store, "SHARD", 9)
+    assert "extracted 9 of 18 photos; 0 min left" in call("prepare", DEMO).err

@@ -127,6 +127,7 @@ def test_two_processes_train_several_tasks_as_one():
         ("--tasks gcd,second.csv --eval_data valid.csv", "NAME=VALUE"),
         ("--operation gcd --maxint 5 --train_size 26", "only about 25"),
         ("--operation gcd --maxint 5 --train_size 25", "leaves too few"),
+        ("--operation gcd --maxint 20 --stratified_size 10 --max_outcome 10", "for the stratified set"),
         ("--operation ops.py:swap --classes ops.py:fraction", "must return an integer"),
     ],
 )
