@@ -19,6 +19,7 @@ ORPHAN_GRACE_SECONDS = 60
 RETRY_SECONDS = 0.01
 F = TypeVar("F", bound=Callable[..., Any])
 _shielded: set[CodeType] = set()
+_waiting: list[int] = []  # postponed signals
 
 
 def _numbers() -> list[signal.Signals]:
@@ -41,10 +42,20 @@ def _postponed(number: int, frame: FrameType | None) -> bool:
         code in _shielded or code.co_name == "__del__" or code.co_filename == weakref.__file__ for code in running
     ):
         return False
-    retry = threading.Timer(RETRY_SECONDS, os.kill, (os.getpid(), number))
+    _waiting.append(number)
+    retry = threading.Timer(RETRY_SECONDS, send_postponed)
     retry.daemon = True
     retry.start()
     return True
+
+
+def send_postponed() -> None:
+    """Call this between shielded calls. The timer alone may never hit the gaps, if those calls take all the time."""
+    try:
+        number = _waiting.pop()
+    except IndexError:
+        return
+    os.kill(os.getpid(), number)
 
 
 class StopSignals:

@@ -109,6 +109,7 @@ class Draft(h5py.File):
         dataset.resize(len(dataset) + len(rows), axis=0)
         if len(rows):
             dataset[-len(rows) :] = rows
+        signals.send_postponed()
         if self._disk.failure:  # there is no point in preparing the rest
             raise self._disk.failure
 

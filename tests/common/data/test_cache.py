@@ -106,6 +106,22 @@ def test_a_signal_while_hdf5_writes_ends_the_build_cleanly(capfd):
     assert not list(Path("cache").rglob("*data.h5"))
 
 
+def test_a_signal_that_only_ever_arrives_during_a_write_ends_the_build_too(monkeypatch):
+    write_to_disk, writes = cache._Disk.write, itertools.count()
+
+    @signals.shielded
+    def signalled_write(disk, data):
+        if next(writes) == 5:
+            signal.raise_signal(signal.SIGTERM)
+        return write_to_disk(disk, data)
+
+    monkeypatch.setattr(cache._Disk, "write", signalled_write)
+    monkeypatch.setattr(signals, "RETRY_SECONDS", 3600)
+    with signals.as_exceptions(), pytest.raises(Interrupted):
+        numbers(rows=3 * 10**6)
+    assert not list(Path("cache").rglob("*data.h5"))
+
+
 def key(*arguments, inputs=(), **options):
     return cache.key_for(parse(*arguments), inputs, numbers, **options)
 
