@@ -1,6 +1,6 @@
 """Training speed and memory of train_nmt.py on the CPU, beside Eole and a large matrix product.
 
-    python benchmarks/nmt.py [--data_dir multi30k/tok] [--eole path/to/bin/eole] [train_nmt.py flags]
+    python benchmarks/nmt.py [--data_dir multi30k/data/task1/tok] [--eole path/to/bin/eole] [train_nmt.py flags]
 
 The shape: 4+4 layers of width 128, a joint vocabulary of 10,000, updates of about 4,096 target tokens, dropout on
 embeddings and residuals only, Adam, fp32. The rate counts real target tokens, <eos> included, per second.
@@ -35,7 +35,7 @@ def time_ours(folder: Path, steps: int, threads: int, processes: int, extra: lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data_dir", type=Path, help="folder with train.en and train.de [made-up text]")
+    parser.add_argument("--data_dir", type=Path, help="folder with train*.en and train*.de [made-up text]")
     parser.add_argument("--eole", type=Path, default=shutil.which("eole"), help="an installed `eole` command")
     parser.add_argument("--steps", type=int, default=40, help="timed updates")
     parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1), help="cores to use")

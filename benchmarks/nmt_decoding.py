@@ -1,6 +1,6 @@
 """Beam-search speed of train_nmt.py on the CPU, beside CTranslate2 (float32) on the same model.
 
-    python benchmarks/nmt_decoding.py --model runs/train_nmt/multi30k --input multi30k/tok/val.en
+    python benchmarks/nmt_decoding.py --model runs/multi30k --input multi30k/data/task1/tok/val.lc.norm.tok.en
 
 Both go from text to text without a length penalty, with the model already loaded. Each setting is timed a few times,
 in turns, and its best time counts; each system gets its best way of using the cores (for ours, processes stand for

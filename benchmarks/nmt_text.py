@@ -20,7 +20,8 @@ def write_segmented(data_dir: Path | None, folder: Path) -> list[Path]:
 
 
 def _segment(data_dir: Path, folder: Path) -> list[list[list[str]]]:
-    sides = [(data_dir / f"train.{each}").read_text(encoding="utf-8").split("\n")[:-1] for each in ("en", "de")]
+    paths = [min(data_dir.glob(f"train*.{language}")) for language in ("en", "de")]
+    sides = [path.read_text(encoding="utf-8").split("\n")[:-1] for path in paths]
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=itertools.chain(*sides),
         model_prefix=str(folder / "joint"),

@@ -1,5 +1,5 @@
 # Multi30k English-German on two CPU cores, at the shape of Transformer-Tiny (Wu et al. 2021). Results: docs/nmt.md.
-#   torchrun --standalone --nproc_per_node 2 train_nmt.py --config multi30k --data_dir multi30k/tok
+#   torchrun --standalone --nproc_per_node 2 train_nmt.py --config multi30k --data_dir multi30k/data/task1/tok
 vocab_size: 4000
 share_emb: true
 forbidden_indexes: auto

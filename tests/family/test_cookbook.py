@@ -84,15 +84,15 @@ def test_the_whole_ablation():
     copying, rest = re.findall(r"```sh\n(.*?)```", PAGE.partition("## A whole ablation")[2], re.DOTALL)
     assert helpers.call("copy project").status == 0
     os.chdir("project")
-    Path("multi30k/tok").mkdir(parents=True)
+    Path("multi30k/data/task1/tok").mkdir(parents=True)
     for path, language in zip(demo.write(Path("text"), 400), ("en", "de"), strict=True):
         lines = Path(path).read_text().splitlines()
-        for name, part in {"train": lines[:340], "val": lines[340:370], "test2016": lines[370:]}.items():
-            helpers.write(f"multi30k/tok/{name}.{language}", part)
+        for name, part in {"train": lines[:340], "val": lines[340:370], "test_2016_flickr": lines[370:]}.items():
+            helpers.write(f"multi30k/data/task1/tok/{name}.lc.norm.tok.{language}", part)
     shell(copying)
     apply(RECIPES["Rotary positions"], "rotary")
     small = "--isize 32 --ff_hsize 32 --nlayer 1 --vocab_size 280 --max_steps 12 --warm_step 2 --tokens_optm 300"
-    output = shell(rest.replace('--data_dir multi30k/tok"', f'--data_dir multi30k/tok {small}"'))
+    output = shell(rest.replace('--data_dir $DATA"', f'--data_dir $DATA {small}"'))
     table, paired = output[output.index(r"\begin") :].split("\n\n")
     assert "dev bleu" in table and "test (test2016) chrf" in table and table.count(r"$\pm$") == 10
     assert len(re.findall(r"^test2016 .* \d\.\d{3} \\\\$", paired, re.MULTILINE)) == 4
