@@ -159,6 +159,8 @@ def make_parser() -> flags.Parser:
               " IN may be none")
     flag("--low_digits_first", role=DATA | MODEL, action=Switch,
          help="write each number from its lowest digit, the order in which carries go")
+    flag("--min_digits", role=DATA | MODEL, type=positive_int, default=1,
+         help="fill each number of an input with zeros up to so many digits, so that a position tells a digit's weight")
     flag("--base", role=DATA | ADJUSTABLE, type=positive_int, default=1000, help="base of the digits")
     flag("--input_layout", role=ADJUSTABLE, type=optional(str.lower), choices=LAYOUTS,
          help="plain inputs become V2 + 1 + 2, or + 1 + 2, or 1 2 [as in the training file]")
@@ -402,6 +404,7 @@ def finalize_args(args: Namespace, device: torch.device, stored_settings: dict[s
         (not 2 <= args.base <= MOST_SYMBOLS, f"--base is from 2 to {MOST_SYMBOLS:,}"),
         (args.modulus < 1, "--modulus is from 1 up"),
         (args.n_positions > LONGEST_SEQUENCE, f"--n_positions is at most {LONGEST_SEQUENCE}"),
+        (args.min_digits > LONGEST_SEQUENCE, f"--min_digits is at most {LONGEST_SEQUENCE}"),
         (args.lstm and len(sides) == 1, "--lstm needs --architecture encoder_decoder"),
         (args.lstm and args.n_enc_layers != args.n_dec_layers, "--lstm needs as many decoder as encoder layers"),
         (0 in (args.epoch_size, args.eval_size, args.reload_size), "sizes are from 1 up, or -1 for all"),

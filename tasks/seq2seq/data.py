@@ -79,6 +79,8 @@ def settle_layout(args: Namespace, encoding: Encoding, file: ExampleFile | None)
         encoding.lay_out(args.input_layout or layouts[0], args.output_layout or layouts[1])
         if encoding.source.kind == "int" and encoding.source.layout == "bare":
             log.info("%s: its inputs have no signs, and are read as tokens; plain integers go in a CSV", file.path)
+    if args.min_digits > 1 and encoding.source.layout == "bare":
+        raise InputError("--min_digits is for inputs that are written as signs and digits, and these are bare tokens")
     args.input_layout = encoding.source.layout
     args.output_layout = encoding.target.layout
 

@@ -5,6 +5,7 @@ for each dimension and then its integers, row by row. A symbol is one bare token
 """
 
 import hashlib
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -53,6 +54,7 @@ class Shape:
     dims: tuple[int | None, ...] = ()  # None is open
     longest: int = 0  # the largest V<n>
     symbols: range = range(0)
+    min_digits: int = 1  # shorter numbers are filled with zeros
 
     @property
     def size(self) -> int | None:
@@ -213,12 +215,25 @@ class Encoding:
         for number in numbers:
             rest = abs(number)
             digits = list[int]()
-            while rest or not digits:
+            while rest or len(digits) < shape.min_digits:
                 rest, digit = divmod(rest, self.base)
                 digits.append(self._digit_ids[digit])
             ids.append(minus if number < 0 else plus)
             ids += digits[:: self._digit_step]
         return ids
+
+    def zero_filled(self, source: list[int]) -> list[int]:
+        """An input that was given as tokens, with as many digits after each sign as `encode` would write."""
+        if self.source.min_digits == 1:
+            return source
+        filled: list[int] = []
+        for are_digits, group in itertools.groupby(source, self._digits.__contains__):
+            ids = list(group)
+            if are_digits and filled and filled[-1] in self._signs:
+                zeros = [self._digit_ids[0]] * (self.source.min_digits - len(ids))
+                ids = ids + zeros if self._digit_step == 1 else zeros + ids
+            filled += ids
+        return filled
 
     def in_layout(self, ids: list[int], shape: Shape) -> list[int]:
         """The same numbers in the shape's layout."""

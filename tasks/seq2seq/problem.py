@@ -41,6 +41,7 @@ def encoding_of(args: Namespace) -> Encoding:
         source, target = parse_types(args.data_types or ("any:any" if args.operation == "data" else "any:range(2)"))
     if args.operation == "matrix_rank":
         source = replace(source, dims=(args.dim1, args.dim2))
+    source = replace(source, min_digits=args.min_digits)
     tasks = task_list.named_values(args.task_types) if args.task_types else {}
     types_of_tasks = {name: parse_types(text) for name, text in tasks.items()}
     encoding = Encoding(

@@ -199,6 +199,7 @@ class ExampleFile:
         if len(sides) != 2 or not sides[0].strip():
             raise InputError("a line of tokens needs exactly one tab, between its input and its output")
         source, target = (encoding.ids(side.split()) for side in sides)
+        source = encoding.zero_filled(source)
         if foreign[0]:
             source = encoding.in_layout(source, encoding.source)
         if foreign[1]:
@@ -324,7 +325,7 @@ def parse_input(line: str, encoding: Encoding, n_inputs: int | None = None) -> l
             raise InputError("has no input")
         if encoding.source.layout != "bare" and words[0][0].isdigit():
             raise InputError("mixes plain integers and tokens; a sign goes against its number, or before each one")
-        ids = encoding.ids(words)
+        ids = encoding.zero_filled(encoding.ids(words))
         is_foreign = {layout_of(words), encoding.source.layout} == {"sized", "signed"}
         return encoding.in_layout(ids, encoding.source) if is_foreign else ids
     separator = next((separator for separator in SEPARATORS if separator in line), ",")

@@ -23,7 +23,7 @@ from tasks.seq2seq import classes, number_theory, problem, task_list
 from tasks.seq2seq.batch import Batch
 from tasks.seq2seq.encoding import EOS, Example
 from tasks.seq2seq.mixture import Mixture
-from tasks.seq2seq.reading import ExampleFile
+from tasks.seq2seq.reading import ExampleFile, parse_input
 
 OWN_CODE = """
 def swap(rng, args):
@@ -310,3 +310,28 @@ def test_low_digits_first_is_the_same_numbers_with_their_digits_turned_round(num
     ids = encoding.encode(numbers, encoding.target)
     assert encoding.answer(ids) == numbers
     assert "".join(encoding.words(ids[1:])) == "".join("+-"[n < 0] + str(abs(n))[::-1] for n in numbers)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.lists(st.integers(), min_size=1, max_size=4), st.booleans(), st.sampled_from(["sized", "signed"]))
+def test_min_digits_fills_inputs_with_zeros_whether_they_come_as_integers_or_as_tokens(numbers, low_first, layout):
+    flags = f"--data_types int[]:int[] --base 10 --low_digits_first {low_first}"
+    plain = problem.encoding_of(parse(flags))
+    filled = problem.encoding_of(parse(f"{flags} --min_digits 3 --input_layout {layout}"))
+    ids = filled.encode(numbers, filled.source)
+    spelt = "".join("+-"[n < 0] + f"{abs(n):03}"[:: -1 if low_first else 1] for n in numbers)
+    assert "".join(filled.words(ids)).removeprefix(f"V{len(numbers)}") == spelt
+    assert filled.read(ids, filled.source) == numbers
+    for tokens in (plain.encode(numbers, plain.source), ids):
+        assert parse_input(" ".join(plain.words(tokens)), filled) == ids
+    assert filled.encode(numbers, filled.target) == plain.encode(numbers, plain.target)
+
+
+def test_min_digits_holds_for_files_of_tokens_and_is_refused_where_there_are_no_digits():
+    args = parse("--operation gcd --base 10 --min_digits 2")
+    encoding = problem.encoding_of(args)
+    for name, line in {"tokens": "V2 + 4 + 1 2\t+ 4", "table.csv": "4,12,4"}.items():
+        ((_, example),) = ExampleFile(str(write(name, [line])), encoding, args)
+        assert [" ".join(encoding.words(side)) for side in example] == ["V2 + 0 4 + 1 2", "+ 4"]
+    refused = call("--config grokking --min_digits 2")
+    assert refused.status == 2 and "--min_digits is for inputs" in refused.err
