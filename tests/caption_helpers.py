@@ -88,6 +88,7 @@ def backbone_folder(kind, size=32):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     settings = {
         "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8], "depths": [1, 1]},
+        "convnext": {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 1]},
         "vit": shape | {"image_size": size, "patch_size": 8},
         "siglip": {"vision_config": shape | {"image_size": size, "patch_size": 8}, "text_config": shape},
         "siglip2": {"vision_config": shape | {"patch_size": 8}, "text_config": shape},

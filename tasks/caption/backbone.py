@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from common.cli.errors import InputError
 from common.data import cache, pretrained
@@ -122,6 +123,24 @@ def _halved(tensor: Tensor) -> Tensor:
     return tensor.half() if tensor.ndim > 1 and tensor.is_floating_point() else tensor
 
 
+def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return F.linear(input, weight, bias)
+    return F.linear(input.contiguous().to_mkldnn(), weight, bias).to_dense()
+
+
+class OneDnnProducts(TorchFunctionMode):
+    """Within it, a CPU's linear layers run in oneDNN, which on AMD's CPUs with AVX-512 is twice as fast as MKL.
+
+    It compiles a kernel for each shape, and so suits a network whose pictures all have one size.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear:
+            function = _onednn_linear
+        return function(*args, **kwargs or {})
+
+
 class Backbone:
     def __init__(self, stored: dict[str, Any], device: torch.device) -> None:
         self.stored = stored
@@ -154,7 +173,8 @@ class Backbone:
             whole = F.adaptive_avg_pool2d(ink, 2).flatten(1)
         else:
             x = (x - x.new_tensor(self.stored["mean"])) / x.new_tensor(self.stored["std"])
-            output = self.network(pixel_values=x.permute(0, 3, 1, 2))
+            with OneDnnProducts():
+                output = self.network(pixel_values=x.permute(0, 3, 1, 2))
             maps = output.last_hidden_state
             if maps.ndim == 3:  # a transformer's class and register tokens come before the square of patches
                 side = math.isqrt(maps.size(1))

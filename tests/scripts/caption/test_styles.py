@@ -1,5 +1,6 @@
 """Style accuracy, guidance, retrieval, and teaching a trained model a style."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -224,6 +225,21 @@ def test_a_backbone_takes_smaller_pictures(kind):
     assert backbone.Backbone(small, CPU).features([np.zeros((32, 32, 3), np.uint8)])[1].shape == (1, 4, 8)
     if kind != "resnet":
         assert call(DEMO, "--backbone tower --image_size 36").refused("no multiple")
+
+
+@pytest.mark.parametrize("kind", ["convnext", "siglip", "vit"])
+def test_features_by_onednn_equal_those_of_plain_layers(kind, monkeypatch):
+    tower = backbone.Backbone(backbone.fetch(backbone_folder(kind), 2), CPU)
+    torch.manual_seed(0)
+    for parameter in tower.network.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)  # biases start at 0
+    pictures = list(np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8))
+    with torch.profiler.profile() as profile:
+        fast = tower.features(pictures)
+    assert "aten::mkldnn_linear" in {event.name for event in profile.events()}
+    monkeypatch.setattr(backbone, "OneDnnProducts", contextlib.nullcontext)
+    for ours, plain in zip(fast, tower.features(pictures), strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=2e-3, atol=1e-4)  # a step of float16
 
 
 def test_resampled_positions_keep_the_class_token_and_the_corners():
