@@ -1,7 +1,7 @@
-# As flickr_style, with a text branch that reads the captions of the nearest training photos.
+# As flickr_style, at the backbone's full size, for longer, and with a text branch that reads the captions of the
+# nearest training photos.
 # For public data such as Flickr8k: the model carries its training captions. Results: docs/caption.md.
 rm_punc: true
-image_size: 160 # half the time of the backbone's own 224
 
 input_encoding_size: 256
 rnn_size: 256
@@ -24,14 +24,14 @@ weight_decay: 0.05
 learning_rate: 0.003
 learning_rate_decay_start: 1
 learning_rate_decay_every: 1
-learning_rate_decay_rate: 0.5
+learning_rate_decay_rate: 0.6
 
-self_critical_after: 4
-max_epochs: 6
+self_critical_after: 5
+max_epochs: 7
 baseline: mean
 train_sample_n: 4
 rl_temperature: 0.25 # at 1, an epoch only sharpens the samples, and the styles grow alike
 rl_learning_rate: 0.0001
-ending_penalty: 2.5
-guidance: 0.6
+ending_penalty: 1.5
+guidance: 1.2 # reinforcement learning makes the humorous captions plainer
 losses_log_every: 50
