@@ -402,7 +402,8 @@ def check_search(args: Namespace) -> None:
         (args.samples and args.search != "sample" and "search" in args.typed, "--samples needs --search sample"),
         (sampling_flags and not is_sampling, f"--{', --'.join(sampling_flags)}: for --search sample or mbr"),
         ("mbr_samples" in args.typed and args.search != "mbr", "--mbr_samples needs --search mbr"),
-        (max(args.samples or 0, args.mbr_samples) > MOST_SAMPLES, f"a line may have {MOST_SAMPLES:,} samples at most"),
+        ((args.samples or 0) > MOST_SAMPLES, f"a line may have {MOST_SAMPLES:,} samples at most"),
+        (args.mbr_samples > consensus.MOST_SAMPLES, f"mbr compares {consensus.MOST_SAMPLES:,} samples at most"),
         ((args.top_p or 0) > 1, "--top_p is at most 1"),
     ]:
         if is_wrong:

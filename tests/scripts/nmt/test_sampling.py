@@ -8,6 +8,8 @@ import pytest
 import sacrebleu
 import torch
 from helpers import CPU, call, parse, random_model, write
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import train_nmt
 from common.cli.errors import InputError
@@ -86,9 +88,9 @@ def test_lists_scores_and_samples_from_python(trained):
     pairs = "--input", write("a", SOURCES), "--reference", write("b", TARGETS)
     expected = list(map(float, call("rank --label_smoothing 0 --model", trained, *pairs).lines))
     assert train_nmt.rank(model, zip(SOURCES, TARGETS, strict=True)) == pytest.approx(expected, abs=1e-5)
-    for settings in ({"isize": 8}, {"top_p": 2, "samples": 1}, {"temperature": 0}):
-        with pytest.raises(InputError, match=next(iter(settings))):
-            train_nmt.predict(model, SOURCES, **settings)
+    for wrong in ({"isize": 8}, {"top_p": 2, "samples": 1}, {"temperature": 0}):
+        with pytest.raises(InputError, match=next(iter(wrong))):
+            train_nmt.predict(model, SOURCES, **wrong)
 
 
 def test_mbr_takes_the_sample_that_is_most_like_the_others(trained):
@@ -107,8 +109,23 @@ def test_mbr_takes_the_sample_that_is_most_like_the_others(trained):
     samples = train_nmt.predict(model, SOURCES, samples=8, seed=1)
     chosen = train_nmt.predict(model, SOURCES, search="mbr", mbr_samples=8, seed=1)
     assert all(text in [each["text"] for each in drawn] for text, drawn in zip(chosen, samples, strict=True))
-    single = [drawn[0]["text"] for drawn in samples]
-    assert sacrebleu.corpus_chrf(chosen, [TARGETS]).score > sacrebleu.corpus_chrf(single, [TARGETS]).score
+    singles = [[drawn[number]["text"] for drawn in samples] for number in range(8)]
+    mean_of_singles = sum(sacrebleu.corpus_chrf(single, [TARGETS]).score for single in singles) / 8
+    assert sacrebleu.corpus_chrf(chosen, [TARGETS]).score > mean_of_singles
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.lists(st.text("abñ ", max_size=16), min_size=1, max_size=5))
+def test_the_chrf_of_every_pair_of_samples_is_sacrebleus(texts):
+    expected = [sacrebleu.sentence_chrf(text, [other]).score for text in texts for other in texts]
+    assert (100 * consensus.pairwise_chrf(texts)).flatten().tolist() == pytest.approx(expected)
+
+
+def test_mbr_passes_over_a_sample_that_runs_on():
+    run_on = "the cat " + "under green hills beyond every river while nobody sleeps " * 6
+    texts = ["the dog barks", "the dog sings", "a dog barks", run_on]
+    assert consensus.choose([Translation(text, 0) for text in texts]).text == "the dog barks"
+    assert call("--config demo --search mbr --mbr_samples 1025").refused("1,024 samples at most")
 
 
 def test_every_score_is_sacrebleus_and_has_its_signature():
