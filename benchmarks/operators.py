@@ -94,7 +94,7 @@ def count_calls(script: ModuleType, flags: Sequence[str]) -> int:
     with (
         mock.patch.object(script, "train_step", profiled),
         mock.patch.object(attention, "LONGEST_PLAIN_ATTENTION", 0),
-        mock.patch.object(devices, "RepeatingShapes", contextlib.nullcontext),
+        mock.patch.object(devices, "ReplacedLinear", contextlib.nullcontext),
         mock.patch.object(optimizers, "_get_foreach_kernels_supported_devices", return_value=["cpu"]),
         mock.patch.object(lists, "_get_foreach_kernels_supported_devices", return_value=["cpu"]),
         inductor.patch({"cpp.enable_kernel_profile": True}),

@@ -4,12 +4,9 @@ Every batch has another number of tokens, so linear layers get some rows of padd
 """
 
 import math
-from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 SIZES_PER_DOUBLING = 8
 SMALLEST_STEP = 16
@@ -25,12 +22,3 @@ def padded_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     rows = input.flatten(0, -2) if input.ndim > 1 else input[None]
     padded = F.pad(rows, (0, 0, 0, rounded_up(len(rows)) - len(rows)))
     return F.linear(padded, weight, bias)[: len(rows)].view(*input.shape[:-1], *weight.shape[:-1])
-
-
-class RepeatingShapes(TorchFunctionMode):
-    """Within it, `F.linear` is `padded_linear`. Modules and their hooks never see the padding."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear and not torch.compiler.is_compiling():  # it would compile each size anew
-            function = padded_linear
-        return function(*args, **kwargs or {})

@@ -18,9 +18,10 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from common.cli.errors import InputError
-from common.cpu_bf16 import RepeatingShapes
+from common.cpu_bf16 import padded_linear
 
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_GRAPHS = 64  # of one function; it has one for each shape of module that runs it, and for sizes of 1
@@ -94,13 +95,26 @@ def dtype_of(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16(device) else torch.float16
 
 
+class ReplacedLinear(TorchFunctionMode):
+    """Within it, `linear` does the work of every linear layer. Modules and their hooks stay as they are."""
+
+    def __init__(self, linear: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.linear = linear
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.linear and not torch.compiler.is_compiling():  # it would compile each size anew
+            function = self.linear
+        return function(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
 def autocast(precision: str, device: torch.device) -> Iterator[None]:
     dtype = dtype_of(precision, device)
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, dtype, enabled=dtype != torch.float32))
         if device.type == "cpu" and dtype == torch.bfloat16:
-            stack.enter_context(RepeatingShapes())
+            stack.enter_context(ReplacedLinear(padded_linear))
         yield
 
 

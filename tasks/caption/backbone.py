@@ -12,10 +12,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from common.cli.errors import InputError
 from common.data import cache, pretrained
+from common.devices import ReplacedLinear
 from common.storage import paths
 
 if TYPE_CHECKING:
@@ -124,21 +124,13 @@ def _halved(tensor: Tensor) -> Tensor:
 
 
 def _onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if input.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return F.linear(input, weight, bias)
-    return F.linear(input.contiguous().to_mkldnn(), weight, bias).to_dense()
-
-
-class OneDnnProducts(TorchFunctionMode):
-    """Within it, a CPU's linear layers run in oneDNN, which on AMD's CPUs with AVX-512 is twice as fast as MKL.
+    """`F.linear` in oneDNN, which on an EPYC (Zen 5) is twice as fast as MKL.
 
     It compiles a kernel for each shape, and so suits a network whose pictures all have one size.
     """
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.linear:
-            function = _onednn_linear
-        return function(*args, **kwargs or {})
+    if input.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return F.linear(input, weight, bias)
+    return F.linear(input.contiguous().to_mkldnn(), weight, bias).to_dense()
 
 
 class Backbone:
@@ -173,7 +165,7 @@ class Backbone:
             whole = F.adaptive_avg_pool2d(ink, 2).flatten(1)
         else:
             x = (x - x.new_tensor(self.stored["mean"])) / x.new_tensor(self.stored["std"])
-            with OneDnnProducts():
+            with ReplacedLinear(_onednn_linear):
                 output = self.network(pixel_values=x.permute(0, 3, 1, 2))
             maps = output.last_hidden_state
             if maps.ndim == 3:  # a transformer's class and register tokens come before the square of patches

@@ -237,7 +237,7 @@ def test_features_by_onednn_equal_those_of_plain_layers(kind, monkeypatch):
     with torch.profiler.profile() as profile:
         fast = tower.features(pictures)
     assert "aten::mkldnn_linear" in {event.name for event in profile.events()}
-    monkeypatch.setattr(backbone, "OneDnnProducts", contextlib.nullcontext)
+    monkeypatch.setattr(backbone, "ReplacedLinear", contextlib.nullcontext)
     for ours, plain in zip(fast, tower.features(pictures), strict=True):
         np.testing.assert_allclose(ours, plain, rtol=2e-3, atol=1e-4)  # a step of float16
 
